@@ -1,0 +1,40 @@
+# setup.py drives this. It builds libopreg, which plug-ins link to, and the Python extension.
+cmake_minimum_required(VERSION 3.22)
+project(opreg LANGUAGES CXX)
+
+option(OPREG_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+add_compile_options(-Wall -Wextra -fno-math-errno $<$<BOOL:${OPREG_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # At -O2, GCC leaves scalar any loop whose length it does not know.
+  add_compile_options(-ftree-vectorize -fvect-cost-model=dynamic -fno-semantic-interposition)
+endif()
+
+include(cmake/OpregSources.cmake)
+find_package(Threads REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/core/*.cc csrc/kernels/*.cc csrc/ops/*.cc)
+add_library(opreg SHARED)
+target_include_directories(opreg PUBLIC csrc)
+target_link_libraries(opreg PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_precompile_headers(opreg PRIVATE csrc/core/operator.h)
+opreg_target_sources(opreg ${sources})
+
+file(GLOB bindings CONFIGURE_DEPENDS csrc/python/*.cc)
+Python_add_library(_native MODULE WITH_SOABI ${bindings})
+target_include_directories(_native SYSTEM PRIVATE ${PYBIND11_INCLUDE_DIR})
+target_link_libraries(_native PRIVATE opreg)
+set_target_properties(_native PROPERTIES CXX_VISIBILITY_PRESET hidden
+                      INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
+
+install(TARGETS opreg _native LIBRARY DESTINATION .)
+install(DIRECTORY csrc/core csrc/kernels csrc/ops DESTINATION include/opreg
+        FILES_MATCHING PATTERN "*.h")
+install(DIRECTORY cmake/ DESTINATION cmake)

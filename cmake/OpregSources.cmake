@@ -1,0 +1,37 @@
+# opreg_target_sources(TARGET SOURCE...)
+#
+# Adds sources to a library. Those in a folder named `simd` are built once per instruction set.
+function(opreg_target_sources target)
+  set(plain ${ARGN})
+  set(simd ${ARGN})
+  list(FILTER plain EXCLUDE REGEX "(^|/)simd/[^/]*$")
+  list(FILTER simd INCLUDE REGEX "(^|/)simd/[^/]*$")
+  target_sources(${target} PRIVATE ${plain})
+  if(NOT simd)
+    return()
+  endif()
+
+  # Oldest first: should an inline function be emitted for several, the linker keeps the first.
+  set(isas Baseline)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    list(APPEND isas Avx2 Avx512)
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    list(APPEND isas Neon)
+  endif()
+  set(Avx2_flags -mavx2 -mfma -mf16c)
+  set(Avx512_flags ${Avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(Neon_flags -DOPREG_ISA_NEON)
+
+  foreach(isa IN LISTS isas)
+    set(part ${target}_${isa})
+    add_library(${part} OBJECT ${simd})
+    set_target_properties(${part} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+    target_compile_features(${part} PRIVATE cxx_std_17)
+    target_include_directories(${part} PRIVATE $<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>)
+    target_compile_definitions(${part} PRIVATE OPREG_ISA=${isa}
+                               $<TARGET_PROPERTY:${target},COMPILE_DEFINITIONS>)
+    target_compile_options(${part} PRIVATE $<TARGET_PROPERTY:${target},COMPILE_OPTIONS>
+                           ${${isa}_flags} -fno-math-errno -ffp-contract=fast -Wno-psabi)
+    target_sources(${target} PRIVATE $<TARGET_OBJECTS:${part}>)
+  endforeach()
+endfunction()

@@ -1,0 +1,91 @@
+// One operator of a net, bound to its blobs, with its cached plan.
+#pragma once
+
+#include "core/isa.h"
+#include "core/procedure.h"
+#include "core/registry.h"
+#include "core/workspace.h"
+
+namespace opreg {
+
+// The kernel usually works straight on the blobs' tensors. An output that needs another shape or
+// buffer is staged instead, and replaces the blob's tensor only once the kernel has succeeded, so
+// a refused run leaves every blob as it was.
+class Step : public RunContext {
+ public:
+  // `spec` has been validated, and outlives the step. With `single_use`, a seeded operator draws
+  // the same numbers as any other single use with that seed.
+  Step(const Schema& schema, const OperatorSpec& spec, Workspace& workspace, bool single_use);
+  Step(const Step&) = delete;
+
+  void run() {
+    if (OPREG_UNLIKELY(!is_ready())) return prepare_and_run();
+    kernel_.call(kernel_.function, *this, plan_.get());
+  }
+
+  // Roughly, in nanoseconds at least.
+  int64_t cost() const { return cost_; }
+  // "X 'x' float32[2, 3], ..."
+  std::string describe_inputs() const;
+
+ private:
+  friend class RunContext;
+
+  struct Port {
+    std::shared_ptr<Blob> blob;  // Null if left out.
+    bool in_place = false;       // An output that is written in its input's buffer.
+    TensorInfo planned;
+  };
+  struct OutputState {
+    bool deferred = false;
+    bool is_input = false;  // Some input is the same blob.
+    int partner = -1;       // The input that it may share a buffer with, if any.
+    bool must_share = false;
+    bool other_readers = false;  // The blob is also an input that may not share with it.
+    Tensor staged;
+  };
+
+  // Whether the plan still holds and every blob can be used as it is.
+  bool is_ready() const {
+    if (!direct_ || planned_isa_ != active_isa()) return false;
+    for (const Port& port : ports_) {
+      if (port.blob && port.blob->tensor.info() != port.planned) return false;
+    }
+    for (size_t p = input_count_; p < ports_.size(); ++p) {
+      const Blob* blob = ports_[p].blob.get();
+      if (blob && (blob->frozen || blob->tensor.shared())) return false;
+    }
+    return true;
+  }
+
+  Port& output_port(int j) { return ports_[input_count_ + j]; }
+  void pair_in_place();
+  void prepare_and_run();
+  bool plan_holds() const;
+  void replan();
+  DType kernel_dtype(DType dtype) const;
+  void stage_input(int i, Tensor tensor);
+  void widen_inputs();
+  void prepare_output(int j);
+  void isolate_readers(int j);
+  void commit_output(int j);
+  void unstage();
+  RandomStream next_stream();
+
+  bool direct_ = false;
+  Isa planned_isa_ = Isa::Baseline;
+  Kernel kernel_;
+  std::shared_ptr<void> plan_;
+  int64_t cost_ = 1 << 20;
+  std::vector<Port> ports_;       // Inputs, then outputs.
+  std::vector<Tensor*> tensors_;  // What the kernel sees, in the same order.
+
+  bool reusable_plan_ = false, single_use_;
+  DTypes widened_;
+  std::vector<OutputState> states_;
+  std::vector<Tensor> staged_inputs_;
+  std::unique_ptr<Procedure> procedure_;
+  Workspace& workspace_;
+};
+
+}  // namespace opreg

@@ -1,0 +1,87 @@
+#include "core/workspace.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <random>
+
+namespace opreg {
+namespace {
+
+int forks = [] {
+  pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return 0;
+}();
+
+}  // namespace
+
+Workspace::Workspace() : forks_seen_(forks) {
+  static std::random_device* entropy = new std::random_device;
+  random.seed = uint64_t{(*entropy)()} << 32 | (*entropy)();
+}
+
+const std::shared_ptr<Blob>& Workspace::blob(const std::string& name) {
+  std::shared_ptr<Blob>& slot = blobs_[name];
+  if (!slot) slot = std::make_shared<Blob>();
+  slot->erased = false;
+  return slot;
+}
+
+bool Workspace::contains(const std::string& name) const {
+  const auto found = blobs_.find(name);
+  return found != blobs_.end() && found->second->exists();
+}
+
+void Workspace::erase(const std::string& name) {
+  const auto found = blobs_.find(name);
+  if (found == blobs_.end()) return;
+  const std::shared_ptr<Blob> blob = found->second;
+  if (blob.use_count() == 2) blobs_.erase(found);  // No operator holds it.
+  *blob = {false, true, {}};
+}
+
+std::vector<std::string> Workspace::names() const {
+  std::vector<std::string> names;
+  for (const auto& [name, blob] : blobs_) {
+    if (blob->exists()) names.push_back(name);
+  }
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+const Tensor& Workspace::get(const std::string& name) const {
+  const auto found = blobs_.find(name);
+  OPREG_CHECK(found != blobs_.end() && found->second->exists(), "the workspace has no blob '", name,
+              "'", suggestion(name, names()));
+  OPREG_CHECK(found->second->tensor.defined(), "blob '", name, "' has no value yet");
+  return found->second->tensor;
+}
+
+Blob& Workspace::writable_blob(const std::string& name) {
+  Blob& found = *blob(name);
+  if (found.frozen) fail_frozen(name);
+  return found;
+}
+
+void Workspace::set(const std::string& name, Tensor tensor) {
+  writable_blob(name).tensor = std::move(tensor);
+}
+
+Tensor& Workspace::allocate(const std::string& name, DType dtype, const Shape& shape) {
+  Tensor& tensor = writable_blob(name).tensor;
+  return tensor = tensor.recycled(dtype, shape);
+}
+
+std::recursive_mutex& Workspace::mutex() {
+  if (forks_seen_ != forks) {
+    new (&mutex_) std::recursive_mutex;
+    forks_seen_ = forks;
+  }
+  return mutex_;
+}
+
+void fail_frozen(const std::string& name) {
+  OPREG_FAIL("blob '", name, "' is frozen, because an optimized net was built from its value");
+}
+
+}  // namespace opreg

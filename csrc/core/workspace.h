@@ -1,0 +1,61 @@
+// Named blobs, and the random state of the operators that run on them.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <unordered_map>
+
+#include "core/tensor.h"
+
+namespace opreg {
+
+// A slot that operators hold on to, whatever is later stored in it.
+struct Blob {
+  bool frozen = false;  // Something was derived from the value, so writes are refused.
+  bool erased = false;  // Kept only for the operators that hold it.
+  Tensor tensor;        // Undefined until it is first written.
+
+  bool exists() const { return !erased || tensor.defined(); }
+};
+
+// All that decides the next random numbers, so that a checkpoint can hold it.
+struct RandomState {
+  uint64_t seed = 0;
+  std::map<std::string, uint64_t> draws;  // How many streams were taken, by output blob.
+};
+
+// Not synchronized: whoever uses a workspace from several threads holds `mutex()` meanwhile.
+class Workspace : public std::enable_shared_from_this<Workspace> {
+ public:
+  Workspace();
+
+  bool contains(const std::string& name) const;
+  // Creates the blob if it is missing.
+  const std::shared_ptr<Blob>& blob(const std::string& name);
+  // Operators that hold the blob find it empty.
+  void erase(const std::string& name);
+  std::vector<std::string> names() const;
+
+  // Fails, with the nearest name, unless the blob exists and has a value.
+  const Tensor& get(const std::string& name) const;
+  void set(const std::string& name, Tensor tensor);
+  // The blob's tensor, uninitialised, and in its old memory if that will do.
+  Tensor& allocate(const std::string& name, DType dtype, const Shape& shape);
+
+  RandomState random;
+
+  // Recursive, because an operator written in Python may use the workspace that it runs in. A
+  // forked child gets a new one, since the thread that held the old one is gone.
+  std::recursive_mutex& mutex();
+
+ private:
+  Blob& writable_blob(const std::string& name);
+
+  std::unordered_map<std::string, std::shared_ptr<Blob>> blobs_;
+  std::recursive_mutex mutex_;
+  int forks_seen_;
+};
+
+[[noreturn]] void fail_frozen(const std::string& name);
+
+}  // namespace opreg
