@@ -1,0 +1,25 @@
+// The single-threaded, per-instruction-set half of gemm.h.
+#pragma once
+
+#include "core/isa.h"
+#include "kernels/gemm.h"
+
+namespace opreg {
+
+// The order of each element's sum. It is chosen for a whole product, before threads divide it.
+struct GemmMethod {
+  bool dots;      // Vectors run along k, which needs no packing when B is transposed.
+  int64_t depth;  // Otherwise they run along n, and k is taken in blocks of this size.
+};
+
+template <class T>
+struct GemmKernels {
+  int tile_rows, tile_columns;  // Threads divide C at multiples of these.
+  int64_t scratch_size;
+  GemmMethod (*choose)(const Gemm<T>& product);
+  void (*multiply)(const Gemm<T>& product, GemmMethod method, T* scratch);
+};
+OPREG_DECLARE_SIMD(GemmKernels<float>);
+OPREG_DECLARE_SIMD(GemmKernels<double>);
+
+}  // namespace opreg
