@@ -1,0 +1,1 @@
+"""Benchmarks of opreg beside its peers. Run `python -m benchmarks --help`."""

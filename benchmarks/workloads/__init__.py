@@ -1,0 +1,1 @@
+"""Workloads, one module for each family of operators."""

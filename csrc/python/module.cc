@@ -1,0 +1,73 @@
+// The extension module, opreg._native: errors, warnings and process-wide settings.
+#include "core/net.h"
+#include "core/parallel.h"
+#include "python/bindings.h"
+
+namespace opreg::python {
+
+PyObject* error_type = nullptr;
+
+namespace {
+
+constexpr Isa kIsas[] = {Isa::Baseline, Isa::Avx2, Isa::Avx512, Isa::Neon};
+
+// Messages quote names and arguments from files, which need not be UTF-8.
+py::str to_text(const std::string& bytes) {
+  return py::reinterpret_steal<py::str>(
+      PyUnicode_DecodeUTF8(bytes.data(), bytes.size(), "replace"));
+}
+
+void install_hooks(py::module_& module) {
+  error_type =
+      PyErr_NewExceptionWithDoc("opreg.Error", "A refusal by opreg. The message names the cause.",
+                                PyExc_RuntimeError, nullptr);
+  module.attr("Error") = py::handle(error_type);
+  py::register_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      PyErr_SetObject(error_type, to_text(error.what()).ptr());
+    }
+  });
+  set_warning_handler([](const std::string& message) {
+    with_gil([&] { py::module_::import("opreg.errors").attr("warn")(to_text(message)); });
+  });
+  set_interrupt_check([] {
+    with_gil([] {
+      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    });
+  });
+}
+
+void bind_settings(py::module_& module) {
+  module.def("num_threads", num_threads);
+  module.def("set_num_threads", set_num_threads);
+  module.def("set_eager_splitting", set_eager_splitting);
+  module.def("instruction_sets", [] {
+    py::list names;
+    for (const Isa isa : kIsas) {
+      if (isa_supported(isa)) names.append(isa_name(isa));
+    }
+    return names;
+  });
+  module.def("instruction_set", [] { return isa_name(active_isa()); });
+  module.def("set_instruction_set", [](const std::string& name) {
+    for (const Isa isa : kIsas) {
+      if (name == isa_name(isa)) return set_isa(isa);
+    }
+    OPREG_FAIL("the instruction set must be baseline, avx2, avx512 or neon, got '", name, "'");
+  });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  install_hooks(module);
+  commit_declarations();
+  bind_settings(module);
+  bind_tensor(module);
+  bind_workspace(module);
+  bind_registry(module);
+}
+
+}  // namespace opreg::python

@@ -1,0 +1,120 @@
+// Tensors to and from NumPy arrays and Python objects.
+#include <pybind11/numpy.h>
+
+#include "core/convert.h"
+#include "python/bindings.h"
+
+namespace opreg::python {
+namespace {
+
+struct PythonObject : Object {
+  explicit PythonObject(py::object object) : owner(keep_alive(std::move(object))) {}
+  const char* type_name() const override { return "a Python object"; }
+  std::shared_ptr<void> owner;
+};
+
+py::dtype numpy_dtype(DType dtype) {
+  if (dtype == DType::BFloat16) {
+    return py::dtype::from_args(py::module_::import("ml_dtypes").attr("bfloat16"));
+  }
+  return py::dtype(dtype == DType::String ? "O" : dtype_name(dtype));
+}
+
+DType tensor_dtype(const py::dtype& dtype) {
+  if (dtype.kind() == 'O') return DType::String;
+  const DTypes candidates = dtype.kind() == 'f'   ? DType::Float16 | DType::Float32 | DType::Float64
+                            : dtype.kind() == 'i' ? kSigned
+                            : dtype.kind() == 'u' ? kUnsigned
+                            : dtype.kind() == 'b' ? DTypes(DType::Bool)
+                                                  : DTypes();
+  for (uint32_t rest = candidates.bits; rest != 0; rest &= rest - 1) {
+    const auto candidate = static_cast<DType>(__builtin_ctz(rest));
+    if (element_size(candidate) == static_cast<size_t>(dtype.itemsize())) return candidate;
+  }
+  const std::string name = py::str(dtype);
+  OPREG_CHECK(name == "bfloat16", "tensors cannot hold ", name, "; they hold ", kTensors);
+  return DType::BFloat16;
+}
+
+Tensor from_strings(const py::array& array, const Shape& shape) {
+  Tensor tensor(DType::String, shape);
+  const auto* items = static_cast<PyObject* const*>(array.data());
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    const py::handle item = items[i] ? items[i] : Py_None;
+    OPREG_CHECK(py::isinstance<py::bytes>(item) || py::isinstance<py::str>(item),
+                "an array of objects must hold bytes or str, but element ", i, " is ",
+                Py_TYPE(item.ptr())->tp_name);
+    tensor.data<std::string>()[i] = item.cast<std::string>();
+  }
+  return tensor;
+}
+
+}  // namespace
+
+std::shared_ptr<void> keep_alive(py::object object) {
+  return {object.release().ptr(), [](PyObject* kept) {
+            if (Py_IsInitialized()) with_gil([&] { Py_DECREF(kept); });
+          }};
+}
+
+Tensor from_array(py::handle handle) {
+  const auto array = handle.cast<py::array>();
+  OPREG_CHECK(array.flags() & py::array::c_style, "cannot share an array that is not C-contiguous");
+  OPREG_CHECK(array.dtype().attr("isnative").cast<bool>(),
+              "cannot share an array of the other byte order");
+  const Shape shape = Ints(array.shape(), array.shape() + array.ndim());
+  const DType dtype = tensor_dtype(array.dtype());
+  if (dtype == DType::String) return from_strings(array, shape);
+  return Tensor::borrow({dtype, {}, shape}, const_cast<void*>(array.data()), keep_alive(array),
+                        array.writeable());
+}
+
+py::object to_array(const Tensor& tensor, bool share) {
+  if (const auto* held = dynamic_cast<PythonObject*>(tensor.object())) {
+    return py::reinterpret_borrow<py::object>(static_cast<PyObject*>(held->owner.get()));
+  }
+  if (tensor.object()) return py::cast(tensor);
+  const Ints dims = tensor.shape().to_vector();
+  if (share && tensor.dtype() != DType::String) {
+    py::array view(numpy_dtype(tensor.dtype()), dims, tensor.raw(), py::cast(tensor));
+    if (!tensor.writable()) view.attr("setflags")(false);
+    return std::move(view);
+  }
+  py::array array(numpy_dtype(tensor.dtype()), dims);
+  if (tensor.dtype() != DType::String) {
+    copy_elements(tensor.dtype(), array.mutable_data(), tensor.raw(), tensor.size());
+    return std::move(array);
+  }
+  auto** items = static_cast<PyObject**>(array.mutable_data());
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    Py_XSETREF(items[i], py::bytes(tensor.data<std::string>()[i]).release().ptr());
+  }
+  return std::move(array);
+}
+
+void bind_tensor(py::module_& module) {
+  py::class_<Tensor>(module, "Tensor")
+      .def_static("from_array", from_array)
+      .def_static("from_dlpack", from_dlpack)
+      .def_static("from_object",
+                  [](py::object object) {
+                    return Tensor(std::make_shared<PythonObject>(std::move(object)));
+                  })
+      .def_property_readonly("data_type",
+                             [](const Tensor& t) { return static_cast<int>(t.dtype()); })
+      .def_property_readonly(
+          "shape", [](const Tensor& t) { return py::tuple(py::cast(t.shape().to_vector())); })
+      .def("clone", &Tensor::clone)
+      .def("view", [](const Tensor& tensor) { return to_array(tensor, true); })
+      .def("__dlpack__",
+           [](const Tensor& tensor, const py::kwargs& options) {
+             const bool copy = options.contains("copy") && py::bool_(options["copy"]);
+             return to_dlpack(copy ? tensor.clone() : tensor);
+           })
+      .def("__dlpack_device__", [](const Tensor&) { return py::make_tuple(1, 0); })
+      .def("__repr__", [](const Tensor& t) {
+        return concat({"<opreg ", t.object() ? t.object()->type_name() : to_string(t.info()), ">"});
+      });
+}
+
+}  // namespace opreg::python

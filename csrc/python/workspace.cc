@@ -1,0 +1,122 @@
+// Workspaces and nets. Every entry point takes the workspace's lock.
+#include "core/convert.h"
+#include "core/net.h"
+#include "python/bindings.h"
+
+namespace opreg::python {
+namespace {
+
+using Lock = std::unique_lock<std::recursive_mutex>;
+
+// The holder of the lock may need the GIL, so nobody waits for the lock while holding the GIL.
+Lock lock(Workspace& workspace) {
+  Lock held(workspace.mutex(), std::try_to_lock);
+  if (!held) without_gil([&] { held.lock(); });
+  return held;
+}
+
+// Calls a method of Workspace under the lock.
+template <class Result, class... Args>
+auto locked(Result (*method)(Workspace&, Args...)) {
+  return [method](Workspace& workspace, Args... args) {
+    const Lock held = lock(workspace);
+    return method(workspace, args...);
+  };
+}
+
+using Name = const std::string&;
+
+void feed(Workspace& workspace, Name name, py::handle array) {
+  const Tensor from = from_array(array);
+  Tensor& to = workspace.allocate(name, from.dtype(), from.shape());
+  if (from.dtype() != DType::Bool)
+    return copy_elements(from.dtype(), to.raw(), from.raw(), from.size());
+  convert_elements(DType::Bool, to.raw(), DType::UInt8, from.raw(), from.size());  // Only 0 and 1.
+}
+
+py::object fetch(Workspace& workspace, Name name) { return to_array(workspace.get(name), false); }
+Tensor get(Workspace& workspace, Name name) { return workspace.get(name); }
+void set(Workspace& workspace, Name name, const Tensor& tensor) { workspace.set(name, tensor); }
+void create(Workspace& workspace, Name name) { workspace.blob(name); }
+void erase(Workspace& workspace, Name name) { workspace.erase(name); }
+bool contains(Workspace& workspace, Name name) { return workspace.contains(name); }
+std::vector<std::string> names(Workspace& workspace) { return workspace.names(); }
+
+bool has_value(Workspace& workspace, Name name) {
+  return workspace.contains(name) && workspace.blob(name)->tensor.defined();
+}
+
+void freeze(Workspace& workspace, Name name, bool frozen) {
+  workspace.get(name);
+  workspace.blob(name)->frozen = frozen;
+}
+
+py::tuple random_state(Workspace& workspace) {
+  return py::make_tuple(workspace.random.seed, workspace.random.draws);
+}
+
+void set_random_state(Workspace& workspace, uint64_t seed,
+                      const std::map<std::string, uint64_t>& draws) {
+  workspace.random = {seed, draws};
+}
+
+void run_once(Workspace& workspace, py::handle spec) {
+  Net net(to_net_spec(spec), workspace, true);
+  try {
+    without_gil([&] { net.run(); });
+  } catch (const std::exception&) {
+    net.discard_unwritten_blobs();
+    throw;
+  }
+}
+
+struct BoundNet {
+  std::shared_ptr<Workspace> workspace;
+  std::unique_ptr<Net> net;
+};
+
+BoundNet create_net(Workspace& workspace, py::handle spec) {
+  return {workspace.shared_from_this(), std::make_unique<Net>(to_net_spec(spec), workspace)};
+}
+
+// Other threads get their turn between iterations.
+void run_net(BoundNet& bound, int64_t iterations) {
+  std::recursive_mutex& mutex = bound.workspace->mutex();
+  without_gil([&] {
+    for (int64_t i = 0; i < iterations; ++i) {
+      const Lock held(mutex);
+      bound.net->run();
+    }
+  });
+}
+
+std::vector<double> run_timed(BoundNet& bound) {
+  const Lock held = lock(*bound.workspace);
+  std::vector<double> seconds;
+  without_gil([&] { seconds = bound.net->run_timed(); });
+  return seconds;
+}
+
+}  // namespace
+
+void bind_workspace(py::module_& module) {
+  py::class_<BoundNet>(module, "Net").def("run", run_net).def("run_timed", run_timed);
+  py::class_<Workspace, std::shared_ptr<Workspace>>(module, "Workspace")
+      .def(py::init<>())
+      .def("feed", locked(feed))
+      .def("fetch", locked(fetch))
+      .def("get", locked(get))
+      .def("set", locked(set))
+      .def("create", locked(create))
+      .def("erase", locked(erase))
+      .def("contains", locked(contains))
+      .def("has_value", locked(has_value))
+      .def("names", locked(names))
+      .def("freeze", locked(freeze))
+      .def("random_state", locked(random_state))
+      .def("set_random_state", locked(set_random_state))
+      .def("run_once", locked(run_once))
+      .def("create_net", locked(create_net));
+}
+
+}  // namespace opreg::python

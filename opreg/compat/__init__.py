@@ -1,0 +1,1 @@
+"""Caffe2's module paths, pointed at opreg."""

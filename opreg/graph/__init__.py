@@ -1,0 +1,1 @@
+"""Nets as data: building, differentiating and rewriting them. Nothing here runs one."""

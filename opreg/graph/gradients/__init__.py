@@ -1,0 +1,1 @@
+"""Gradient rules and decompositions, one module for each family of operators."""

@@ -1,0 +1,78 @@
+"""NetDefs and OperatorDefs as the plain tuples that the C++ core takes."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from opreg import _native
+from opreg.errors import Error
+from opreg.graph.arguments import raw_value
+from opreg.graph.schema import is_operator, schema_of
+from opreg.graph.tensors import proto_to_array
+from opreg.proto.caffe2_pb2 import Argument, DeviceOption, NetDef, OperatorDef, TensorProto
+
+MAX_NESTING = 24
+
+
+class OperatorSpec(NamedTuple):
+    type: str
+    inputs: list[str]
+    outputs: list[str]
+    args: dict[str, Any]
+    engine: str
+    seed: int | None
+
+
+class NetSpec(NamedTuple):
+    name: str
+    ops: list[OperatorSpec]
+
+
+class Lowering:
+    """Lowers one net, and notes whether it asks for a device or an engine that is not here."""
+
+    def __init__(self) -> None:
+        self.falls_back = False
+        self._depth = 0
+
+    def net(self, net: NetDef) -> NetSpec:
+        return self.ops(net.name, net.op, net.device_option)
+
+    def ops(
+        self, name: str, ops: Iterable[OperatorDef], device: DeviceOption | None = None
+    ) -> NetSpec:
+        self._depth += 1
+        if self._depth > MAX_NESTING:
+            raise Error(f"nets are nested more than {MAX_NESTING} deep, which is the limit")
+        specs = [self.operator(op, device, position) for position, op in enumerate(ops)]
+        self._depth -= 1
+        return NetSpec(name, specs)
+
+    def operator(
+        self, op: OperatorDef, net_device: DeviceOption | None = None, position: int = 0
+    ) -> OperatorSpec:
+        own = op.device_option
+        device = own if net_device is None or own.HasField("device_type") else net_device
+        self.falls_back |= device.device_type != 0
+        if is_operator(op.type) and op.engine:
+            engines = {engine for _, engine in schema_of(op.type).kernels}
+            self.falls_back |= engines.isdisjoint(op.engine.split(","))
+        seed = None
+        if own.HasField("random_seed"):
+            seed = own.random_seed
+        elif net_device is not None and net_device.HasField("random_seed"):
+            # Under one seed for the net, two fills of the same shape should still differ.
+            seed = net_device.random_seed + (position << 32)
+        args = {argument.name: self._value(op, argument) for argument in op.arg}
+        return OperatorSpec(op.type, op.input[:], op.output[:], args, op.engine, seed)
+
+    def _value(self, op: OperatorDef, argument: Argument) -> Any:
+        if argument.nets or argument.tensors:
+            raise Error(
+                f"{op.type}: argument '{argument.name}' cannot be a list of nets or tensors"
+            )
+        value = raw_value(argument)
+        if isinstance(value, NetDef):
+            return self.net(value)
+        if isinstance(value, TensorProto):
+            return _native.Tensor.from_array(proto_to_array(value))
+        return value

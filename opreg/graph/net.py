@@ -1,0 +1,271 @@
+"""Building a NetDef one operator at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from opreg.errors import Error
+from opreg.graph.autodiff import differentiate
+from opreg.graph.blobs import (
+    Blob,
+    BlobReference,
+    Blobs,
+    ScopedName,
+    UniqueNames,
+    blob_name,
+    scoped_names,
+)
+from opreg.graph.constants import constant_fill
+from opreg.graph.gradient_registry import GradientMap, Losses, gradient_map, seeds_of
+from opreg.graph.operators import CreateOperator, DeviceOption
+from opreg.graph.python_functions import python_arguments
+from opreg.graph.schema import is_operator, operator_names, schema_of
+from opreg.graph.scope import CurrentNameScope
+from opreg.proto import caffe2_pb2
+from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
+
+_net_names = UniqueNames(set())
+
+
+class Net:
+    """A NetDef under construction. Every operator is a method: `y = net.Relu(x, "y")`.
+
+    Outputs may be names, a count, or left out for one automatic name. The method returns a
+    BlobReference, or a tuple of them. An input that nothing has written becomes an external input.
+    Workspaces know nets by name, so a name that was used before gets a suffix.
+    """
+
+    def __init__(self, name_or_proto: str | NetDef, inplace: bool = False) -> None:
+        if isinstance(name_or_proto, NetDef):
+            self._net = name_or_proto if inplace else NetDef()
+            if not inplace:
+                self._net.CopyFrom(name_or_proto)
+        else:
+            self._net = NetDef(name=CurrentNameScope() + name_or_proto)
+        self._net.name = _net_names.take(self._net.name or "net", first_suffix=1)
+        self._defined: set[str] | None = None
+        self._unique = UniqueNames(set())
+        self._attributes: dict[str, list[Any]] = defaultdict(list)
+
+    def __str__(self) -> str:
+        return self._net.name
+
+    def Name(self) -> str:
+        return self._net.name
+
+    def Proto(self) -> NetDef:
+        """Return the NetDef itself, which the caller may change."""
+        self._defined = None
+        return self._net
+
+    # Blobs
+
+    def _defined_blobs(self) -> set[str]:
+        if self._defined is None:
+            self._defined = {
+                *self._net.external_input,
+                *(y for op in self._net.op for y in op.output),
+            }
+            self._unique.taken |= self._defined
+        return self._defined
+
+    def _define(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._defined_blobs().add(name)
+            self._unique.taken.add(name)
+
+    def BlobIsDefined(self, blob: Blob) -> bool:
+        """Whether an operator writes the blob, or it is an external input."""
+        return blob_name(blob) in self._defined_blobs()
+
+    def UsedBlobNames(self) -> set[str]:
+        read = (x for op in self._net.op for x in op.input)
+        return {*self._defined_blobs(), *read, *self._net.external_output}
+
+    def UsesBlob(self, blob: Blob) -> bool:
+        name = blob_name(blob)
+        return name in self._net.external_input or any(name in op.input for op in self._net.op)
+
+    def GetBlobRef(self, blob_name: Blob) -> BlobReference:
+        if not self.BlobIsDefined(blob_name):
+            raise KeyError(f"net '{self}' does not define the blob {blob_name!r}")
+        return BlobReference(blob_name, self)
+
+    def NextBlob(self, prefix: str = "unnamed") -> BlobReference:
+        """Return a blob with an unused name."""
+        self._defined_blobs()
+        return BlobReference(self._unique.take(prefix), self)
+
+    def NextScopedBlob(self, prefix: str = "unnamed") -> BlobReference:
+        return self.NextBlob(ScopedName(prefix))
+
+    def NextName(self, prefix: str | None = None, output_id: int | None = None) -> str:
+        """Return a name that is unused in the current name scope."""
+        suffix = "" if output_id is None else f":{output_id}"
+        blob = self.NextScopedBlob(f"{self}/{prefix}{suffix}" if prefix else f"{self}_blob")
+        return str(blob).removeprefix(CurrentNameScope())
+
+    @property
+    def external_inputs(self) -> list[BlobReference]:
+        return [BlobReference(name, self) for name in self._net.external_input]
+
+    @property
+    def external_outputs(self) -> list[BlobReference]:
+        return [BlobReference(name, self) for name in self._net.external_output]
+
+    def is_external_input(self, blob: Blob) -> bool:
+        return blob_name(blob) in self._net.external_input
+
+    def AddExternalInput(self, *inputs: Blob) -> Any:
+        """Declare inputs, and return a reference to the one, or a list."""
+        names = [blob_name(blob) for blob in inputs]
+        for name in names:
+            if not self.BlobIsDefined(name) or not self.is_external_input(name):
+                self._net.external_input.append(name)
+                self._define([name])
+        references = [BlobReference(name, self) for name in names]
+        return references[0] if len(references) == 1 else references
+
+    def AddScopedExternalInputs(self, *inputs: Blob) -> list[BlobReference]:
+        return [self.AddExternalInput(ScopedName(blob)) for blob in inputs]
+
+    def AddExternalOutput(self, *outputs: Blob) -> None:
+        for name in map(blob_name, outputs):
+            if not self.BlobIsDefined(name):
+                raise Error(f"'{name}' cannot be an output of net '{self}': nothing writes it")
+            if name not in self._net.external_output:
+                self._net.external_output.append(name)
+
+    def AddScopedExternalOutputs(self, *outputs: Blob) -> None:
+        self.AddExternalOutput(*map(ScopedName, outputs))
+
+    AddExternalInputs = AddExternalInput
+    AddExternalOutputs = AddExternalOutput
+
+    # Operators
+
+    def __getattr__(self, op_type: str) -> Callable[..., Any]:
+        if not op_type[:1].isupper():
+            raise AttributeError(f"a Net has no attribute '{op_type}'")
+        if not is_operator(op_type):
+            try:
+                schema_of(op_type)
+            except Error as error:
+                raise AttributeError(str(error)) from None
+        return functools.partial(self.add_operator, op_type)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *operator_names()})
+
+    def add_operator(
+        self, op_type: str, /, inputs: Blobs, outputs: Blobs | int = None, **args: Any
+    ) -> Any:
+        """Do what `net.OpType(inputs, outputs, **args)` does."""
+        if outputs is None:
+            outputs = self.NextName(op_type)
+        elif isinstance(outputs, int):
+            outputs = [self.NextName(op_type, j) for j in range(outputs)]
+        op = CreateOperator(op_type, inputs, outputs, **args)
+        self.extend([op])
+        references = tuple(BlobReference(name, self) for name in op.output)
+        return references[0] if len(references) == 1 else references or None
+
+    def extend(self, ops: Iterable[OperatorDef]) -> None:
+        """Append operators."""
+        defined = self._defined_blobs()
+        for op in ops:
+            for name in op.input:
+                if name and name not in defined:
+                    self.AddExternalInput(name)
+            self._net.op.append(op)
+            self._define(op.output)
+
+    def Const(self, array: Any, blob_out: Blobs = None, dtype: Any = None) -> BlobReference:
+        """Add a fill with these values. Python's ints become int32, and its floats float32."""
+        values = np.asarray(array, dtype)
+        if dtype is None and not isinstance(array, (np.ndarray, np.generic)):
+            values = values.astype(
+                {"i": np.int32, "f": np.float32}.get(values.dtype.kind, values.dtype)
+            )
+        (name,) = scoped_names(blob_out or self.NextName("Const"))
+        self.extend([constant_fill(name, values)])
+        return BlobReference(name, self)
+
+    def Python(self, f: Any, grad_f: Any = None, **options: Any) -> Callable[..., Any]:
+        """Return a method that adds an operator which calls `f(inputs, outputs)`.
+
+        See `python_arguments` for the options.
+        """
+        return functools.partial(
+            self.add_operator, "Python", **python_arguments(f, grad_f, **options)
+        )
+
+    def AddGradientOperators(self, ys: Losses, skip: int = 0) -> GradientMap:
+        """Append the backward pass, and return a map from each blob to its gradient.
+
+        `ys` lists the losses, or maps blobs to the blobs that hold their gradients. The first
+        `skip` operators are not differentiated. A gradient is a BlobReference named `x_grad`, or
+        a GradientSlice if it is sparse. A value that it needs and that the net overwrites is
+        copied first.
+        """
+        forward = self._net.op[skip:]
+        backward = differentiate(forward, seeds_of(ys), reserved=self.UsedBlobNames())
+        if backward.saves:
+            rebuilt = NetDef(op=backward.forward(forward))
+            del self._net.op[skip:]
+            self._net.op.extend(rebuilt.op)
+            self._defined = None
+        self.extend(backward.ops)
+        return gradient_map(backward)
+
+    # Whole nets
+
+    def AppendNet(self, net: Net, device_option: caffe2_pb2.DeviceOption | None = None) -> Net:
+        other, start = net.Proto(), len(self._net.op)
+        self.AddExternalInput(*(x for x in other.external_input if not self.BlobIsDefined(x)))
+        self.extend(other.op[:])
+        self.AddExternalOutput(*other.external_output)
+        if device_option is not None:
+            for op in self._net.op[start:]:
+                op.device_option.CopyFrom(device_option)
+        return self
+
+    def Clone(
+        self,
+        name: str,
+        blob_remap: Mapping[Any, Any] | None = None,
+        op_id_mask: Iterable[int] | None = None,
+    ) -> Net:
+        """Return a copy, with blobs renamed, and with only the operators at those positions."""
+        renamed = {blob_name(old): blob_name(new) for old, new in (blob_remap or {}).items()}
+        proto = NetDef()
+        proto.CopyFrom(self._net)
+        proto.name = name
+        if op_id_mask is not None:
+            del proto.op[:]
+            proto.op.extend(self._net.op[i] for i in op_id_mask)
+        lists = [proto.external_input, proto.external_output]
+        for names in lists + [each for op in proto.op for each in (op.input, op.output)]:
+            names[:] = [renamed.get(blob, blob) for blob in names]
+        return Net(proto, inplace=True)
+
+    def RunAllOnGPU(self, gpu_id: int = 0, use_cudnn: bool = False) -> None:
+        self._net.device_option.CopyFrom(DeviceOption(caffe2_pb2.PROTO_CUDA, gpu_id))
+
+    def set_rand_seed(
+        self, seed: int = 100, sequence_seed: bool = True, seed_on_op_def: bool = False
+    ) -> None:
+        """Seed every operator that the net has now, each differently unless told otherwise."""
+        for position, op in enumerate(self._net.op):
+            op.device_option.random_seed = seed + position * sequence_seed
+
+    def add_attribute(self, name: str, obj: Any) -> None:
+        self._attributes[name].append(obj)
+
+    def get_attributes(self, name: str) -> list[Any]:
+        return self._attributes.get(name, [])

@@ -1,0 +1,153 @@
+"""The registry as Python sees it: each operator's declaration."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from opreg import _native
+from opreg.graph.arguments import decode
+from opreg.graph.tensors import DTYPE_NAMES, OBJECT
+
+ANY_TYPE = (*DTYPE_NAMES, OBJECT)
+
+
+class Effect(enum.Flag):
+    """What stops graph passes from folding, moving or dropping an operator."""
+
+    NONE = 0
+    RANDOM = 1
+    STATEFUL = 2
+    COLLECTIVE = 4
+    EXTERNAL = 8  # Touches files or runs the caller's code.
+
+
+class Port(NamedTuple):
+    """An input or an output."""
+
+    name: str
+    doc: str = ""
+    arity: Literal["one", "optional", "many"] = "one"
+    least: int = 1
+    data_types: tuple[int, ...] = ANY_TYPE
+    like: int = -1  # The port whose type this one must have.
+
+
+class Parameter(NamedTuple):
+    """An argument. `type` is int, float, string, ints, floats, strings, tensor, net or any."""
+
+    name: str
+    doc: str = ""
+    type: str = "any"
+    default: Any = None
+    required: bool = False
+
+
+class InPlace(NamedTuple):
+    input: int
+    output: int
+    required: bool
+
+
+class Gradient(NamedTuple):
+    kind: Literal["rule", "recipe", "zero", "none"]
+    type: str
+    inputs: list[str]
+    outputs: list[str]
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str
+    family: str
+    doc: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    parameters: dict[str, Parameter]
+    in_place: tuple[InPlace, ...]
+    effects: Effect
+    kernels: frozenset[tuple[int, str]]  # Device types and engines; none for a procedure.
+    gradient: Gradient
+
+    @property
+    def min_inputs(self) -> int:
+        return sum(port.least for port in self.inputs)
+
+    @property
+    def min_outputs(self) -> int:
+        return sum(port.least for port in self.outputs)
+
+    def in_place_pairs(self, inputs: int, outputs: int) -> list[InPlace]:
+        """Return the in-place rules by blob position, for a use with that many blobs."""
+        return [
+            InPlace(i, j, rule.required)
+            for rule in self.in_place
+            for i, j in zip(
+                positions(self.inputs, rule.input, inputs),
+                positions(self.outputs, rule.output, outputs),
+                strict=False,
+            )
+        ]
+
+
+def positions(ports: Sequence[Port], port: int, count: int) -> range:
+    """Return the positions, among `count` blobs, that belong to one port."""
+    many = next((i for i, each in enumerate(ports) if each.arity == "many"), len(ports))
+    extra = count - len(ports)
+    return range(port + extra * (port > many), min(port + 1 + extra * (port >= many), count))
+
+
+# Run once, when a name is missing or all are listed. They register what is slow to find or load.
+lazy_sources: list[Callable[[], None]] = []
+_schemas: dict[str, Schema] = {}
+
+
+def _load_lazy_sources() -> None:
+    while lazy_sources:
+        lazy_sources.pop(0)()
+
+
+def is_operator(name: str) -> bool:
+    if name in _schemas or _native.has_operator(name):
+        return True
+    _load_lazy_sources()
+    return _native.has_operator(name)
+
+
+def operator_names() -> list[str]:
+    _load_lazy_sources()
+    return _native.operator_names()
+
+
+def forget_schemas() -> None:
+    """Drop the cache, after a plug-in may have added kernels."""
+    _schemas.clear()
+
+
+def _ports(described: list[tuple[Any, ...]]) -> tuple[Port, ...]:
+    return tuple(
+        Port(name, doc, arity, least, tuple(t for t in ANY_TYPE if bits >> t & 1), like)
+        for name, doc, arity, least, bits, like in described
+    )
+
+
+def schema_of(name: str) -> Schema:
+    """Return an operator's declaration, or raise with the nearest name."""
+    if name not in _schemas:
+        is_operator(name)
+        family, doc, inputs, outputs, args, in_place, effects, kernels, gradient = _native.describe(
+            name
+        )
+        _schemas[name] = Schema(
+            name,
+            family,
+            doc,
+            _ports(inputs),
+            _ports(outputs),
+            {fields[0]: Parameter(*map(decode, fields)) for fields in args},
+            tuple(InPlace(*fields) for fields in in_place),
+            Effect(effects),
+            frozenset(kernels),
+            Gradient(*gradient),
+        )
+    return _schemas[name]

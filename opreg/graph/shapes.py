@@ -1,0 +1,38 @@
+"""Shape and type inference, by the same plans that precede the kernels."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from opreg import _native
+from opreg.graph.lowering import Lowering
+from opreg.proto.caffe2_pb2 import OperatorDef
+
+
+class TensorType(NamedTuple):
+    data_type: int
+    shape: tuple[int, ...]
+
+
+# A tensor stands for its own type, and also settles shapes that depend on its values.
+Known = TensorType | _native.Tensor
+
+
+def infer_operator(op: OperatorDef, inputs: Sequence[Known | None]) -> list[TensorType | None]:
+    """Return each output's type, or None where only running can tell. Raises as running would."""
+    if any(known is None and name for known, name in zip(inputs, op.input, strict=True)):
+        return [None] * len(op.output)
+    inferred = _native.infer(Lowering().operator(op), list(inputs))
+    return [None if shape is None else TensorType(t, tuple(shape)) for t, shape in inferred]
+
+
+def infer_types(ops: Iterable[OperatorDef], inputs: Mapping[str, Known]) -> dict[str, TensorType]:
+    """Return the last type of every blob whose type can be known without running."""
+    known = dict(inputs)
+    for op in ops:
+        outputs = infer_operator(op, [known.get(name) for name in op.input])
+        for name, output in zip(op.output, outputs, strict=True):
+            if output is None:
+                known.pop(name, None)
+            else:
+                known[name] = output
+    return {name: TensorType(each.data_type, each.shape) for name, each in known.items()}

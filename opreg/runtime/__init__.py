@@ -1,0 +1,1 @@
+"""Running nets: workspaces, predictors, eager calls and plug-ins."""

@@ -1,0 +1,51 @@
+"""Named workspaces, and the one that each thread is using."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from opreg.errors import Error
+from opreg.runtime.workspace import Workspace
+
+
+@dataclass
+class Slot:
+    workspace: Workspace = field(default_factory=Workspace)
+    root_folder: str = "."  # Where relative database paths start.
+
+
+class _Choice(threading.local):
+    name = "default"
+
+
+slots = {"default": Slot()}
+_choice = _Choice()
+
+
+def current_name() -> str:
+    return _choice.name
+
+
+def current_workspace() -> Workspace:
+    return slots[_choice.name].workspace
+
+
+def switch(name: str, create_if_missing: bool = False) -> None:
+    """Make this thread use the named workspace. A new thread uses "default"."""
+    if name not in slots:
+        if not create_if_missing:
+            raise Error(f"no workspace is named '{name}'; pass create_if_missing=True to make it")
+        slots.setdefault(name, Slot())
+    _choice.name = name
+
+
+@contextmanager
+def using(name: str) -> Iterator[None]:
+    """Use the named workspace inside the block, making it if need be."""
+    outer = _choice.name
+    switch(name, create_if_missing=True)
+    try:
+        yield
+    finally:
+        _choice.name = outer

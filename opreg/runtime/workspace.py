@@ -1,0 +1,185 @@
+"""Workspaces: named blobs, and the nets that run on them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opreg import _native
+from opreg.errors import Error, warn
+from opreg.graph.blobs import Blob, blob_name
+from opreg.graph.lowering import Lowering, NetSpec
+from opreg.graph.net import Net
+from opreg.graph.tensors import as_tensor_array
+from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
+
+Runnable = Net | NetDef | OperatorDef | Iterable[OperatorDef]
+
+
+class MissingBlob(Error, KeyError):
+    """Both an error of opreg's, and what a mapping raises."""
+
+    __str__ = Error.__str__
+
+
+class RandomState(NamedTuple):
+    """All that decides a workspace's next random numbers."""
+
+    seed: int
+    draws: dict[str, int]
+
+
+class CreatedNet:
+    """A net bound to a workspace. Its plans and buffers are kept from run to run."""
+
+    def __init__(self, name: str, native: _native.Net) -> None:
+        self.name = name
+        self._native = native
+
+    def run(self, iterations: int = 1) -> None:
+        self._native.run(iterations)
+
+    def profile(self) -> list[float]:
+        """Run once, and return the seconds that each operator took."""
+        return self._native.run_timed()
+
+
+class Workspace(MutableMapping[Any, Any]):
+    """A mapping from blob names to arrays, in which operators run.
+
+    `ws["x"] = array` and `ws["x"]` both copy; `share` and `view` do not. Threads may use one
+    workspace together, and take turns. `seed` serves random operators that have none.
+    """
+
+    def __init__(self, blobs: Mapping[Any, Any] | None = None, *, seed: int | None = None) -> None:
+        self._attach(_native.Workspace())
+        if seed is not None:
+            self.random_state = RandomState(seed, {})
+        self.update(blobs or {})
+
+    def _attach(self, native: _native.Workspace) -> None:
+        self._native = native
+        self._warned_of_fallback = False
+        self.nets: dict[str, CreatedNet] = {}
+
+    @classmethod
+    def _around(cls, native: _native.Workspace) -> Workspace:
+        workspace = cls.__new__(cls)
+        workspace._attach(native)
+        return workspace
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"<Workspace of {len(self)} blobs>"
+
+    # Blobs
+
+    def __getitem__(self, blob: Blob) -> Any:
+        try:
+            return self._native.fetch(blob_name(blob))
+        except Error as error:
+            raise MissingBlob(*error.args) from None
+
+    def __setitem__(self, blob: Blob, value: Any) -> None:
+        name = blob_name(blob)
+        if isinstance(value, _native.Tensor):
+            self._native.set(name, value.clone())
+            return
+        try:
+            self._native.feed(name, as_tensor_array(value))
+        except (Error, ValueError) as error:
+            raise Error(f"cannot feed '{name}': {error}") from None
+
+    def __delitem__(self, blob: Blob) -> None:
+        if blob not in self:
+            raise MissingBlob(f"the workspace has no blob '{blob_name(blob)}'")
+        self._native.erase(blob_name(blob))
+
+    def __contains__(self, blob: Any) -> bool:
+        return self._native.has_value(blob_name(blob))
+
+    def __iter__(self) -> Iterator[str]:
+        return filter(self._native.has_value, self._native.names())
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def clear(self) -> None:
+        """Remove every blob and net."""
+        self.nets.clear()
+        for name in self._native.names():
+            self._native.erase(name)
+
+    def share(self, blob: Blob, value: Any) -> None:
+        """Make a blob of existing memory: a C-contiguous array, a memmap or a DLPack tensor.
+
+        In-place operators then update that memory. Any other write gives the blob new memory.
+        """
+        if isinstance(value, np.ndarray):
+            value = _native.Tensor.from_array(value)
+        elif not isinstance(value, _native.Tensor):
+            if not hasattr(value, "__dlpack__"):
+                raise Error(
+                    f"cannot share a {type(value).__name__}: it is not an array or a DLPack tensor"
+                )
+            value = _native.Tensor.from_dlpack(value.__dlpack__())
+        self._native.set(blob_name(blob), value)
+
+    def tensor(self, blob: Blob) -> _native.Tensor:
+        """Return a handle on a blob's memory, for `from_dlpack` or another workspace's `share`."""
+        return self._native.get(blob_name(blob))
+
+    def view(self, blob: Blob) -> Any:
+        """Return an array over a blob's memory. It sees in-place updates, and outlives the blob."""
+        return self.tensor(blob).view()
+
+    def _set_object(self, blob: Blob, value: object) -> None:
+        """Store any Python object, which fetching returns as it is."""
+        self._native.set(blob_name(blob), _native.Tensor.from_object(value))
+
+    def _freeze(self, blob: Blob, frozen: bool = True) -> None:
+        """Refuse writes to a blob, because something was derived from its value."""
+        self._native.freeze(blob_name(blob), frozen)
+
+    @property
+    def random_state(self) -> RandomState:
+        return RandomState(*self._native.random_state())
+
+    @random_state.setter
+    def random_state(self, state: RandomState) -> None:
+        self._native.set_random_state(state.seed % 2**64, state.draws)
+
+    # Nets
+
+    def run(self, runnable: Runnable) -> None:
+        """Run a net, an operator or a list of operators once."""
+        self._native.run_once(self._lower(runnable))
+
+    def create_net(self, net: Runnable, overwrite: bool = False) -> CreatedNet:
+        """Check a net and bind it to this workspace. One with a name is kept in `nets`."""
+        spec = self._lower(net)
+        if spec.name in self.nets and not overwrite:
+            raise Error(f"a net named '{spec.name}' exists; pass overwrite=True to replace it")
+        created = CreatedNet(spec.name, self._native.create_net(spec))
+        if spec.name:
+            self.nets[spec.name] = created
+        return created
+
+    def _lower(self, runnable: Runnable) -> NetSpec:
+        lowering = Lowering()
+        if isinstance(runnable, (Net, NetDef)):
+            spec = lowering.net(runnable.Proto() if isinstance(runnable, Net) else runnable)
+        elif isinstance(runnable, (str, bytes)) or not isinstance(
+            runnable, (OperatorDef, Iterable)
+        ):
+            raise Error(f"expected a net or operators, got {type(runnable).__name__}")
+        else:
+            spec = lowering.ops("", [runnable] if isinstance(runnable, OperatorDef) else runnable)
+        if lowering.falls_back and not self._warned_of_fallback:
+            self._warned_of_fallback = True
+            warn("a device or engine that the net asks for is not available; running on the CPU")
+        return spec

@@ -1,0 +1,142 @@
+"""Records: what each operator should compute, and on which inputs to try it."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy.typing as npt
+from hypothesis import strategies as st
+
+from opreg.graph.schema import is_operator, operator_names, schema_of
+from opreg.graph.tensors import DTYPE_NAMES, DType, data_type_of, numpy_dtype
+from opreg.testing import reference
+from opreg.testing.cases import Case, Draw
+
+Cases = Callable[[Draw], Case] | st.SearchStrategy[Case]
+Names = str | Sequence[str]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Typed(NamedTuple):
+    values: Any
+    dtype: npt.DTypeLike
+
+
+def typed(values: Any, dtype: npt.DTypeLike) -> Typed:
+    """Mark a reference's result with the dtype that the operator must give it."""
+    return Typed(values, dtype)
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    kind: Literal["reference", "invariant", "scenario"]
+    function: Callable[..., Any]
+    cases: Cases | None = None
+    only_dtypes: Sequence[npt.DTypeLike] | None = None
+    wrt: Sequence[int] | None = None
+    gradient_outputs: Sequence[int] = (0,)
+    widen: bool = True
+
+    @property
+    def dtypes(self) -> list[DType]:
+        """The dtypes to test: those that the first input takes, unless the record lists them."""
+        if self.only_dtypes is not None:
+            return [numpy_dtype(data_type_of(dtype)) for dtype in self.only_dtypes]
+        ports = schema_of(self.name).inputs if self.kind != "scenario" else ()
+        declared = [t for port in ports[:1] for t in port.data_types if t in DTYPE_NAMES]
+        return [numpy_dtype(t) for t in declared or [data_type_of("float32")]]
+
+
+_records: dict[str, list[Record]] = {}
+
+
+def _registrar(names: Names, kind: Any, **fields: Any) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        for name in [names] if isinstance(names, str) else names:
+            _records.setdefault(name, []).append(Record(name, kind, function, **fields))
+        return function
+
+    return register
+
+
+def record(
+    names: Names,
+    cases: Cases = lambda d: Case(d.tensor()),
+    *,
+    dtypes: Sequence[npt.DTypeLike] | None = None,
+    wrt: Sequence[int] | None = None,
+    gradient_outputs: Sequence[int] = (0,),
+    widen: bool = True,
+) -> Callable[[F], F]:
+    """Register `reference(*inputs, **args)`, which returns an array or a tuple of them.
+
+    `cases` is a function of a `Draw`, or a strategy, that gives a `Case`.
+
+    The reference gets floats as float64, unless `widen` is false. A float64 result then means
+    "the dtype under test", or for an in-place output its input's dtype; use `typed` to say
+    otherwise. Any other dtype is expected as it is. None leaves an output's values unchecked.
+
+    Gradients of `gradient_outputs` are checked for the inputs in `wrt`, by default all floats.
+    """
+    return _registrar(
+        names,
+        "reference",
+        cases=cases,
+        only_dtypes=dtypes,
+        wrt=wrt,
+        gradient_outputs=gradient_outputs,
+        widen=widen,
+    )
+
+
+def invariant(
+    names: Names,
+    cases: Cases,
+    *,
+    dtypes: Sequence[npt.DTypeLike] | None = None,
+    wrt: Sequence[int] | None = None,
+) -> Callable[[F], F]:
+    """Register `check(outputs, *inputs, **args)`, which asserts what must hold of the outputs.
+
+    For an operator that no reference can predict, such as a random one. All other checks apply.
+    """
+    return _registrar(names, "invariant", cases=cases, only_dtypes=dtypes, wrt=wrt, widen=False)
+
+
+def scenario(names: Names, *, dtypes: Sequence[npt.DTypeLike] | None = None) -> Callable[[F], F]:
+    """Register `check(draw, workspace)`, which runs the operator itself and asserts.
+
+    For an operator that works on objects, files or nested nets.
+    """
+    return _registrar(names, "scenario", only_dtypes=dtypes)
+
+
+@functools.cache
+def _load_builtin_records() -> None:
+    for module in pkgutil.walk_packages(reference.__path__, reference.__name__ + "."):
+        importlib.import_module(module.name)
+
+
+def records_of(name: str) -> list[Record]:
+    _load_builtin_records()
+    return _records.get(name, [])
+
+
+def recorded_operators() -> list[str]:
+    return [name for name in operator_names() if records_of(name)]
+
+
+def unrecorded_operators() -> list[str]:
+    """Return the operators that have no record, other than gradients of those that have."""
+    recorded = recorded_operators()
+    covered = {*recorded, *(schema_of(name).gradient.type for name in recorded)}
+
+    def is_covered(name: str) -> bool:
+        forward = name.removesuffix("Gradient")
+        return name in covered or (forward != name and is_operator(forward) and is_covered(forward))
+
+    return [name for name in operator_names() if not is_covered(name)]

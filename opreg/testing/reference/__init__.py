@@ -1,0 +1,1 @@
+"""The records of opreg's own operators, one module for each family."""

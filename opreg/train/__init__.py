@@ -1,0 +1,1 @@
+"""Models, layers, initializers and optimizer builders."""

@@ -1,0 +1,44 @@
+"""Every operator of opreg's own goes through the checking kit."""
+
+import os
+
+import pytest
+
+from opreg.graph import rules
+from opreg.graph.schema import operator_names, schema_of
+from opreg.testing import check_operator
+from opreg.testing.records import recorded_operators, unrecorded_operators
+
+# Taken as this file is collected, and without the operators that other tests register.
+BUILT_IN = [name for name in operator_names() if schema_of(name).family != "user"]
+RECORDED = [name for name in recorded_operators() if name in BUILT_IN]
+
+
+@pytest.mark.parametrize("name", RECORDED, ids=lambda name: f"{schema_of(name).family}-{name}")
+def test_record(name):
+    examples = int(os.environ.get("OPREG_EXAMPLES", 6))
+    assert check_operator(name, examples, seed=int(os.environ.get("OPREG_SEED", 0))) > 0
+
+
+def test_every_operator_has_a_record():
+    assert [name for name in unrecorded_operators() if name in BUILT_IN] == []
+
+
+def test_every_operator_has_exactly_one_kind_of_gradient():
+    rules.load_builtin_rules()
+
+    def is_settled(name):
+        kind = schema_of(name).gradient.kind
+        if kind == "rule":
+            return rules.is_differentiable(name)
+        return name not in rules.rules and (kind == "recipe" or name not in rules.decompositions)
+
+    assert [name for name in BUILT_IN if not is_settled(name)] == []
+
+
+def test_every_operator_is_documented():
+    def is_documented(schema):
+        parts = [schema, *schema.inputs, *schema.outputs, *schema.parameters.values()]
+        return all(part.doc for part in parts)
+
+    assert [name for name in BUILT_IN if not is_documented(schema_of(name))] == []
