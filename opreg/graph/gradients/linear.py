@@ -1,0 +1,101 @@
+"""Gradients of matrix products. Each is linear in each factor, so its gradients are products too."""
+
+from typing import Any
+
+from opreg.graph.builder import Builder, Value
+from opreg.graph.rules import Gradients, Op, gradient
+
+
+def _total(g: Builder, terms: list[Value]) -> Value | None:
+    return g.Sum(*terms) if len(terms) > 1 else next(iter(terms), None)
+
+
+@gradient("FC", "FCTransposed")
+def fc(g: Builder, op: Op) -> Gradients:
+    # Caffe2 has no way to leave out dW or db.
+    count = 3 if op.needs(0) else 2
+    dw, db, *dx = g.call(op.type + "Gradient", *op.inputs[:2], op.grad(), outputs=count, **op.args)
+    return [dx[0] if dx else None, dw, db][: len(op.inputs)]
+
+
+@gradient("FCGradient", "FCTransposedGradient")
+def fc_gradient(g: Builder, op: Op) -> Gradients:
+    x, w, dy = op.inputs
+    forward = op.type.removesuffix("Gradient")
+    gw, gb, gx = (op.grad(j) if op.has_grad(j) else None for j in range(3))
+    to_x, to_w, to_dy = None, None, []
+    if gw is not None:
+        to_x = g.call(op.type, x, gw, dy, outputs=[False, False, True], **op.args)[2]
+        to_dy.append(g.call(forward, x, gw, **op.args))
+    if gx is not None:
+        to_w = g.call(op.type, gx, w, dy, **op.args)
+        to_dy.append(g.call(forward, gx, w, **op.args))
+    if gb is not None:
+        to_dy.append(g.fill(dy, 0) + gb)
+    return [to_x, to_w, _total(g, to_dy)]
+
+
+@gradient("MatMul")
+def matmul(g: Builder, op: Op) -> Gradients:
+    a, b, *like = op.inputs
+    dy = op.grad()
+    if like and like[0] is not None:
+        dy = g.ResizeLike(dy, g.MatMul(a, b, **op.args))
+
+    def product(left: tuple[Any, ...], right: tuple[Any, ...], shaped: Value, flip: bool) -> Any:
+        """Multiply two (value, axis, transposed) factors, into the transpose if `flip`."""
+        (p, axis_p, trans_p), (q, axis_q, trans_q) = (right, left) if flip else (left, right)
+        return g.MatMul(
+            p,
+            q,
+            shaped,
+            axis_a=axis_p,
+            axis_b=axis_q,
+            trans_a=trans_p ^ flip,
+            trans_b=trans_q ^ flip,
+        )
+
+    trans_a, trans_b = bool(op.arg("trans_a")), bool(op.arg("trans_b"))
+    return [
+        product((dy, 1, False), (b, op.arg("axis_b"), not trans_b), a, trans_a),
+        product((a, op.arg("axis_a"), not trans_a), (dy, 1, False), b, trans_b),
+    ]
+
+
+@gradient("BatchMatMul")
+def batch_matmul(g: Builder, op: Op) -> Gradients:
+    (a, b), dy = op.inputs, op.grad()
+    if op.arg("broadcast"):
+        wanted, args = [op.needs(0), op.needs(1)], op.args_for("BatchMatMulGradient")
+        gradients: Gradients = g.BatchMatMulGradient(a, b, dy, outputs=wanted, **args)
+        return gradients
+
+    # These are the nets that Caffe2 can run too. They would be wrong for vectors.
+    def product(p: Value, q: Value, trans_p: bool, trans_q: bool) -> Any:
+        return g.BatchMatMul(p, q, trans_a=trans_p, trans_b=trans_q, matrices_only=1)
+
+    trans_a, trans_b = bool(op.arg("trans_a")), bool(op.arg("trans_b"))
+    return [
+        product(b, dy, trans_b, True) if trans_a else product(dy, b, False, not trans_b),
+        product(dy, a, True, trans_a) if trans_b else product(a, dy, not trans_a, False),
+    ]
+
+
+@gradient("BatchMatMulGradient")
+def batch_matmul_gradient(g: Builder, op: Op) -> Gradients:
+    a, b, dy = op.inputs
+    args = {**op.args, "broadcast": 1}
+    to_a, to_b, to_dy = None, None, []
+    if op.has_grad(0):
+        to_b = g.BatchMatMulGradient(op.grad(0), b, dy, outputs=[False, True], **args)[1]
+        to_dy.append(g.BatchMatMul(op.grad(0), b, **args))
+    if op.has_grad(1):
+        to_a = g.BatchMatMulGradient(a, op.grad(1), dy, **args)
+        to_dy.append(g.BatchMatMul(a, op.grad(1), **args))
+    return [to_a, to_b, _total(g, to_dy)]
+
+
+@gradient("BatchInverse")
+def batch_inverse(g: Builder, op: Op) -> Gradients:
+    y = op.outputs[0]
+    return [-g.BatchMatMul(g.BatchMatMul(y, op.grad(), trans_a=1), y, trans_b=1)]
