@@ -1,0 +1,171 @@
+// Turns a rule into a CPU kernel. Include this in a file in a `simd/` folder, and there, in the
+// rule's namespace, write OPREG_DEFINE_RULE(Name).
+#pragma once
+
+#include "kernels/optimizers/simd/storage.h"
+
+namespace opreg::optimizers {
+
+template <>
+struct Math<vec::Floats> {
+  static OPREG_INLINE vec::Floats sqrt(vec::Floats x) { return vec::sqrt(x); }
+};
+
+namespace {
+
+template <int States, class R>
+OPREG_INLINE auto apply(const R& rule, Floats& param, Floats* s, Floats grad) {
+  if constexpr (States == 0) return rule.update(param, grad);
+  if constexpr (States == 1) return rule.update(param, s[0], grad);
+  if constexpr (States == 2) return rule.update(param, s[0], s[1], grad);
+  if constexpr (States == 3) return rule.update(param, s[0], s[1], s[2], grad);
+  if constexpr (States == 4) return rule.update(param, s[0], s[1], s[2], s[3], grad);
+}
+
+// `n` pairs fill two vectors: how many lanes of each.
+OPREG_INLINE All lanes_of_half(int, All) { return {}; }
+OPREG_INLINE int lanes_of_half(int half, int n) {
+  const int lanes = 2 * n - half * kLanes;
+  return lanes < 0 ? 0 : lanes > kLanes ? kLanes : lanes;
+}
+
+// Where a pointer to half `half` may point without leaving the array.
+OPREG_INLINE int start_of_half(int half, All) { return half * kLanes; }
+OPREG_INLINE int start_of_half(int half, int n) { return 2 * n > kLanes ? half * kLanes : 0; }
+
+template <class R, class Storage, class N>
+OPREG_INLINE void read_states(Floats* states, const Tables& t, int64_t at, N n) {
+  if constexpr (R::kPaired) {
+    const Floats low = Storage::read(t.states[0], 2 * at, lanes_of_half(0, n));
+    const Floats high =
+        Storage::read(t.states[0], 2 * at + start_of_half(1, n), lanes_of_half(1, n));
+#pragma GCC unroll 2
+    for (int k = 0; k < 2; ++k) {
+      Floats state = {};
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i)
+        state[i] = (2 * i < kLanes ? low : high)[(2 * i + k) % kLanes];
+      states[k] = state;
+    }
+  } else {
+#pragma GCC unroll 4
+    for (int k = 0; k < R::kStates; ++k) states[k] = Storage::read(t.states[k], at, n);
+  }
+}
+
+template <class R, class Storage, class N>
+OPREG_INLINE void write_states(Storage& storage, const Floats* states, const Tables& t, int64_t at,
+                               int64_t column, N n) {
+  if constexpr (R::kPaired) {
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; ++half) {
+      Floats pairs = {};
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) pairs[i] = states[i % 2][(half * kLanes + i) / 2];
+      storage.seek(t.stride + 2 * column + half * kLanes);  // Past the parameter's columns.
+      storage.round(t.states[0], 2 * at + start_of_half(half, n), pairs, lanes_of_half(half, n));
+    }
+  } else {
+#pragma GCC unroll 4
+    for (int k = 0; k < R::kStates; ++k) storage.round(t.states[k], at, states[k], n);
+  }
+}
+
+// `rule` is an R, or what R's `for_row` returned.
+template <class R, class Storage, class ElementRule>
+OPREG_INLINE void update_row(const ElementRule& rule, const Tables& t, Visit visit, int64_t width) {
+  Storage storage(t, visit);
+  const int64_t row = visit.row * t.stride, source = visit.source * t.stride;
+  vec::for_each<float>(width, [&](int64_t i, auto n) __attribute__((always_inline)) {
+    Floats param = Storage::read(t.param, row + i, n), states[R::kStates + 1] = {};
+    read_states<R, Storage>(states, t, row + i, n);
+    const Floats grad =
+        visit.scale * Storage::read(t.grad, source + i, n) + visit.weight_decay * param;
+    if constexpr (__is_same(decltype(apply<R::kStates>(rule, param, states, grad)), void)) {
+      apply<R::kStates>(rule, param, states, grad);
+    } else {
+      const Reports<Floats> reports = apply<R::kStates>(rule, param, states, grad);
+      if (t.reports[0].data) Storage::write(t.reports[0], source + i, reports.first, n);
+      if (t.reports[1].data) Storage::write(t.reports[1], source + i, reports.second, n);
+    }
+    storage.seek(i);
+    storage.round(t.param, row + i, param, n);
+    write_states<R>(storage, states, t, row + i, i, n);
+  });
+}
+
+template <class Storage>
+OPREG_INLINE float mean_square(const Tables& t, Visit visit, int64_t width) {
+  Floats sum = {};
+  vec::for_each<float>(width, [&](int64_t i, auto n) __attribute__((always_inline)) {
+    Floats grad = visit.scale * Storage::read(t.grad, visit.source * t.stride + i, n);
+    if (visit.weight_decay != 0) {
+      grad += visit.weight_decay * Storage::read(t.param, visit.row * t.stride + i, n);
+    }
+    sum += grad * grad;
+  });
+  return vec::sum_lanes(sum) / static_cast<float>(width);
+}
+
+template <class R>
+OPREG_INLINE auto rule_for_row(const R& rule, const Tables& t, Visit visit, float square) {
+  using State = typename R::RowState;
+  if constexpr (__is_same(State, float)) {
+    if (OPREG_UNLIKELY(t.row_state.dtype != DType::Float32)) {
+      float state = MixedStorage::read(t.row_state, visit.row, 1)[0];
+      const auto result = rule.for_row(state, square);
+      MixedStorage storage(t, visit);
+      storage.seek(t.stride);  // Past the parameter's columns.
+      storage.round(t.row_state, visit.row, vec::splat(state), 1);
+      return result;
+    }
+  }
+  return rule.for_row(static_cast<State*>(t.row_state.data)[visit.row], square);
+}
+
+// Works on copies of its arguments, since the compiler can tell that no store changes those.
+template <class R, class Storage>
+__attribute__((noinline)) void update_rows(const R& given_rule, const Tables& tables,
+                                           const Batch& given_batch, const Prefetcher& prefetcher) {
+  const R rule = given_rule;
+  const Tables t = tables;
+  const Batch batch = given_batch;
+  [[maybe_unused]] Visit measured = {0, -1, 0, 0, 0};
+  [[maybe_unused]] float square = 0;
+  for (int v = 0; v < batch.count; ++v) {
+    prefetcher.advance(v);
+    const Visit visit = batch.visits[v];
+    if constexpr (__is_same(typename R::RowState, void)) {
+      update_row<R, Storage>(rule, t, visit, batch.width);
+    } else {
+      // The rows of one bag share their gradient.
+      if (visit.source != measured.source || visit.scale != measured.scale ||
+          visit.weight_decay != 0 || measured.weight_decay != 0) {
+        square = mean_square<Storage>(t, measured = visit, batch.width);
+      }
+      update_row<R, Storage>(rule_for_row(rule, t, visit, square), t, visit, batch.width);
+    }
+  }
+}
+
+template <class R>
+void drive(const R& rule, const Tables& t, const Batch& batch) {
+  Prefetcher prefetcher(batch);
+  prefetcher.add(t.param, t.stride);
+  bool plain = t.param.dtype == DType::Float32 && t.grad.dtype == DType::Float32;
+  for (int k = 0; k < (R::kPaired ? 1 : R::kStates); ++k) {
+    prefetcher.add(t.states[k], R::kPaired ? 2 * t.stride : t.stride);
+    plain &= t.states[k].dtype == DType::Float32;
+  }
+  prefetcher.add(t.row_state, 1);
+  if (!batch.pooled) prefetcher.add(t.grad, t.stride, &Visit::source);
+  prefetcher.start();
+  if (plain) return update_rows<R, PlainStorage>(rule, t, batch, prefetcher);
+  update_rows<R, MixedStorage>(rule, t, batch, prefetcher);
+}
+
+}  // namespace
+}  // namespace opreg::optimizers
+
+#define OPREG_DEFINE_RULE(R) \
+  OPREG_DEFINE_SIMD(::opreg::optimizers::RuleKernel<R>, ::opreg::optimizers::drive<R>)

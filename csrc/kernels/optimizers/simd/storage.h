@@ -1,0 +1,149 @@
+// How the optimizers' kernels read, write and prefetch their tables.
+#pragma once
+
+#include "core/vec.h"
+#include "kernels/optimizers/batch.h"
+#include "kernels/optimizers/rounding.h"
+
+namespace opreg::optimizers {
+namespace {
+
+using vec::All;
+using vec::Floats;
+using vec::UInt32s;
+
+constexpr int kLanes = vec::kLanes<float>;
+
+// Where converting a half takes many instructions, a call costs little and saves much code.
+#if defined(__AVX2__) || defined(OPREG_ISA_NEON)
+#define OPREG_CONVERSION OPREG_INLINE
+#else
+#define OPREG_CONVERSION __attribute__((noinline))
+#endif
+
+// Every array is float32 and present.
+struct PlainStorage {
+  OPREG_INLINE PlainStorage(const Tables&, const Visit&) {}
+  OPREG_INLINE void seek(int64_t) {}
+
+  template <class N>
+  static OPREG_INLINE Floats read(Array array, int64_t at, N n) {
+    return vec::load(static_cast<const float*>(array.data) + at, n);
+  }
+  template <class N>
+  static OPREG_INLINE void write(Array array, int64_t at, Floats x, N n) {
+    vec::store(static_cast<float*>(array.data) + at, x, n);
+  }
+  template <class N>
+  OPREG_INLINE void round(Array array, int64_t at, Floats x, N n) {
+    write(array, at, x, n);
+  }
+};
+
+// Any mix of types. One kernel with branches that always go the same way keeps up with memory, and
+// stands in for dozens of instantiations.
+struct MixedStorage {
+  bool stochastic;
+  uint64_t key;
+  UInt32s noise = {};
+
+  OPREG_INLINE MixedStorage(const Tables& tables, const Visit& visit)
+      : stochastic(tables.stochastic), key(stochastic ? tables.random.bits(visit.position) : 0) {}
+
+  OPREG_INLINE void seek(int64_t column) {
+    UInt32s lanes = {};
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+    if (stochastic) noise = noise_at(key, lanes + static_cast<uint32_t>(column));
+  }
+
+  template <class N>
+  static OPREG_CONVERSION Floats read(Array array, int64_t at, N n) {
+    if (array.dtype == DType::Float16) return vec::load(static_cast<Float16*>(array.data) + at, n);
+    if (array.dtype == DType::Float32) return PlainStorage::read(array, at, n);
+    return array.data ? vec::load(static_cast<BFloat16*>(array.data) + at, n) : Floats{};
+  }
+
+  template <class N>
+  static OPREG_CONVERSION void write(Array array, int64_t at, Floats x, N n) {
+    if (array.dtype == DType::Float16) {
+      vec::store(static_cast<Float16*>(array.data) + at, x, n);
+    } else if (array.dtype == DType::Float32) {
+      PlainStorage::write(array, at, x, n);
+    } else if (array.data) {
+      vec::store(static_cast<BFloat16*>(array.data) + at, x, n);
+    }
+  }
+
+  template <class V, class Bits>
+  static OPREG_CONVERSION V round_for(DType dtype, V x, Bits bits) {
+    if (dtype == DType::Float16) return round_randomly(x, bits, Tag<Float16>{});
+    return dtype == DType::BFloat16 ? round_randomly(x, bits, Tag<BFloat16>{}) : x;
+  }
+
+  // Writes a parameter or a state.
+  template <class N>
+  OPREG_INLINE void round(Array array, int64_t at, Floats x, N n) {
+    if (stochastic) {
+      x = round_for(array.dtype, x, noise);
+      noise = next_noise(noise);
+    }
+    write(array, at, x, n);
+  }
+};
+
+#undef OPREG_CONVERSION
+
+// Asks for the rows of later visits while the present one is updated.
+class Prefetcher {
+ public:
+  OPREG_INLINE Prefetcher(const Batch& batch) : batch_(batch) {}
+
+  // `elements` to a row.
+  OPREG_INLINE void add(Array array, int64_t elements, int64_t Visit::* row = &Visit::row) {
+    if (!array.data || !batch_.scattered) return;
+    const int64_t bytes = elements * (kHalves.contains(array.dtype)   ? 2
+                                      : array.dtype == DType::Float32 ? 4
+                                                                      : 8);
+    const int64_t span = bytes < kMaxSpan ? bytes : kMaxSpan;
+    streams_[count_++] = {reinterpret_cast<uintptr_t>(array.data), bytes, span, row};
+    lines_ += ceil_div(span, kLine);
+  }
+
+  OPREG_INLINE void start() {
+    if (count_ == 0) return;
+    distance_ = static_cast<int>(ceil_div(kLinesAhead, lines_));
+    for (int i = -distance_; i < 0; ++i) advance(i);
+  }
+
+  OPREG_INLINE void advance(int present) const {
+    if (present + distance_ >= batch_.count) return;
+    const Visit& visit = batch_.visits[present + distance_];
+    for (int k = 0; k < count_; ++k) {
+      const Stream& stream = streams_[k];
+      const uintptr_t first = stream.base + visit.*stream.row * stream.bytes;
+      const uintptr_t end = first + stream.span;
+      for (uintptr_t line = first & -kLine; line < end; line += kLine) {
+        __builtin_prefetch(reinterpret_cast<const void*>(line));
+      }
+    }
+  }
+
+ private:
+  // The hardware follows a long row by itself.
+  static constexpr int64_t kLine = 64, kMaxSpan = 1024, kLinesAhead = 96;
+
+  struct Stream {
+    uintptr_t base;
+    int64_t bytes, span;
+    int64_t Visit::* row;
+  };
+
+  const Batch batch_;
+  Stream streams_[kMaxStates + 3];
+  int count_ = 0, distance_ = 0;
+  int64_t lines_ = 0;
+};
+
+}  // namespace
+}  // namespace opreg::optimizers

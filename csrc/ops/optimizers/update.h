@@ -1,0 +1,54 @@
+// The plan and the CPU kernel that all the forms of all the rules share.
+#pragma once
+
+#include "ops/optimizers/optimizer.h"
+
+namespace opreg::optimizers {
+
+// What a parameter, a state or a gradient may be stored as.
+inline constexpr DTypes kStored = kHalves | DType::Float32;
+
+// Where an operator has each of its inputs and outputs; kAbsent if it has not.
+struct Layout {
+  static constexpr int kAbsent = -1;
+  struct Updated {
+    int input = kAbsent, output = kAbsent;
+  };
+
+  Definition definition;
+  Form form;
+  Updated param, row_state, tensor_state;
+  std::vector<Updated> states;
+  int indices = kAbsent, grad = kAbsent, lr = kAbsent, iter = kAbsent;
+  int lengths = kAbsent, weights = kAbsent, counter = kAbsent;
+  std::vector<int> reports;
+  int tensor_report = kAbsent, weights_grad = kAbsent;
+  bool own_weight_decay = false;
+};
+
+struct UpdatePlan {
+  const Layout* layout;
+  RuleBytes rule;  // With its arguments set.
+  int64_t rows, width;
+  float grad_scale, weight_decay;
+  double halflife;
+  bool stochastic;
+};
+
+UpdatePlan plan_update(PlanContext& c);
+void run_update(RunContext& c, const UpdatePlan& plan);
+
+// Helpers for the family's other operators.
+
+inline Array array_of(const Tensor& tensor) {
+  return {const_cast<void*>(tensor.raw()), tensor.dtype()};
+}
+
+double float_arg_in(const OperatorContext& c, std::string_view name, const Range& range);
+// Input `i` has a row of input `table` for each element of input `indices`.
+void expect_row_per_index(const PlanContext& c, int i, int table, int indices);
+// The value of an iteration counter, checked so that adding one is safe.
+int64_t read_iter(const RunContext& c, int i);
+void write_scalar(Tensor& tensor, double value);
+
+}  // namespace opreg::optimizers
