@@ -1,0 +1,224 @@
+#include "kernels/lookup.h"
+
+#include "core/vec.h"
+
+namespace opreg::lookup {
+namespace {
+
+using namespace vec;
+
+constexpr int64_t kCacheLine = 64;
+using Bytes = VectorOf<uint8_t, kLanes<float>>::type;
+
+// A row format says how to read a vector of elements, and what scale and bias apply to the row.
+template <class Stored, class Compute = float>
+struct FloatRow {
+  using Real = Compute;
+  static constexpr int kBits = 8 * sizeof(Stored);
+  static constexpr bool kAffine = false;
+
+  template <class N>
+  static OPREG_INLINE Of<Real> read(const char* at, N n) {
+    return load(reinterpret_cast<const Stored*>(at), n);
+  }
+};
+
+template <int Bits, class Parameter>
+struct QuantizedRow {
+  using Real = float;
+  static constexpr int kBits = Bits;
+  static constexpr bool kAffine = true;
+  struct Affine {
+    Parameter scale, bias;
+  };
+
+  static OPREG_INLINE Affine affine(const char* row_end) {
+    Affine tail;
+    __builtin_memcpy(&tail, row_end - sizeof tail, sizeof tail);
+    return tail;
+  }
+
+  template <class N>
+  static OPREG_INLINE Floats read(const char* at, N n) {
+    Int32s codes;
+    if constexpr (Bits == 8) {
+      codes = extend(load_bits<Bytes>(at, n));
+    } else {
+      uint32_t words[2] = {};
+      __builtin_memcpy(words, at, lanes(n) * Bits / 8);
+      UInt32s bit = {};
+      for (int i = 0; i < kLanes<float>; ++i) bit[i] = i * Bits;
+      const UInt32s word = bit < 32 ? splat(words[0]) : splat(words[1]);
+      codes = (Int32s)(word >> bit % 32 & ((1u << Bits) - 1));
+    }
+    return __builtin_convertvector(codes, Floats);
+  }
+
+  static OPREG_INLINE int lanes(All) { return kLanes<float>; }
+  static OPREG_INLINE int lanes(int n) { return n; }
+
+  static OPREG_INLINE Int32s extend(Bytes bytes) {
+#if defined(__AVX512F__)
+    return (Int32s)_mm512_cvtepu8_epi32((__m128i)bytes);
+#elif defined(__AVX2__)
+    return (Int32s)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((long long)bytes));
+#else
+    return __builtin_convertvector(bytes, Int32s);
+#endif
+  }
+};
+
+// Rows lie anywhere in a table far larger than the caches, so the loop runs at the speed at which
+// they can be requested ahead of their use.
+struct Reader {
+  const char* data;
+  int64_t stride, ahead, end;
+  Bags bags;
+
+  Reader(const Table& table, const Bags& all, int64_t first, int64_t last)
+      : data(static_cast<const char*>(table.data)), stride(table.stride), bags(all) {
+    constexpr int64_t kLinesInFlight = 64;
+    ahead = 2 + kLinesInFlight / (1 + stride / kCacheLine);
+    end = bags.rows.data && stride > 0 ? bags.start(last) : 0;
+    for (int64_t k = 0; k < ahead; ++k) prefetch(bags.start(first) + k - ahead);
+  }
+
+  OPREG_INLINE const char* row(int64_t entry) const { return data + bags.row(entry) * stride; }
+
+  OPREG_INLINE void prefetch(int64_t current) const {
+    if (current + ahead >= end) return;
+    const char* start = data + bags.rows[current + ahead] * stride;
+    const char* last = start + stride - 1;
+    for (; start < last; start += kCacheLine) __builtin_prefetch(start);
+    __builtin_prefetch(last);
+  }
+};
+
+// Sums, in `Vectors` registers, the columns from `column` on of the bags from `first` up to
+// `last`. A vector that would pass the end of the row moves back and repeats some columns of its
+// neighbour, so that only rows narrower than one vector need a partial load.
+template <class Row, int Vectors, class N>
+__attribute__((noinline)) void sum_columns(typename Row::Real* sums, const Reader& shared,
+                                           int64_t width, int64_t column, int64_t first,
+                                           int64_t last, N n) {
+  using Real = typename Row::Real;
+  constexpr int64_t kStep = kLanes<Real>;
+  const Reader reader = shared;
+  const auto* weights = static_cast<const Real*>(reader.bags.weights);
+  const int64_t last_column = width < kStep ? 0 : width - kStep;
+  int64_t columns[Vectors];
+#pragma GCC unroll 16
+  for (int v = 0; v < Vectors; ++v) {
+    const int64_t wanted = column + v * kStep;
+    columns[v] = v < Vectors / 2 || wanted < last_column ? wanted : last_column;
+  }
+  for (int64_t bag = first; bag < last; ++bag) {
+    const int64_t begin = reader.bags.start(bag), end = reader.bags.start(bag + 1);
+    Of<Real> totals[Vectors] = {};
+    Real bias = 0;
+    for (int64_t k = begin; k < end; ++k) {
+      if (column == 0) reader.prefetch(k);
+      const char* row = reader.row(k);
+      Real weight = weights ? weights[k] : 1;
+      if constexpr (Row::kAffine) {
+        const auto affine = Row::affine(row + reader.stride);
+        bias += weight * to_float(affine.bias);
+        weight *= to_float(affine.scale);
+      }
+#pragma GCC unroll 16
+      for (int v = 0; v < Vectors; ++v) {
+        totals[v] += weight * Row::read(row + uint64_t(columns[v]) * Row::kBits / 8, n);
+      }
+    }
+    const Real share = reader.bags.mean && end > begin ? 1 / Real(end - begin) : 1;
+#pragma GCC unroll 16
+    for (int v = 0; v < Vectors; ++v) {
+      if constexpr (Row::kAffine) totals[v] += bias;
+      store(sums + bag * width + columns[v], totals[v] * share, n);
+    }
+  }
+}
+
+template <class Row>
+void sum_as(void* out, const Table& table, const Bags& bags, int64_t first, int64_t last) {
+  constexpr int64_t kStep = kLanes<typename Row::Real>, kBlock = 8 * kStep;
+  auto* sums = static_cast<typename Row::Real*>(out);
+  const int64_t width = table.width;
+  const Reader reader(table, bags, first, last);
+  if (width < kStep) return sum_columns<Row, 1>(sums, reader, width, 0, first, last, int(width));
+
+  // Wide rows take several passes. Going bag by bag keeps them in the cache in between.
+  const int64_t batch = width > kBlock ? 1 : last - first;
+  for (int64_t bag = first; bag < last; bag += batch) {
+    for (int64_t column = 0; column < width; column += kBlock) {
+      const int64_t left = width - column;
+      const auto pass = left > 4 * kStep   ? sum_columns<Row, 8, All>
+                        : left > 2 * kStep ? sum_columns<Row, 4, All>
+                        : left > kStep     ? sum_columns<Row, 2, All>
+                                           : sum_columns<Row, 1, All>;
+      pass(sums, reader, width, column, bag, bag + batch, All{});
+    }
+  }
+}
+
+template <class Row>
+void dot_as(void* out, const void* vectors, const Table& table, const Bags& bags, int64_t first,
+            int64_t last) {
+  using Real = typename Row::Real;
+  const Reader reader(table, bags, first, last);
+  for (int64_t bag = first; bag < last; ++bag) {
+    const Real* vector = static_cast<const Real*>(vectors) + bag * table.width;
+    for (int64_t k = bags.start(bag); k < bags.start(bag + 1); ++k) {
+      reader.prefetch(k);
+      const char* row = reader.row(k);
+      Of<Real> products = {};
+      for_each<Real>(table.width, [&](int64_t i, auto n) {
+        products += load(vector + i, n) * Row::read(row + i * (Row::kBits / 8), n);
+      });
+      static_cast<Real*>(out)[k] = sum_lanes(products);
+    }
+  }
+}
+
+// Both tables are in the order of Format.
+void sum(void* sums, const Table& table, const Bags& bags, int64_t first, int64_t last) {
+  constexpr decltype(&sum) kByFormat[] = {
+      sum_as<FloatRow<float>>,         sum_as<FloatRow<Float16>>,
+      sum_as<FloatRow<BFloat16>>,      sum_as<FloatRow<double, double>>,
+      sum_as<QuantizedRow<8, float>>,  sum_as<QuantizedRow<4, Float16>>,
+      sum_as<QuantizedRow<2, Float16>>};
+  kByFormat[static_cast<int>(table.format)](sums, table, bags, first, last);
+}
+
+void dot(void* dots, const void* vectors, const Table& table, const Bags& bags, int64_t first,
+         int64_t last) {
+  constexpr decltype(&dot) kByFormat[] = {dot_as<FloatRow<float>>, dot_as<FloatRow<Float16>>,
+                                          dot_as<FloatRow<BFloat16>>,
+                                          dot_as<FloatRow<double, double>>};
+  kByFormat[static_cast<int>(table.format)](dots, vectors, table, bags, first, last);
+}
+
+void extremes(const float* row, int64_t width, float* least, float* most) {
+  Floats low = splat(row[0]), high = low;
+  for_each<float>(width, [&](int64_t i, auto n) {
+    const Floats x = keep_first(load(row + i, n), n, row[0]);
+    low = min(x, low);
+    high = max(x, high);
+  });
+  *least = -max_lane(-low);
+  *most = max_lane(high);
+}
+
+void encode(uint8_t* codes, const float* row, int64_t width, float bias, float gain, float top) {
+  for_each<float>(width, [&](int64_t i, auto n) {
+    const Floats level = min(max((load(row + i, n) - bias) * gain, Floats{}), splat(top));
+    // Floats from 2^23 on are spaced by one, so the addition rounds into the lowest bits.
+    store_bits(codes + i, __builtin_convertvector((Int32s)(level + 0x1p23f), Bytes), n);
+  });
+}
+
+}  // namespace
+
+OPREG_DEFINE_SIMD(Kernels, sum, dot, extremes, encode)
+
+}  // namespace opreg::lookup

@@ -1,0 +1,108 @@
+#include "ops/embeddings/segments.h"
+
+namespace opreg::segments {
+
+Form::Form(std::string_view name) {
+  const auto says = [&](std::string_view word) { return name.find(word) != name.npos; };
+  grouping = says("Lengths")    ? Grouping::Lengths
+             : says("Unsorted") ? Grouping::UnsortedIds
+                                : Grouping::SortedIds;
+  sparse = says("Sparse");
+  weighted = says("Weighted");
+  positional = says("Positional");
+  mean = says("Mean");
+  max = says("Max");
+  bits = says("8Bit") ? 8 : says("4Bit") ? 4 : says("2Bit") ? 2 : 0;
+}
+
+Layout::Layout(const OperatorContext& c) : Form(c.schema()->name) {
+  const auto position = [&](std::string_view port) {
+    for (int i = 0; i < c.num_inputs(); ++i) {
+      if (c.schema()->inputs[i].name == port) return i;
+    }
+    return -1;
+  };
+  data = position("DATA");
+  weights = position("WEIGHTS");
+  indices = position("INDICES");
+  groups = position(by_lengths() ? "LENGTHS" : "SEGMENT_IDS");
+  dy = position("dY");
+}
+
+void add_groups_input(Schema& schema, const Form& form) {
+  if (form.by_lengths()) {
+    schema.input("LENGTHS", kIndices, "How many consecutive entries each segment has.");
+  } else if (form.grouping == Grouping::SortedIds) {
+    schema.input("SEGMENT_IDS", kIndices, "Each entry's segment, in ascending order.");
+  } else {
+    schema.input("SEGMENT_IDS", kIndices, "Each entry's segment, in any order.");
+  }
+}
+
+int64_t quantized_width(const OperatorContext& c, int i, const Shape& shape, int bits) {
+  const int64_t tail = quantized_tail(bits);
+  OPREG_CHECK(shape.back() >= tail, "a quantized row ends in ", tail,
+              " bytes of scale and bias, but ", c.input_name(i), " has shape ", shape);
+  return (shape.back() - tail) * (8 / bits);
+}
+
+lookup::Table table_of(const Tensor& tensor, int bits) {
+  using lookup::Format;
+  if (bits != 0) {
+    const int64_t stride = tensor.shape().back();
+    const Format format = bits == 8 ? Format::Bits8 : bits == 4 ? Format::Bits4 : Format::Bits2;
+    return {tensor.raw(), format, (stride - quantized_tail(bits)) * (8 / bits), stride};
+  }
+  const DType dtype = tensor.dtype();
+  const Format format = dtype == DType::Float32    ? Format::Float32
+                        : dtype == DType::Float16  ? Format::Float16
+                        : dtype == DType::BFloat16 ? Format::BFloat16
+                                                   : Format::Float64;
+  const int64_t width = tensor.shape().product_from(1);
+  return {tensor.raw(), format, width, width * static_cast<int64_t>(element_size(dtype))};
+}
+
+Tensor as_type(const Tensor& tensor, DType dtype) {
+  if (tensor.dtype() == dtype) return tensor;
+  Tensor copy(dtype, tensor.shape());
+  convert_elements(dtype, copy.raw(), tensor.dtype(), tensor.raw(), tensor.size());
+  return copy;
+}
+
+int64_t total_length(const RunContext& c, int i) {
+  const Indices lengths = c.indices(i);
+  int64_t total = 0;
+  for (int64_t k = 0; k < lengths.size; ++k) {
+    OPREG_CHECK(lengths[k] >= 0, c.input_name(i), " has the negative length ", lengths[k],
+                " at position ", k);
+    OPREG_CHECK(!__builtin_add_overflow(total, lengths[k], &total), "the sum of the lengths in ",
+                c.input_name(i), " overflows");
+  }
+  return total;
+}
+
+int64_t id_limit(const RunContext& c, int i) {
+  const Indices ids = c.indices(i);
+  int64_t largest = -1;
+  for (int64_t k = 0; k < ids.size; ++k) {
+    OPREG_CHECK(ids[k] >= 0, c.input_name(i), " has the negative value ", ids[k], " at position ",
+                k);
+    largest = std::max(largest, ids[k]);
+  }
+  return checked_add(largest, 1);
+}
+
+void check_sorted(const RunContext& c, int i) {
+  const Indices ids = c.indices(i);
+  for (int64_t k = 1; k < ids.size; ++k) {
+    OPREG_CHECK(ids[k - 1] <= ids[k], c.input_name(i), " must be sorted, but ", ids[k],
+                " at position ", k, " follows ", ids[k - 1]);
+  }
+}
+
+void accumulate_lengths(int64_t* offsets, Indices lengths) {
+  int64_t total = offsets[0] = 0;
+  for (int64_t k = 0; k < lengths.size; ++k) offsets[k + 1] = total += lengths[k];
+}
+
+}  // namespace opreg::segments

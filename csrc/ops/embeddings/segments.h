@@ -1,0 +1,73 @@
+// What the Lengths and Segment families share. An operator of theirs reduces entries, which are
+// the rows of DATA or those that INDICES picks, in groups given by LENGTHS or by SEGMENT_IDS.
+#pragma once
+
+#include "core/operator.h"
+#include "kernels/lookup.h"
+
+namespace opreg::segments {
+
+enum class Grouping { Lengths, SortedIds, UnsortedIds };
+
+// Caffe2 spells out in an operator's name all that sets it apart from its siblings.
+struct Form {
+  explicit Form(std::string_view name);
+
+  Grouping grouping;
+  bool sparse, weighted, positional, mean, max;
+  int bits;  // Of a quantized table's codes, or 0.
+
+  bool by_lengths() const { return grouping == Grouping::Lengths; }
+};
+
+// The form of an operator in use, and the positions of its inputs; -1 for those that it lacks.
+struct Layout : Form {
+  explicit Layout(const OperatorContext& c);
+
+  int data, weights, indices, groups, dy;
+};
+
+// Declares LENGTHS or SEGMENT_IDS.
+void add_groups_input(Schema& schema, const Form& form);
+
+// Declares a forward reduction, up to its gradient.
+Schema& declare_reduction(std::string_view name);
+
+// Sums of float64 are float64, and all others float32.
+inline DType accumulator_type(DType dtype) {
+  return dtype == DType::Float64 ? dtype : DType::Float32;
+}
+
+// The number of elements in a quantized row, which is the last dimension of input `i`.
+int64_t quantized_width(const OperatorContext& c, int i, const Shape& shape, int bits);
+
+// The bytes of a quantized row's scale and bias.
+inline int64_t quantized_tail(int bits) { return bits == 8 ? 8 : 4; }
+
+// The rows along the first dimension or, if quantized, those that make up the last.
+lookup::Table table_of(const Tensor& tensor, int bits = 0);
+
+// `tensor` itself if it has that type, and otherwise a converted copy.
+Tensor as_type(const Tensor& tensor, DType dtype);
+
+// Calls `compute(T*)`, untyped, on elements of type `dtype`, and leaves them in `out`.
+template <class Compute>
+void compute_as(DType dtype, Tensor& out, const Compute& compute) {
+  if (out.dtype() == dtype) return compute(out.raw());
+  Tensor wide(dtype, out.shape());
+  compute(wide.raw());
+  convert_elements(out.dtype(), out.raw(), dtype, wide.raw(), out.size());
+}
+
+// Input `i` as lengths, none of them negative, and their sum.
+int64_t total_length(const RunContext& c, int i);
+
+// One more than the largest value of input `i`, none of which may be negative.
+int64_t id_limit(const RunContext& c, int i);
+
+void check_sorted(const RunContext& c, int i);
+
+// Writes 0 and then the running totals: `lengths.size + 1` values.
+void accumulate_lengths(int64_t* offsets, Indices lengths);
+
+}  // namespace opreg::segments

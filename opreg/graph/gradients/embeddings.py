@@ -1,0 +1,223 @@
+"""Gradients of lookups, segment reductions, gathers and scatters.
+
+All are linear in their data, so the family differentiates into itself: reducing and spreading are
+each other's gradients, as are gathering and scattering.
+"""
+
+from itertools import product
+
+from opreg.errors import Error
+from opreg.graph.builder import Builder, Slice, Value
+from opreg.graph.rules import Gradients, Op, Outputs, decomposition, gradient
+from opreg.graph.schema import schema_of
+from opreg.proto.caffe2_pb2 import TensorProto
+
+_STEMS = [
+    "".join(parts)
+    for parts in product(("", "Sparse"), ("Lengths", "SortedSegment", "UnsortedSegment"))
+]
+
+
+def _ports(op: Op) -> dict[str, Value]:
+    return {port.name: value for port, value in zip(op.schema.inputs, op.inputs, strict=True)}
+
+
+def _by_port(op: Op, gradients: dict[str, Value | Slice]) -> Gradients:
+    return [gradients.get(port.name) for port in op.schema.inputs]
+
+
+def _rows(g: Builder, table: Value, indices: Value) -> Value:
+    """Gather, with a dense gradient."""
+    return g.Gather(table, indices, dense_gradient=1)
+
+
+def _singles(g: Builder, weights: Value) -> Value:
+    """Return the lengths that make each weighted entry a segment of its own."""
+    return g.ConstantFill(weights, value=1, dtype=TensorProto.INT32)
+
+
+def _row_products(g: Builder, a: Value, b: Value, weights: Value) -> Value:
+    """Return the inner product of each row of `a` with that of `b`, typed like `weights`."""
+    singles = _singles(g, weights)
+    return g.LengthsWeightedSumWithMainInputGradient(weights, a, singles, b, outputs=2)[1]
+
+
+def _spread_type(reduction: str) -> str:
+    """Return the gradient operator that Caffe2 uses for a reduction."""
+    if "Segment" in reduction:
+        return reduction.removeprefix("Sparse") + "Gradient"
+    if reduction == "LengthsWeightedSum":
+        return "LengthsWeightedSumGradient"
+    return reduction.replace("Lengths", "LengthsIndicesInGradient") + "Gradient"
+
+
+@gradient(*(stem + reducer for stem in _STEMS for reducer in ("Sum", "Mean", "WeightedSum")))
+def reduction(g: Builder, op: Op) -> Gradients:
+    ports = _ports(op)
+    data, indices = ports["DATA"], ports.get("INDICES")
+    ports |= {"dY": op.grad(), "INDICES": indices or data}
+    on_weights = "WEIGHTS" in ports and op.arg("grad_on_weights") and op.needs(1)
+    spread = _spread_type(op.type)
+    if on_weights and "LENGTHS" in ports:
+        spread = spread.removesuffix("Gradient") + "WithMainInputGradient"
+    schema = schema_of(spread)
+    results = g.call(
+        spread, *(ports[port.name] for port in schema.inputs), outputs=len(schema.outputs)
+    )
+    if on_weights and "LENGTHS" not in ports:
+        entries = g.Gather(data, indices) if indices else data
+        dy = _rows(g, ports["dY"], ports["SEGMENT_IDS"])
+        results = [*results, _row_products(g, dy, entries, ports["WEIGHTS"])]
+    return [Slice(indices, results[0], flat=True) if indices else results[0], *results[1:]]
+
+
+@decomposition("SparseLengthsPositionalWeightedSum")
+def positional_sum(g: Builder, op: Op) -> Outputs:
+    data, weights, indices, lengths = op.inputs
+    each = _rows(g, weights, g.LengthsRangeFill(lengths))
+    return [g.SparseLengthsWeightedSum(data, each, indices, lengths, **op.args)]
+
+
+@gradient(
+    *(f"{stem}{reducer}Gradient" for stem in _STEMS for reducer in ("Sum", "Mean", "WeightedSum")),
+    "LengthsIndicesInGradientSumGradient",
+    "LengthsIndicesInGradientMeanGradient",
+    "SparseLengthsIndicesInGradientSumGradient",
+    "SparseLengthsIndicesInGradientMeanGradient",
+    "SparseLengthsIndicesInGradientWeightedSumGradient",
+)
+def spread(g: Builder, op: Op) -> Gradients:
+    ports, incoming = _ports(op), op.grad()
+    dy, weights = ports["dY"], ports.get("WEIGHTS")
+    ids = ports.get("SEGMENT_IDS") or g.LengthsToSegmentIds(ports["LENGTHS"])
+    found: dict[str, Value | Slice] = {}
+    if weights:
+        found["WEIGHTS"] = _row_products(g, incoming, _rows(g, dy, ids), weights)
+        singles = _singles(g, weights)
+        incoming = g.LengthsWeightedSumGradient(weights, incoming, singles)
+    elif "Mean" in op.type:
+        # An equal share of its segment's mean for each entry, which the sum below puts together.
+        incoming = g.UnsortedSegmentMeanGradient(g.UnsortedSegmentMean(incoming, ids), ids)
+    found["dY"] = g.SparseToDense(ids, incoming, dy)
+    return _by_port(op, found)
+
+
+@gradient(
+    "LengthsWeightedSumWithMainInputGradient",
+    "SparseLengthsIndicesInGradientWeightedSumWithMainInputGradient",
+)
+def spread_with_weight_gradient(g: Builder, op: Op) -> Gradients:
+    ports = _ports(op)
+    weights, dy, lengths, data = op.inputs[:4]
+    indices = ports.get("INDICES")
+    found: dict[str, Value | Slice] = {}
+    terms = []
+    if op.has_grad(0):
+        found["WEIGHTS"] = _row_products(g, op.grad(0), g.LengthsSumGradient(dy, lengths), weights)
+        terms.append(g.LengthsWeightedSum(op.grad(0), weights, lengths, grad_on_weights=1))
+    if op.has_grad(1):
+        rows = g.LengthsWeightedSumGradient(op.grad(1), dy, lengths)
+        found["DATA"] = Slice(indices, rows, flat=True) if indices else rows
+        pool = "SparseLengthsWeightedSum" if indices else "LengthsWeightedSum"
+        operands = (data, op.grad(1), *([indices] if indices else []), lengths)
+        terms.append(g.call(pool, *operands, grad_on_weights=1))
+    found["dY"] = g.add_up(terms, dy)
+    return _by_port(op, found)
+
+
+@gradient("LengthsMaxWithMainInputAndForwardOutputGradient")
+def max_gradient(g: Builder, op: Op) -> Gradients:
+    y, dy, lengths, data = op.inputs
+    winners = g.call(op.type, y, g.fill(dy, 1), lengths, data)
+    return [None, g.LengthsSum(op.grad() * winners, lengths)]
+
+
+@gradient("Gather")
+def gather(g: Builder, op: Op) -> Gradients:
+    data, indices = op.inputs
+    # A sparse gradient has no way to hold negative indices.
+    if op.arg("axis") != 0 or op.arg("wrap_indices"):
+        args = op.args_for("BatchGatherGradient") | {"axis": op.arg("axis")}
+        return [g.BatchGatherGradient(data, indices, op.grad(), **args)]
+    rows = Slice(indices, op.grad())
+    return [g.dense(rows, data) if op.arg("dense_gradient") else rows]
+
+
+@gradient("BatchGatherGradient")
+def gather_gradient(g: Builder, op: Op) -> Gradients:
+    args = op.args | {"axis": op.arg("axis")}
+    return [None, None, g.Gather(op.grad(), op.inputs[1], **args)]
+
+
+@gradient("SparseToDense")
+def sparse_to_dense(g: Builder, op: Op) -> Gradients:
+    return [None, g.Gather(op.grad(), op.inputs[0])]
+
+
+@gradient("ScatterAdd")
+def scatter_add(g: Builder, op: Op) -> Gradients:
+    _, indices, slices = op.inputs
+    return [op.grad(), None, g.ResizeLike(g.Gather(op.grad(), indices), slices)]
+
+
+@gradient("GatherElements")
+def gather_elements(g: Builder, op: Op) -> Gradients:
+    data, indices = op.inputs
+    zeros = g.fill(data, 0)
+    return [g.ScatterElements(zeros, indices, op.grad(), axis=op.arg("axis"), reduction="add")]
+
+
+@gradient("Scatter", "ScatterElements")
+def scatter_elements(g: Builder, op: Op) -> Gradients:
+    _, indices, updates = op.inputs
+    dy, axis, mode = op.grad(), op.arg("axis"), op.args.get("reduction", "none")
+    if mode not in ("none", "add"):
+        raise Error(f"ScatterElements has no gradient with reduction '{mode}'")
+    kept = dy if mode == "add" else g.ScatterElements(dy, indices, g.fill(updates, 0), axis=axis)
+    return [kept, None, g.GatherElements(dy, indices, axis=axis)]
+
+
+def _padding(op: Op) -> dict[str, int]:
+    cuts = op.arg("max_length") >= 0
+    return {"max_length": op.arg("max_length"), "cut": op.arg("cut")} if cuts else {}
+
+
+@gradient("PackSegments")
+def pack(g: Builder, op: Op) -> Gradients:
+    return [None, g.UnpackSegments(op.inputs[0], op.grad(), **_padding(op))]
+
+
+@gradient("UnpackSegments")
+def unpack(g: Builder, op: Op) -> Gradients:
+    lengths, packed = op.inputs
+    repacked = g.PackSegments(lengths, op.grad(), **_padding(op))
+    if _padding(op):
+        return [None, repacked]
+    # The input may have more padding than its longest segment called for.
+    steps = g.LengthsRangeFill(g.Cast(g.Shape(repacked, axes=[1]), to=TensorProto.INT32))
+    return [None, g.BatchGatherGradient(packed, steps, repacked)]
+
+
+@gradient("SplitByLengths")
+def split_by_lengths(g: Builder, op: Op) -> Gradients:
+    pieces = (op.grad(j) for j in range(len(op.outputs)))
+    return [g.Concat(*pieces, outputs=2, **op.args_for("Concat"))[0]]
+
+
+@gradient("Partition")
+def partition(g: Builder, op: Op) -> Gradients:
+    keys, count = op.inputs[0], len(op.inputs)
+
+    def merged(i: int) -> Value | None:
+        outputs = range(i, len(op.outputs), count)
+        if not any(map(op.has_grad, outputs)):
+            return None
+        return g.GatherByKey(keys, *map(op.grad, outputs))
+
+    return [None, *map(merged, range(1, count))]
+
+
+@gradient("GatherByKey")
+def gather_by_key(g: Builder, op: Op) -> Gradients:
+    keys, *shards = op.inputs
+    return [None, *g.Partition(keys, op.grad(), outputs=2 * len(shards))[1::2]]
