@@ -119,7 +119,8 @@ def _backward(
                 totals[value] = g.add_up(parts.pop(value), value)
         grads = [value and totals.get(value) for value in node.outputs]
         needed = [v is not None and (wanted is None or v in wanted) for v in node.inputs]
-        if any(grads) and any(needed):
+        # ZeroGradient has no output for a gradient to arrive at.
+        if (any(grads) or node.type == "ZeroGradient") and any(needed):
             found = _through(g, rules.Op(g, node, grads, needed))
             for value, need, gradient in zip(node.inputs, needed, found, strict=False):
                 if value is not None and need and gradient is not None:
