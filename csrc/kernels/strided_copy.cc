@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/parallel.h"
+#include "kernels/copy_rows.h"
 
 namespace opreg {
 namespace {
@@ -35,8 +36,12 @@ void move_strided(char* to, const char* from, Axis rows, Axis columns) {
 }
 
 void move_contiguous(char* to, const char* from, Axis rows, Axis columns) {
+  const int64_t bytes = columns.size * columns.to;
+  if (bytes >= CopyKernels::kLeastBytes && bytes <= 2048) {
+    return simd<CopyKernels>().rows(to, rows.to, from, rows.from, rows.size, bytes);
+  }
   for (int64_t r = 0; r < rows.size; ++r) {
-    std::memcpy(to + r * rows.to, from + r * rows.from, columns.size * columns.to);
+    std::memcpy(to + r * rows.to, from + r * rows.from, bytes);
   }
 }
 
@@ -212,11 +217,13 @@ void StridedCopy::choose_tiles(bool strings, int64_t element) {
     element = run;
     columns_ = take_innermost();
   }
-  const auto down = std::find_if(walk_.begin(), walk_.end(),
-                                 [&](const Axis& axis) { return axis.from == element; });
-  const bool transposed = !strings && !is_contiguous() && columns_.to == element &&
-                          columns_.from != 0 && down != walk_.end();
-  if (transposed) std::rotate(down, down + 1, walk_.end());
+  // Rows follow the axis that comes next in the source, if there is one, so that reads stream.
+  const int64_t next = is_contiguous() ? columns_.size * element : element;
+  const auto down =
+      std::find_if(walk_.begin(), walk_.end(), [&](const Axis& axis) { return axis.from == next; });
+  const bool streams = columns_.to == element && columns_.from != 0 && down != walk_.end();
+  const bool transposed = streams && !strings && !is_contiguous();
+  if (streams) std::rotate(down, down + 1, walk_.end());
   rows_ = take_innermost();
 
   const int size_class = __builtin_ctzll(element);
@@ -224,7 +231,7 @@ void StridedCopy::choose_tiles(bool strings, int64_t element) {
                : is_contiguous() ? move_contiguous
                : transposed      ? kTransposed[size_class]
                                  : kStrided[size_class];
-  const int64_t area = (move_tile_ == move_contiguous ? kTaskBytes : kTileBytes) / element;
+  const int64_t area = kTileBytes / element;
   // Transposed tiles are about square, unless the matrix is too thin for that.
   const int64_t least_rows = transposed ? std::min<int64_t>(rows_.size, 64) : 1;
   tile_columns_ = std::min(columns_.size, area / least_rows / 16 * 16);
@@ -233,9 +240,9 @@ void StridedCopy::choose_tiles(bool strings, int64_t element) {
   grain_ = ceil_div(kTaskBytes, tile_rows_ * tile_columns_ * element + 64);
 }
 
-void StridedCopy::copy_tiles(char* to, const char* from, int64_t begin, int64_t end) const {
+void StridedCopy::copy_tiles(void* to, const void* from, int64_t begin, int64_t end) const {
   const int last = static_cast<int>(walk_.size()) - 1;
-  int64_t index[kMaxWalk], to_at = 0, from_at = 0, rest = begin;
+  int64_t index[kMaxWalk], to_at = to_offset_, from_at = from_offset_, rest = begin;
   for (int k = last; k >= 0; --k) {
     index[k] = rest % walk_[k].size;
     rest /= walk_[k].size;
@@ -246,7 +253,8 @@ void StridedCopy::copy_tiles(char* to, const char* from, int64_t begin, int64_t 
     Axis rows = rows_, columns = columns_;
     rows.size = std::min(tile_rows_, rows.size - index[last - 1] * tile_rows_);
     columns.size = std::min(tile_columns_, columns.size - index[last] * tile_columns_);
-    move_tile_(to + to_at, from + from_at, rows, columns);
+    move_tile_(static_cast<char*>(to) + to_at, static_cast<const char*>(from) + from_at, rows,
+               columns);
     for (int k = last; k >= 0; --k) {
       const int64_t steps = index[k] + 1 < walk_[k].size ? 1 : -index[k];
       index[k] += steps;
@@ -258,12 +266,12 @@ void StridedCopy::copy_tiles(char* to, const char* from, int64_t begin, int64_t 
 }
 
 void StridedCopy::operator()(void* to, const void* from) const {
-  if (tile_count_ == 0) return;
-  char* out = static_cast<char*>(to) + to_offset_;
-  const char* in = static_cast<const char*>(from) + from_offset_;
-  if (tile_count_ == 1) return move_tile_(out, in, rows_, columns_);
+  if (tile_count_ == 1) {
+    return move_tile_(static_cast<char*>(to) + to_offset_,
+                      static_cast<const char*>(from) + from_offset_, rows_, columns_);
+  }
   parallel_for(tile_count_, grain_,
-               [&](int64_t begin, int64_t end) { copy_tiles(out, in, begin, end); });
+               [&](int64_t begin, int64_t end) { copy_tiles(to, from, begin, end); });
 }
 
 StridedCopy transposition(DType dtype, int64_t batch, int64_t rows, int64_t columns) {
@@ -282,8 +290,13 @@ void fill_elements(DType dtype, void* to, const void* value, int64_t count) {
   parallel_for(count, kTaskBytes >> __builtin_ctzll(size), [&](int64_t begin, int64_t end) {
     char* out = static_cast<char*>(to) + begin * size;
     if (bits == 0) return void(std::memset(out, 0, (end - begin) * size));
+    // memcpy has wider stores than this file is built for, so it spreads a filled head.
+    const int64_t bytes = (end - begin) * size, head = std::min(bytes, kTileBytes);
     kStrided[__builtin_ctzll(size)](out, reinterpret_cast<const char*>(&bits), {1, 0, 0},
-                                    {end - begin, size, 0});
+                                    {head >> __builtin_ctzll(size), size, 0});
+    for (int64_t at = head; at < bytes; at += head) {
+      std::memcpy(out + at, out, std::min(head, bytes - at));
+    }
   });
 }
 

@@ -49,7 +49,7 @@ class StridedCopy {
 
  private:
   void choose_tiles(bool strings, int64_t element);
-  void copy_tiles(char* to, const char* from, int64_t begin, int64_t end) const;
+  void copy_tiles(void* to, const void* from, int64_t begin, int64_t end) const;
 
   // The two innermost axes are cut into tiles, and `walk_` steps from one tile to the next.
   void (*move_tile_)(char* to, const char* from, Axis rows, Axis columns) = nullptr;

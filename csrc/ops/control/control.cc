@@ -1,4 +1,5 @@
-// If and While. Their nets run in the workspace of the net around them.
+// If and While. Their nets run in the workspace of the net around them. The host limits how
+// deep they nest, as it reads the NetDef.
 #include "core/net.h"
 #include "core/operator.h"
 #include "core/validate.h"
@@ -6,12 +7,8 @@
 namespace opreg {
 namespace {
 
-// Nets nest by recursion, so a model must not be able to choose how deep the stack grows.
-constexpr int kMaxNesting = 32;
-
 // All that can be checked without the workspace, so that a branch not yet taken hides no mistake.
-void check_nested(const NetSpec& net, int depth) {
-  OPREG_CHECK(depth <= kMaxNesting, "nets are nested more than ", kMaxNesting, " deep");
+void check_nested(const NetSpec& net) {
   for (OperatorSpec op : net.ops) {
     const Schema& schema = schema_for(op.type);
     try {
@@ -20,7 +17,7 @@ void check_nested(const NetSpec& net, int depth) {
       OPREG_FAIL(op.type, " in net '", net.name, "': ", error.what());
     }
     for (const Argument& arg : op.args) {
-      if (arg.net) check_nested(*arg.net, depth + 1);
+      if (arg.net) check_nested(*arg.net);
     }
   }
 }
@@ -30,7 +27,7 @@ class NestedNet {
  public:
   NestedNet(const OperatorContext& c, const char* name, Workspace& workspace)
       : spec_(c.has_arg(name) ? c.arg(name).net : nullptr), workspace_(workspace) {
-    if (spec_) check_nested(*spec_, 1);
+    if (spec_) check_nested(*spec_);
   }
 
   // Does nothing if the argument was left out.

@@ -29,21 +29,40 @@ struct Distribution {
   double offset, scale;
 };
 
+// 1 - x^2 / ((n + 1)(n + 2)) (1 - ...): cos(x) from n = 0, and sin(x) / x from n = 1. It is exact
+// to rounding for |x| <= pi / 2, and unlike libm has no branch for random angles to mispredict.
+template <int N, class T>
+OPREG_INLINE T alternating_series(T square) {
+  if constexpr (N >= (sizeof(T) == 4 ? 12 : 22)) {
+    return 1;
+  } else {
+    return 1 - square * (T{1} / ((N + 1) * (N + 2))) * alternating_series<N + 2>(square);
+  }
+}
+
+// Box and Muller's pairs. A block's length is even, so there is room for the last one.
+template <class T>
+void draw_normal(T* to, int64_t first, int64_t count, Distribution d, RandomStream stream) {
+  for (int64_t i = 0; i < count; i += 2) {
+    to[i] = std::log(static_cast<T>(1 - stream.uniform(first + i)));
+    to[i + 1] = static_cast<T>(M_PI * (stream.uniform(first + i + 1) - 0.5));
+  }
+  const auto mean = static_cast<T>(d.offset), deviation = static_cast<T>(d.scale);
+  for (int64_t i = 0; i < count; i += 2) {
+    const T radius = deviation * std::sqrt(-2 * to[i]), half = to[i + 1];
+    const T cosine = alternating_series<0>(half * half);
+    const T sine = half * alternating_series<1>(half * half);
+    to[i] = mean + radius * (cosine * cosine - sine * sine);
+    to[i + 1] = mean + radius * (2 * sine * cosine);
+  }
+}
+
 template <class T>
 void fill_real(Tensor& y, Distribution d, RandomStream stream) {
   fill_blocks<T>(y, [=](T* to, int64_t first, int64_t count) {
-    if (!d.normal) {
-      for (int64_t i = 0; i < count; ++i) {
-        to[i] = static_cast<T>(d.offset + d.scale * stream.uniform(first + i));
-      }
-      return;
-    }
-    // Box and Muller's pairs. A block's length is even, so there is room for the last one.
-    for (int64_t i = 0; i < count; i += 2) {
-      const T radius = std::sqrt(-2 * std::log(static_cast<T>(1 - stream.uniform(first + i))));
-      const auto angle = static_cast<T>(2 * M_PI * stream.uniform(first + i + 1));
-      to[i] = static_cast<T>(d.offset + d.scale * radius * std::cos(angle));
-      to[i + 1] = static_cast<T>(d.offset + d.scale * radius * std::sin(angle));
+    if (d.normal) return draw_normal(to, first, count, d, stream);
+    for (int64_t i = 0; i < count; ++i) {
+      to[i] = static_cast<T>(d.offset + d.scale * stream.uniform(first + i));
     }
   });
 }

@@ -4,10 +4,33 @@
 namespace opreg {
 namespace {
 
+// The whole is `rows` rows, and in each the parts have `sizes` blocks of `block_bytes`.
 struct Parts {
-  std::vector<StridedCopy> copies;
   Ints sizes;
+  int64_t rows, block_bytes, row_bytes;
+  std::vector<StridedCopy> copies;  // One for each part, unless they go row by row.
 };
+
+// `ends(k)` gives the destination and the source for part k.
+template <bool Joining, class Ends>
+void move_parts(const Parts& parts, const Ends& ends) {
+  const auto count = static_cast<int>(parts.sizes.size());
+  if (!parts.copies.empty()) {
+    for (int k = 0; k < count; ++k) parts.copies[k](ends(k).first, ends(k).second);
+    return;
+  }
+  parallel_for(parts.rows, grain_for(parts.row_bytes / 4), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin, at = begin * parts.row_bytes; row < end; ++row) {
+      for (int k = 0; k < count; ++k) {
+        const int64_t bytes = parts.sizes[k] * parts.block_bytes;
+        if (bytes == 0) continue;
+        std::memcpy(static_cast<char*>(ends(k).first) + (Joining ? at : row * bytes),
+                    static_cast<const char*>(ends(k).second) + (Joining ? row * bytes : at), bytes);
+        at += bytes;
+      }
+    }
+  });
+}
 
 void declare_axis(Schema& schema) {
   schema.optional_arg("axis", ArgType::Int, "By default, the channel axis that `order` implies.")
@@ -24,7 +47,12 @@ int joined_axis(const PlanContext& c, int rank) {
 Parts plan_parts(const TensorInfo& whole, int axis, Ints sizes, bool joining) {
   const Shape& shape = whole.shape;
   const View all({shape.product(0, axis), shape[axis], shape.product_from(axis + 1)});
-  Parts parts{{}, std::move(sizes)};
+  const int64_t block_bytes = all.axes[2].size * element_size(whole.dtype);
+  Parts parts{std::move(sizes), all.axes[0].size, block_bytes, block_bytes * shape[axis], {}};
+  // Part by part, a whole that is too large for the cache would be passed over many times.
+  const bool wide = parts.row_bytes >= 64 * static_cast<int64_t>(parts.sizes.size());
+  const bool large = parts.rows >= 64 && parts.rows * parts.row_bytes > 512 << 10;
+  if (wide && large && whole.dtype != DType::String) return parts;
   int64_t start = 0;
   for (const int64_t size : parts.sizes) {
     View part = all;
@@ -61,7 +89,7 @@ Parts plan_concat(PlanContext& c) {
 }
 
 void run_concat(RunContext& c, const Parts& parts) {
-  for (int i = 0; i < c.num_inputs(); ++i) parts.copies[i](c.output(0).raw(), c.input(i).raw());
+  move_parts<true>(parts, [&](int i) { return std::pair(c.output(0).raw(), c.input(i).raw()); });
   if (int32_t* sizes = c.output<int32_t>(1)) {
     std::copy(parts.sizes.begin(), parts.sizes.end(), sizes);
   }
@@ -102,7 +130,7 @@ Parts plan_split(PlanContext& c) {
 }
 
 void run_split(RunContext& c, const Parts& parts) {
-  for (int j = 0; j < c.num_outputs(); ++j) parts.copies[j](c.output(j).raw(), c.input(0).raw());
+  move_parts<false>(parts, [&](int j) { return std::pair(c.output(j).raw(), c.input(0).raw()); });
 }
 
 void declare_concat(Schema& schema) {

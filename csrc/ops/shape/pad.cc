@@ -30,36 +30,47 @@ struct Padding {
   // Calls `run(padded_at, plain_at, count)` for runs of elements that cover rows [begin, end) of
   // the padded tensor. `plain_at` is negative for the constant.
   template <class Run>
-  void for_each_run(int64_t begin, int64_t end, const Run& run) const {
+  __attribute__((flatten)) void for_each_run(int64_t begin, int64_t end, Run run) const {
     const int last = plain.rank() - 1;
     const int64_t width = padded[last];
     const int64_t left = std::clamp<int64_t>(before[last], 0, width);
     const int64_t right = std::clamp<int64_t>(before[last] + plain[last], left, width);
+    const bool copies = mode != Mode::Constant && begin < end;
+    const Scratch<int64_t> border_sources(copies ? left + width - right : 0);
+    for (int64_t k = 0; copies && k < left + width - right; ++k) {
+      border_sources[k] = source(last, k < left ? k : k - left + right);
+    }
     const Shape strides = plain.strides();
-    const int64_t slab = plain.size();
+    const int64_t slab_size = plain.size();
+    Shape index = padded;
+    int64_t slab = begin;
+    for (int axis = last - 1; axis >= 0 && begin < end; --axis) {
+      index[axis] = slab % padded[axis];
+      slab /= padded[axis];
+    }
     for (int64_t row = begin; row < end; ++row) {
-      int64_t rest = row, from = 0;
-      bool constant = false;
+      int64_t from = slab * slab_size;
+      bool constant = false, carry = true;
       for (int axis = last - 1; axis >= 0; --axis) {
-        const int64_t i = source(axis, rest % padded[axis]);
-        rest /= padded[axis];
+        const int64_t i = source(axis, index[axis]);
         constant |= i < 0;
         from += i * strides[axis];
+        if (carry && (carry = ++index[axis] == padded[axis])) index[axis] = 0;
       }
-      from += rest * slab;
-      const auto emit = [&](int64_t at, int64_t i, int64_t count) {
+      slab += carry;
+      const auto emit = [&, inner = inner](int64_t at, int64_t i, int64_t count) {
         if (count) run((row * width + at) * inner, i < 0 ? -1 : (from + i) * inner, count * inner);
       };
-      const auto border = [&](int64_t first, int64_t stop) {
-        if (mode == Mode::Constant) return emit(first, -1, stop - first);
-        for (int64_t at = first; at < stop; ++at) emit(at, source(last, at), 1);
+      const auto border = [&](int64_t first, int64_t stop, const int64_t* sources) {
+        if (!copies) return emit(first, -1, stop - first);
+        for (int64_t at = first; at < stop; ++at) emit(at, *sources++, 1);
       };
       if (constant) {
         emit(0, -1, width);
       } else {
-        border(0, left);
+        border(0, left, border_sources.data());
         emit(left, left - before[last], right - left);
-        border(right, width);
+        border(right, width, border_sources.data() + (copies ? left : 0));
       }
     }
   }
@@ -116,7 +127,7 @@ void pad(void* padded, const void* plain, const void* constant, const Padding& p
   const T *x = static_cast<const T*>(plain), value = *static_cast<const T*>(constant);
   const int64_t grain = grain_for(plan.padded.back() * plan.inner + 32);
   parallel_for(plan.outer * plan.rows_per_slab(), grain, [&](int64_t begin, int64_t end) {
-    plan.for_each_run(begin, end, [&](int64_t to, int64_t from, int64_t count) {
+    plan.for_each_run(begin, end, [=](int64_t to, int64_t from, int64_t count) {
       if (count == 1) {
         y[to] = from < 0 ? value : x[from];
       } else if (from < 0) {
@@ -144,10 +155,12 @@ void run_pad_gradient(RunContext& c, const Padding& plan) {
   if (c.output(0).size() == 0) return;
   const int64_t slab = plan.plain.size() * plan.inner;
   const int64_t rows = c.input(0).size() ? plan.rows_per_slab() : 0;
+  const int64_t batch = grain_for(8 * slab);  // Slabs that stay in cache once they are zeroed.
   parallel_for(plan.outer, grain_for(2 * slab), [&](int64_t begin, int64_t end) {
-    for (int64_t k = begin; k < end; ++k) {
-      std::fill_n(dx + k * slab, slab, T{0});
-      plan.for_each_run(k * rows, (k + 1) * rows, [&](int64_t from, int64_t to, int64_t count) {
+    for (int64_t k = begin; k < end; k += batch) {
+      const int64_t stop = std::min(k + batch, end);
+      std::fill(dx + k * slab, dx + stop * slab, T{0});
+      plan.for_each_run(k * rows, stop * rows, [&](int64_t from, int64_t to, int64_t count) {
         if (to < 0) return;
         for (int64_t i = 0; i < count; ++i) dx[to + i] += dy[from + i];
       });
