@@ -60,9 +60,9 @@ def test_the_condition_is_one_bool(condition):
 
 def test_nesting_is_limited():
     ws = workspace()
-    ws.run(nested(24))
+    ws.run(nested(23))  # With the outer net, 24.
     assert ws["y"].tolist() == [1, 2]
-    for depth in (25, 2000):
+    for depth in (24, 2000):
         with pytest.raises(opreg.Error, match=r"nested more than 24 deep"):
             ws.run(nested(depth))
 
