@@ -1,0 +1,259 @@
+#include "kernels/map.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/convert.h"
+#include "core/parallel.h"
+#include "kernels/function.h"
+#include "kernels/functors/logic.h"
+
+namespace opreg {
+namespace {
+
+constexpr int64_t kTile = 1024;
+// Shorter rows are not worth a call each, and are gathered several to a tile.
+constexpr int64_t kLongRow = 256;
+constexpr int64_t kGrain = 1 << 14;
+
+struct alignas(64) Tile {
+  Tile() {}  // Leaves the bytes uninitialised.
+  char bytes[kTile * sizeof(int64_t)];
+};
+
+const void* advanced(const void* data, DType dtype, int64_t count) {
+  return static_cast<const char*>(data) + count * element_size(dtype);
+}
+
+DType bits_of(DType dtype) {
+  switch (dtype == DType::String ? 0 : element_size(dtype)) {
+    case 1: return DType::UInt8;
+    case 2: return DType::UInt16;
+    case 4: return DType::UInt32;
+    case 8: return DType::UInt64;
+    default: return dtype;
+  }
+}
+
+// A position in a strided view, kept as coordinates so that moving on needs no division.
+struct Cursor {
+  Cursor(const Shape& dims, const Shape& strides, int64_t position)
+      : dims(dims), strides(strides), last(dims.rank() - 1) {
+    for (int axis = last; axis > 0; position /= dims[axis--]) {
+      offset += (index[axis] = position % dims[axis]) * strides[axis];
+    }
+    offset += (index[0] = position) * strides[0];
+  }
+
+  int64_t left_in_row() const { return dims[last] - index[last]; }
+
+  void next_row() {
+    offset -= index[last] * strides[last];
+    index[last] = 0;
+    for (int axis = last - 1; axis >= 0; --axis) {
+      offset += strides[axis];
+      if (++index[axis] < dims[axis]) return;
+      offset -= dims[axis] * strides[axis];
+      index[axis] = 0;
+    }
+  }
+
+  const Shape &dims, &strides;
+  const int last;
+  int64_t index[kMaxRank];
+  int64_t offset = 0;
+};
+
+// Strings are gathered as their addresses.
+template <class T>
+void gather(void* tile, const void* data, Cursor& cursor, int64_t count) {
+  constexpr bool kByAddress = std::is_same_v<T, std::string>;
+  auto* to = static_cast<std::conditional_t<kByAddress, const T*, T>*>(tile);
+  const int64_t stride = cursor.strides[cursor.last];
+  for (int64_t n; count > 0; to += n, count -= n, cursor.next_row()) {
+    n = std::min(count, cursor.left_in_row());
+    const T* from = static_cast<const T*>(data) + cursor.offset;
+    if constexpr (kByAddress) {
+      for (int64_t i = 0; i < n; ++i) to[i] = from + i * stride;
+    } else if (stride == 0) {
+      std::fill_n(to, n, T{*from});
+    } else if (stride == 1) {
+      std::memcpy(to, from, n * sizeof(T));
+    } else {
+      for (int64_t i = 0; i < n; ++i) to[i] = from[i * stride];
+    }
+  }
+}
+
+void gather(DType dtype, void* tile, const void* data, Cursor& cursor, int64_t count) {
+  visit_dtype<uint32_t, uint64_t, uint16_t, uint8_t, std::string>(bits_of(dtype), [&](auto tag) {
+    gather<typename decltype(tag)::type>(tile, data, cursor, count);
+  });
+}
+
+}  // namespace
+
+DType compute_type(DType dtype) {
+  if (kHalves.contains(dtype)) return DType::Float32;
+  if (dtype == DType::UInt32) return DType::Int64;
+  return element_size(dtype) < sizeof(int32_t) ? DType::Int32 : dtype;
+}
+
+Operand::Operand(int slot, DType dtype, const Shape& shape)
+    : slot(slot), dtype(dtype), shape(shape), strides(shape.strides()) {}
+
+Operand Operand::expanded(const Shape& to) const {
+  const int added = to.rank() - shape.rank();
+  OPREG_CHECK(added >= 0 && broadcast_shapes(shape, to) == to, "shape ", shape,
+              " does not broadcast to ", to);
+  Operand result = *this;
+  result.shape = to;
+  result.strides = Shape::filled(to.rank(), 0);
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    if (shape[axis] != 1) result.strides[added + axis] = strides[axis];
+  }
+  return result;
+}
+
+// Hands out one operand's elements as the loop wants them.
+class Map::Reader {
+ public:
+  const void* read(const View& view, DType dtype, Slots slots, int64_t position, int64_t count) {
+    const void* data = advanced(slots[view.slot], view.dtype, view.offset);
+    Cursor cursor(view.dims, view.strides, position);
+    const bool one_row = count <= cursor.left_in_row();
+    if (one_row && view.strides.back() == 1 && dtype != DType::String) {
+      data = advanced(data, view.dtype, cursor.offset);
+      if (view.dtype == dtype) return data;
+      convert_elements(dtype, &tile_, view.dtype, data, count);
+      held_ = {};
+      return &tile_;
+    }
+    // A scalar, a bias or a channel's factor gives the same tile many times in a row.
+    const int64_t key = one_row ? -1 - cursor.offset : position % view.period;
+    if (held_.view == &view && held_.key == key && held_.count >= count) return &tile_;
+    held_ = {&view, key, count};
+    if (view.dtype == dtype) {
+      gather(dtype, &tile_, data, cursor, count);
+    } else {
+      Tile narrow;
+      gather(view.dtype, &narrow, data, cursor, count);
+      convert_elements(dtype, &tile_, view.dtype, &narrow, count);
+    }
+    return &tile_;
+  }
+
+ private:
+  Tile tile_;
+  struct {
+    const View* view = nullptr;
+    int64_t key = 0, count = 0;
+  } held_;
+};
+
+Map::Map(Function function, const Operands& operands, fn::Parameters parameters, DType dtype)
+    : loop_(function(dtype == DType::Undefined ? compute_type(operands[0].dtype) : dtype)),
+      parameters_(parameters) {
+  OPREG_CHECK(loop_.run, "there is no kernel for ", operands[0].dtype);
+  bind(operands);
+}
+
+Map::Map(const Operand& operand, DType dtype) {
+  if (operand.dtype == DType::String) {
+    loop_ = on_types<fn::Identity, const std::string&>(operand.dtype);
+  } else {
+    loop_.result = loop_.operands[0] = dtype == DType::Undefined ? operand.dtype : dtype;
+  }
+  bind({operand});
+}
+
+Map Map::of_bits(Function function, Operands operands) {
+  const DType bits = bits_of(operands.back().dtype);
+  const Loop loop = function(bits);
+  for (size_t k = 0; k < operands.size(); ++k) operands[k].dtype = loop.operands[k];
+  Map map(function, operands, {}, bits);
+  map.raw_bits_ = true;
+  return map;
+}
+
+void Map::bind(const Operands& operands) {
+  for (const Operand& operand : operands) shape_ = broadcast_shapes(shape_, operand.shape);
+  row_ = shape_.checked_size();
+  untiled_ = static_cast<int>(operands.size()) == loop_.arity;
+  for (const Operand& operand : operands) {
+    const Shape strides = operand.expanded(shape_).strides;
+    View view{operand.slot, operand.dtype, operand.offset, {}, {}, 1};
+    for (int axis = 0; axis < shape_.rank(); ++axis) {
+      const int last = view.dims.rank() - 1;
+      if (shape_[axis] == 1) continue;
+      if (last >= 0 && view.strides[last] == strides[axis] * shape_[axis]) {
+        view.dims[last] *= shape_[axis];
+        view.strides[last] = strides[axis];
+      } else {
+        view.dims.push_back(shape_[axis]);
+        view.strides.push_back(strides[axis]);
+      }
+    }
+    if (view.dims.rank() == 0) view.dims = view.strides = {1};
+    view.period = view.dims.product_from(view.strides[0] == 0 ? 1 : 0);
+    row_ = std::min(row_, view.dims.back());
+    untiled_ = untiled_ && view.contiguous() && view.dtype == loop_.operands[views_.size()] &&
+               view.dtype != DType::String;
+    views_.push_back(view);
+  }
+  if (row_ >= kLongRow || row_ == 0) return;
+  // As many whole blocks of trailing dimensions as fit, so that a repeating operand lines up.
+  int first = shape_.rank();
+  while (first > 0 && shape_.product_from(first - 1) <= kTile) --first;
+  row_ = kTile - kTile % shape_.product_from(first);
+}
+
+int64_t Map::tile_length(int64_t position) const { return std::min(kTile, row_ - position % row_); }
+
+void Map::evaluate(DType dtype, void* out, Slots slots, int64_t begin, int64_t end) const {
+  if (raw_bits_) dtype = loop_.result;
+  const bool convert = dtype != loop_.result;
+  const size_t size = element_size(dtype);
+  Reader readers[3];
+  Tile result;
+  for (int64_t at = begin, n; at < end; at += n) {
+    n = untiled_ && !convert ? end - at : std::min(end - at, tile_length(at));
+    const void* in[3] = {};
+    for (int k = 0; k < loop_.arity; ++k) {
+      in[k] = readers[k].read(views_[k], loop_.operands[k], slots, at, n);
+    }
+    for (size_t k = loop_.arity; k < views_.size(); ++k) {
+      loop_.run(&result, in[0], in[1], nullptr, n, parameters_);
+      in[0] = &result;
+      in[1] = readers[1].read(views_[k], loop_.operands[1], slots, at, n);
+    }
+    void* to = static_cast<char*>(out) + (at - begin) * size;
+    if (loop_.run) loop_.run(convert ? &result : to, in[0], in[1], in[2], n, parameters_);
+    if (convert || !loop_.run) {
+      convert_elements(dtype, to, loop_.result, loop_.run ? &result : in[0], n);
+    }
+  }
+}
+
+void Map::run(DType dtype, void* out, Slots slots) const {
+  parallel_for(shape_.size(), kGrain, [&](int64_t begin, int64_t end) {
+    evaluate(dtype, static_cast<char*>(out) + begin * element_size(dtype), slots, begin, end);
+  });
+}
+
+const void* Map::existing(Slots slots) const {
+  if (loop_.run || !untiled_) return nullptr;
+  return advanced(slots[views_[0].slot], views_[0].dtype, views_[0].offset);
+}
+
+Map::Call Map::as_call(DType dtype) const {
+  if (!untiled_ || (dtype != loop_.result && !raw_bits_) || shape_.size() > kGrain) return {};
+  Call call{loop_.run, shape_.size(), {}, parameters_};
+  for (int k = 0; k < loop_.arity; ++k) {
+    if (views_[k].offset != 0) return {};
+    call.slots[k] = views_[k].slot;
+  }
+  return call;
+}
+
+}  // namespace opreg

@@ -1,0 +1,52 @@
+// Functors applied to contiguous elements, and which of them are built per instruction set.
+#pragma once
+
+#include "core/isa.h"
+#include "kernels/functors/activations.h"
+#include "kernels/functors/analytic.h"
+#include "kernels/functors/arithmetic.h"
+
+namespace opreg {
+
+// `out` may be an operand. Operands that the functor does not take are ignored.
+using MapLoop = void (*)(void* out, const void* a, const void* b, const void* c, int64_t count,
+                         const fn::Parameters& parameters);
+
+namespace fn {
+
+template <template <class> class... Fs>
+struct List {
+  static constexpr int kSize = sizeof...(Fs);
+
+  // kSize if it is not listed.
+  template <template <class> class F>
+  static constexpr int position() {
+    int before = 0;
+    (void)((std::is_same_v<List<F>, List<Fs>> || (++before, false)) || ...);
+    return before;
+  }
+};
+
+// These run on float32 as SIMD vectors. Any other functor, or type, gets a portable scalar loop.
+using Vectorized = List<
+    Add, Sub, Mul, Div, Negative, Pow, PowBy, Max, Min, Abs, AbsGradient, Sign, Sqr, Cube,
+    CubeGradient, Reciprocal, ReciprocalGradient, Floor, Ceil, Round, Scale, DivideBy,
+    DivisorGradient, SquaredDifference, MomentsGradient, ExtremumGradient, NormGradient, SquareRootDivide,
+    LinearInterpolate, Sqrt, Rsqrt, RsqrtGradient, Cbrt, CbrtGradient, Exp, Expm1, Log, Log1p,
+    Log1pGradient, ExpBelowPeak, Erf, ErfGradient, Sin, SinGradient, Cos, CosGradient, Tan,
+    TanGradient, Asin, AsinGradient, Acos, AcosGradient, Atan, AtanGradient, Sinh, SinhGradient,
+    Cosh, CoshGradient, Tanh, TanhGradient, Asinh, Acosh, Atanh, Relu, ReluGradient, Clip,
+    ClipGradient, ReluN, ReluNGradient, ThresholdedRelu, ThresholdedReluGradient, PRelu,
+    PReluGradient, PReluSlopeGradient, LeakyRelu, LeakyReluGradient, Elu, EluGradient, Selu,
+    SeluGradient, Sigmoid, SigmoidGradient, HardSigmoid, HardSigmoidGradient, Logit, LogitGradient,
+    Softplus, SoftplusGradient, Softsign, SoftsignGradient, Glu, Swish, SwishGradient, Mish,
+    MishGradient, Gelu, GeluGradient, FastGelu, FastGeluGradient, ReplaceNaN>;
+
+}  // namespace fn
+
+struct MapLoops {
+  MapLoop each[fn::Vectorized::kSize];
+};
+OPREG_DECLARE_SIMD(MapLoops);
+
+}  // namespace opreg
