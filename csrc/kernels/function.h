@@ -39,7 +39,8 @@ struct Instance<F, T, Result (F<T>::*)(Operands...) const> {
 
   static void scalar_loop(void* out, const void* a, const void* b, const void* c, int64_t count,
                           const fn::Parameters& parameters) {
-    apply(out, {a, b, c}, count, fn::make<F, T>(parameters), std::index_sequence_for<Operands...>{});
+    apply(out, {a, b, c}, count, fn::make<F, T>(parameters),
+          std::index_sequence_for<Operands...>{});
   }
 
   static Loop loop() {

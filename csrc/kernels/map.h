@@ -92,8 +92,8 @@ class Map {
   fn::Parameters parameters_;
   Shape shape_;
   std::vector<View> views_;
-  int64_t row_ = 1;       // Tiles end where rows of this length do.
-  bool untiled_ = true;   // Whether the loop can read every operand where it lies.
+  int64_t row_ = 1;      // Tiles end where rows of this length do.
+  bool untiled_ = true;  // Whether the loop can read every operand where it lies.
   bool raw_bits_ = false;
 };
 

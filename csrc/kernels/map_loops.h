@@ -28,19 +28,20 @@ struct List {
 };
 
 // These run on float32 as SIMD vectors. Any other functor, or type, gets a portable scalar loop.
-using Vectorized = List<
-    Add, Sub, Mul, Div, Negative, Pow, PowBy, Max, Min, Abs, AbsGradient, Sign, Sqr, Cube,
-    CubeGradient, Reciprocal, ReciprocalGradient, Floor, Ceil, Round, Scale, DivideBy,
-    DivisorGradient, SquaredDifference, MomentsGradient, ExtremumGradient, NormGradient, SquareRootDivide,
-    LinearInterpolate, Sqrt, Rsqrt, RsqrtGradient, Cbrt, CbrtGradient, Exp, Expm1, Log, Log1p,
-    Log1pGradient, ExpBelowPeak, Erf, ErfGradient, Sin, SinGradient, Cos, CosGradient, Tan,
-    TanGradient, Asin, AsinGradient, Acos, AcosGradient, Atan, AtanGradient, Sinh, SinhGradient,
-    Cosh, CoshGradient, Tanh, TanhGradient, Asinh, Acosh, Atanh, Relu, ReluGradient, Clip,
-    ClipGradient, ReluN, ReluNGradient, ThresholdedRelu, ThresholdedReluGradient, PRelu,
-    PReluGradient, PReluSlopeGradient, LeakyRelu, LeakyReluGradient, Elu, EluGradient, Selu,
-    SeluGradient, Sigmoid, SigmoidGradient, HardSigmoid, HardSigmoidGradient, Logit, LogitGradient,
-    Softplus, SoftplusGradient, Softsign, SoftsignGradient, Glu, Swish, SwishGradient, Mish,
-    MishGradient, Gelu, GeluGradient, FastGelu, FastGeluGradient, ReplaceNaN>;
+using Vectorized =
+    List<Add, Sub, Mul, Div, Negative, Pow, PowBy, Max, Min, Abs, AbsGradient, Sign, Sqr, Cube,
+         CubeGradient, Reciprocal, ReciprocalGradient, Floor, Ceil, Round, Scale, DivideBy,
+         DivisorGradient, SquaredDifference, MomentsGradient, ExtremumGradient, NormGradient,
+         SquareRootDivide, LinearInterpolate, Sqrt, Rsqrt, RsqrtGradient, Cbrt, CbrtGradient, Exp,
+         Expm1, Log, Log1p, Log1pGradient, ExpBelowPeak, Erf, ErfGradient, Sin, SinGradient, Cos,
+         CosGradient, Tan, TanGradient, Asin, AsinGradient, Acos, AcosGradient, Atan, AtanGradient,
+         Sinh, SinhGradient, Cosh, CoshGradient, Tanh, TanhGradient, Asinh, Acosh, Atanh, Relu,
+         ReluGradient, Clip, ClipGradient, ReluN, ReluNGradient, ThresholdedRelu,
+         ThresholdedReluGradient, PRelu, PReluGradient, PReluSlopeGradient, LeakyRelu,
+         LeakyReluGradient, Elu, EluGradient, Selu, SeluGradient, Sigmoid, SigmoidGradient,
+         HardSigmoid, HardSigmoidGradient, Logit, LogitGradient, Softplus, SoftplusGradient,
+         Softsign, SoftsignGradient, Glu, Swish, SwishGradient, Mish, MishGradient, Gelu,
+         GeluGradient, FastGelu, FastGeluGradient, ReplaceNaN>;
 
 }  // namespace fn
 

@@ -126,13 +126,18 @@ struct HardSigmoidGradient {
 template <class V>
 struct Logit {
   V eps;
-  OPREG_INLINE V operator()(V x) const { const V p = clamp(x, eps, 1 - eps); return log(p / (1 - p)); }
+  OPREG_INLINE V operator()(V x) const {
+    const V p = clamp(x, eps, 1 - eps);
+    return log(p / (1 - p));
+  }
 };
 
 template <class V>
 struct LogitGradient {
   V eps;
-  OPREG_INLINE V operator()(V x, V dy) const { return (x < eps) | (x > 1 - eps) ? V{} : dy / (x * (1 - x)); }
+  OPREG_INLINE V operator()(V x, V dy) const {
+    return (x < eps) | (x > 1 - eps) ? V{} : dy / (x * (1 - x));
+  }
 };
 
 template <class V>
@@ -173,16 +178,25 @@ struct SwishGradient {
 // tanh(softplus(x)) is n / (n + 2), with n = e (e + 2) and e = exp(x). By x = 20 that is 1.
 template <class V>
 struct Mish {
-  OPREG_INLINE V operator()(V x) const { const V e = exp(at_most(x, constant<V>(20))), n = e * (e + 2); return x * (n / (n + 2)); }
+  OPREG_INLINE V operator()(V x) const {
+    const V e = exp(at_most(x, constant<V>(20))), n = e * (e + 2);
+    return x * (n / (n + 2));
+  }
 };
 
 template <class V>
 struct MishGradient {
-  OPREG_INLINE V operator()(V x, V, V dy) const { x = at_most(x, constant<V>(20)); const V e = exp(x), n = e * (e + 2); return (n + 4 * x * e * (e + 1) / (n + 2)) / (n + 2) * dy; }
+  OPREG_INLINE V operator()(V x, V, V dy) const {
+    x = at_most(x, constant<V>(20));
+    const V e = exp(x), n = e * (e + 2);
+    return (n + 4 * x * e * (e + 1) / (n + 2)) / (n + 2) * dy;
+  }
 };
 
 template <class V>
-OPREG_INLINE V normal_cdf(V x) { return 0.5f * erfc(x * constant<V>(-0.7071067811865476)); }
+OPREG_INLINE V normal_cdf(V x) {
+  return 0.5f * erfc(x * constant<V>(-0.7071067811865476));
+}
 
 template <class V>
 struct Gelu {
@@ -191,7 +205,9 @@ struct Gelu {
 
 template <class V>
 struct GeluGradient {
-  OPREG_INLINE V operator()(V dy, V x) const { return (normal_cdf(x) + x * constant<V>(0.3989422804014327) * exp(-0.5f * x * x)) * dy; }
+  OPREG_INLINE V operator()(V dy, V x) const {
+    return (normal_cdf(x) + x * constant<V>(0.3989422804014327) * exp(-0.5f * x * x)) * dy;
+  }
 };
 
 // Hendrycks and Gimpel's approximation, with (1 + tanh(u)) / 2 written as sigmoid(2u).
@@ -199,12 +215,18 @@ inline constexpr double kGeluLinear = 1.5957691216057308, kGeluCubic = kGeluLine
 
 template <class V>
 struct FastGelu {
-  OPREG_INLINE V operator()(V x) const { return Glu<V>{}(x, x * (constant<V>(kGeluLinear) + constant<V>(kGeluCubic) * x * x)); }
+  OPREG_INLINE V operator()(V x) const {
+    return Glu<V>{}(x, x * (constant<V>(kGeluLinear) + constant<V>(kGeluCubic) * x * x));
+  }
 };
 
 template <class V>
 struct FastGeluGradient {
-  OPREG_INLINE V operator()(V dy, V x) const { const V linear = constant<V>(kGeluLinear), cubic = constant<V>(kGeluCubic) * x * x; const V gate = Sigmoid<V>{}(x * (linear + cubic)); return (gate + x * gate * (1 - gate) * (linear + 3 * cubic)) * dy; }
+  OPREG_INLINE V operator()(V dy, V x) const {
+    const V linear = constant<V>(kGeluLinear), cubic = constant<V>(kGeluCubic) * x * x;
+    const V gate = Sigmoid<V>{}(x * (linear + cubic));
+    return (gate + x * gate * (1 - gate) * (linear + 3 * cubic)) * dy;
+  }
 };
 
 template <class V>

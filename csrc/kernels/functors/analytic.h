@@ -75,7 +75,9 @@ struct Erf {
 
 template <class V>
 struct ErfGradient {
-  OPREG_INLINE V operator()(V x, V dy) const { return constant<V>(1.1283791670955126) * exp(-x * x) * dy; }
+  OPREG_INLINE V operator()(V x, V dy) const {
+    return constant<V>(1.1283791670955126) * exp(-x * x) * dy;
+  }
 };
 
 template <class V>
@@ -105,7 +107,10 @@ struct Tan {
 
 template <class V>
 struct TanGradient {
-  OPREG_INLINE V operator()(V x, V dy) const { const V cosine = cos(x); return dy / (cosine * cosine); }
+  OPREG_INLINE V operator()(V x, V dy) const {
+    const V cosine = cos(x);
+    return dy / (cosine * cosine);
+  }
 };
 
 template <class V>

@@ -27,26 +27,52 @@ struct Negative {
 
 template <class V>
 struct Div {
-  OPREG_INLINE V operator()(V a, V b) const { if constexpr (std::is_integral_v<V> && std::is_signed_v<V>) {
- if (b == -1) return Negative<V>{}(a);  // The lowest integer would trap.
- } return a / b; }
+  OPREG_INLINE V operator()(V a, V b) const {
+    if constexpr (std::is_integral_v<V> && std::is_signed_v<V>) {
+      if (b == -1) return Negative<V>{}(a);  // The lowest integer would trap.
+    }
+    return a / b;
+  }
 };
 
 // With the dividend's sign.
 template <class V>
 struct Remainder {
-  OPREG_INLINE V operator()(V a, V b) const { if constexpr (std::is_floating_point_v<V>) { return __builtin_fmod(a, b); } else { return std::is_signed_v<V> && b == V(-1) ? 0 : a % b; } }
+  OPREG_INLINE V operator()(V a, V b) const {
+    if constexpr (std::is_floating_point_v<V>) {
+      return __builtin_fmod(a, b);
+    } else {
+      return std::is_signed_v<V> && b == V(-1) ? 0 : a % b;
+    }
+  }
 };
 
 // With the divisor's sign.
 template <class V>
 struct Modulo {
-  OPREG_INLINE V operator()(V a, V b) const { const V rest = Remainder<V>{}(a, b); if constexpr (std::is_floating_point_v<V>) { if (rest == 0) return b > 0 ? V{} : -V{}; } return rest != 0 && (rest > 0) != (b > 0) ? rest + b : rest; }
+  OPREG_INLINE V operator()(V a, V b) const {
+    const V rest = Remainder<V>{}(a, b);
+    if constexpr (std::is_floating_point_v<V>) {
+      if (rest == 0) return b > 0 ? V{} : -V{};
+    }
+    return rest != 0 && (rest > 0) != (b > 0) ? rest + b : rest;
+  }
 };
 
 template <class V>
 struct Pow {
-  OPREG_INLINE V operator()(V base, V exponent) const { if constexpr (std::is_integral_v<V>) { if (at_least(exponent, V{}) != exponent && base != 1 && base != V(-1)) return 0; V result = 1; for (auto bits = wrapping(exponent); bits; bits >>= 1, base = Mul<V>{}(base, base)) { if (bits & 1) result = Mul<V>{}(result, base); } return result; } else { return pow(base, exponent); } }
+  OPREG_INLINE V operator()(V base, V exponent) const {
+    if constexpr (std::is_integral_v<V>) {
+      if (at_least(exponent, V{}) != exponent && base != 1 && base != V(-1)) return 0;
+      V result = 1;
+      for (auto bits = wrapping(exponent); bits; bits >>= 1, base = Mul<V>{}(base, base)) {
+        if (bits & 1) result = Mul<V>{}(result, base);
+      }
+      return result;
+    } else {
+      return pow(base, exponent);
+    }
+  }
 };
 
 template <class V>
@@ -68,7 +94,13 @@ struct Min {
 
 template <class V>
 struct Abs {
-  OPREG_INLINE V operator()(V x) const { if constexpr (std::is_integral_v<V>) { return x > 0 || std::is_unsigned_v<V> ? x : Negative<V>{}(x); } else { return abs(x); } }
+  OPREG_INLINE V operator()(V x) const {
+    if constexpr (std::is_integral_v<V>) {
+      return x > 0 || std::is_unsigned_v<V> ? x : Negative<V>{}(x);
+    } else {
+      return abs(x);
+    }
+  }
 };
 
 template <class V>
@@ -78,7 +110,9 @@ struct AbsGradient {
 
 template <class V>
 struct Sign {
-  OPREG_INLINE V operator()(V x) const { return x > 0 ? V{} + 1 : at_least(x, V{}) > x ? V{} - 1 : x; }
+  OPREG_INLINE V operator()(V x) const {
+    return x > 0 ? V{} + 1 : at_least(x, V{}) > x ? V{} - 1 : x;
+  }
 };
 
 template <class V>
@@ -147,7 +181,9 @@ struct SquaredDifference {
 template <class V>
 struct MomentsGradient {
   V inverse_count;
-  OPREG_INLINE V operator()(V centred, V dmean, V dvariance) const { return (dmean + 2 * centred * dvariance) * inverse_count; }
+  OPREG_INLINE V operator()(V centred, V dmean, V dvariance) const {
+    return (dmean + 2 * centred * dvariance) * inverse_count;
+  }
 };
 
 // The gradient of a maximum or minimum y of x. Every element that ties gets all of it.

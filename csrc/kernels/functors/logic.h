@@ -91,12 +91,16 @@ struct BitwiseXor {
 // A count that is negative, or at least the width, shifts every bit out.
 template <class V>
 struct LeftShift {
-  OPREG_INLINE V operator()(V x, V count) const { return wrapping(count) < 8 * sizeof(V) ? V(wrapping(x) << count) : 0; }
+  OPREG_INLINE V operator()(V x, V count) const {
+    return wrapping(count) < 8 * sizeof(V) ? V(wrapping(x) << count) : 0;
+  }
 };
 
 template <class V>
 struct RightShift {
-  OPREG_INLINE V operator()(V x, V count) const { return wrapping(count) < 8 * sizeof(V) ? x >> count : x >> (8 * sizeof(V) - 1) >> 1; }
+  OPREG_INLINE V operator()(V x, V count) const {
+    return wrapping(count) < 8 * sizeof(V) ? x >> count : x >> (8 * sizeof(V) - 1) >> 1;
+  }
 };
 
 }  // namespace opreg::fn

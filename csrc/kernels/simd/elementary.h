@@ -60,7 +60,8 @@ OPREG_INLINE Floats pow(Floats x, Floats y) {
   const WideFloats power =
       __builtin_convertvector(y, WideFloats) * (e * 0.6931471805599453 + s * series);
   Floats high = __builtin_convertvector(power, Floats);
-  const auto low = __builtin_convertvector(power - __builtin_convertvector(high, WideFloats), Floats);
+  const auto low =
+      __builtin_convertvector(power - __builtin_convertvector(high, WideFloats), Floats);
   high = base < kInfinity ? high : y * base;
   high = base == 0.f ? y * -kInfinity : high;
   Floats result = exp(high) * (abs(high) < 128.f ? 1.f + low : splat(1.f));
@@ -109,7 +110,10 @@ OPREG_INLINE Floats atanh(Floats x) {
 // The polynomial is a least-squares fit of the relative error, for |x| up to 10.5.
 OPREG_INLINE Floats erfc(Floats x) {
   const Floats t = 2.f / (2.f + abs(x));
-  const Floats tail = exp(-x * x) * t * polynomial(t - 0.5f, 0.510791361f, 0.687160969f, 0.558943093f, 0.145741358f, -0.172023341f, -0.102922648f, 0.0973510072f, 0.0462642945f, -0.067481786f, 0.0120546594f);
+  const Floats tail =
+      exp(-x * x) * t *
+      polynomial(t - 0.5f, 0.510791361f, 0.687160969f, 0.558943093f, 0.145741358f, -0.172023341f,
+                 -0.102922648f, 0.0973510072f, 0.0462642945f, -0.067481786f, 0.0120546594f);
   return x < 0.f ? 2.f - tail : tail;
 }
 

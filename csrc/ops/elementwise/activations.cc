@@ -12,34 +12,37 @@ Program plan_gelu(PlanContext& c) {
 
 OPREG_DECLARATIONS {
   gradient<fn::ReluGradient>({"Y", "dY"}, numeric_unary<fn::Relu>("Relu", "max(X, 0)."));
-  gradient<fn::ReluNGradient>({"Y", "dY"},
-      unary<fn::ReluN>("ReluN", "min(max(X, 0), n).").arg("n", 6.0, "The ceiling."));
-  gradient<fn::ClipGradient>({"Y", "dY"},
+  gradient<fn::ReluNGradient>(
+      {"Y", "dY"}, unary<fn::ReluN>("ReluN", "min(max(X, 0), n).").arg("n", 6.0, "The ceiling."));
+  gradient<fn::ClipGradient>(
+      {"Y", "dY"},
       unary<fn::Clip>("Clip", "Raises X to at least `min`, then lowers it to at most `max`.")
           .arg("min", -kInfinity, "The lower limit.")
           .arg("max", kInfinity, "The upper limit."));
-  gradient<fn::ThresholdedReluGradient>({"Y", "dY"},
+  gradient<fn::ThresholdedReluGradient>(
+      {"Y", "dY"},
       unary<fn::ThresholdedRelu>("ThresholdedRelu", "X where it exceeds `alpha`, and else 0.")
           .arg("alpha", 1.0, "The threshold."));
-  gradient<fn::LeakyReluGradient>({"Y", "dY"},
-      unary<fn::LeakyRelu>("LeakyRelu", "X where it is positive, and else alpha X.")
-          .arg("alpha", 0.01, "The slope below 0."));
-  gradient<fn::EluGradient>({"Y", "dY"},
-      unary<fn::Elu>("Elu", "X where it is positive, and else alpha (exp(X) - 1).")
-          .arg("alpha", 1.0, "How far below 0 the result levels off."));
-  gradient<fn::SeluGradient>({"Y", "dY"},
+  gradient<fn::LeakyReluGradient>(
+      {"Y", "dY"}, unary<fn::LeakyRelu>("LeakyRelu", "X where it is positive, and else alpha X.")
+                       .arg("alpha", 0.01, "The slope below 0."));
+  gradient<fn::EluGradient>(
+      {"Y", "dY"}, unary<fn::Elu>("Elu", "X where it is positive, and else alpha (exp(X) - 1).")
+                       .arg("alpha", 1.0, "How far below 0 the result levels off."));
+  gradient<fn::SeluGradient>(
+      {"Y", "dY"},
       unary<fn::Selu>("Selu", "Elu, scaled to preserve unit variance (Klambauer et al. 2017).")
           .arg("alpha", 1.6732632423543772, "As in Elu.")
           .arg("scale", 1.0507009873554805, "The factor."));
 
   gradient<fn::SigmoidGradient>({"Y", "dY"}, unary<fn::Sigmoid>("Sigmoid", "1 / (1 + exp(-X))."));
-  gradient<fn::HardSigmoidGradient>({"Y", "dY"},
-      unary<fn::HardSigmoid>("HardSigmoid", "alpha X + beta, limited to [0, 1].")
-          .arg("alpha", 0.2, "The slope.")
-          .arg("beta", 0.5, "The value at 0."));
+  gradient<fn::HardSigmoidGradient>(
+      {"Y", "dY"}, unary<fn::HardSigmoid>("HardSigmoid", "alpha X + beta, limited to [0, 1].")
+                       .arg("alpha", 0.2, "The slope.")
+                       .arg("beta", 0.5, "The value at 0."));
   gradient<fn::LogitGradient>({"X", "dY"},
-      unary<fn::Logit>("Logit", "log(X / (1 - X)), the inverse of Sigmoid.")
-          .arg("eps", 1e-6, "X is first limited to [eps, 1 - eps]."));
+                              unary<fn::Logit>("Logit", "log(X / (1 - X)), the inverse of Sigmoid.")
+                                  .arg("eps", 1e-6, "X is first limited to [eps, 1 - eps]."));
   gradient<fn::SoftplusGradient>({"Y", "dY"}, unary<fn::Softplus>("Softplus", "log(1 + exp(X))."));
   gradient<fn::SoftsignGradient>({"X", "dY"}, unary<fn::Softsign>("Softsign", "X / (1 + |X|)."));
   gradient<fn::SwishGradient>({"X", "Y", "dY"}, unary<fn::Swish>("Swish", "X sigmoid(X)."));
@@ -127,7 +130,8 @@ struct Slopes {
 
 Slopes plan_rrelu(PlanContext& c) {
   const double lower = c.float_arg("lower"), upper = c.float_arg("upper");
-  OPREG_CHECK(lower <= upper, "argument 'lower' must not exceed 'upper', got ", lower, " and ", upper);
+  OPREG_CHECK(lower <= upper, "argument 'lower' must not exceed 'upper', got ", lower, " and ",
+              upper);
   c.set_output(0, c.input(0));
   c.set_output(1, c.input(0));
   return c.bool_arg("is_test") ? Slopes{(lower + upper) / 2, 0} : Slopes{lower, upper - lower};

@@ -71,9 +71,8 @@ Program plan_binary_gradient(PlanContext& c, Terms terms) {
 using Term = const Operand&;
 
 Program plan_add_gradient(PlanContext& c) {
-  return plan_binary_gradient(c, [](Term dc, Term, Term) {
-    return std::pair(summands(dc), summands(dc));
-  });
+  return plan_binary_gradient(
+      c, [](Term dc, Term, Term) { return std::pair(summands(dc), summands(dc)); });
 }
 
 Program plan_sub_gradient(PlanContext& c) {
@@ -89,7 +88,8 @@ Program plan_mul_gradient(PlanContext& c) {
 }
 
 std::pair<Map, Map> quotient_terms(Term dc, Term b, Term quotient) {
-  return {Map(on_numbers<fn::Div>, {dc, b}), Map(on_floats<fn::DivisorGradient>, {dc, b, quotient})};
+  return {Map(on_numbers<fn::Div>, {dc, b}),
+          Map(on_floats<fn::DivisorGradient>, {dc, b, quotient})};
 }
 
 Program plan_div_gradient(PlanContext& c) {
@@ -205,7 +205,9 @@ OPREG_OPERATOR(Mod)
     .optional_input("B", like("A"), "The divisor, which broadcasts with A.")
     .output("C", "The remainders.")
     .optional_arg("divisor", ArgType::Int, "The divisor, in place of B.")
-    .arg("sign_follow_divisor", 0, "Whether a remainder has the divisor's sign, as in Python, and not the dividend's, as in C.")
+    .arg("sign_follow_divisor", 0,
+         "Whether a remainder has the divisor's sign, as in Python, and not the dividend's, as in "
+         "C.")
     .allow_in_place("A", "C")
     .plan(plan_mod)
     .cpu(run_mod)

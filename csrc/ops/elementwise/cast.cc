@@ -46,7 +46,9 @@ void run_cast(RunContext& c) {
 }
 
 OPREG_OPERATOR(Cast)
-    .doc("Converts to another type. Floats round to nearest, or toward zero into integers; integers wrap; strings hold decimal numbers.")
+    .doc(
+        "Converts to another type. Floats round to nearest, or toward zero into integers; integers "
+        "wrap; strings hold decimal numbers.")
     .input("X", kTensors, "A tensor of any shape.")
     .output("Y", "The converted elements.")
     .optional_arg("to", ArgType::Any, "A TensorProto.DataType or its name; float32 by default.")

@@ -31,8 +31,8 @@ Members plan_is_member_of(PlanContext& c) {
   const bool text = c.input(0).dtype == DType::String;
   const bool empty_list = value.type == ArgType::Ints && value.ints.empty();
   OPREG_CHECK(empty_list || (text ? members.strings.size() : members.numbers.size()) > 0,
-              "argument 'value' must list ", text ? "strings" : "integers", ", as ", c.input_name(0),
-              " is ", c.input(0).dtype);
+              "argument 'value' must list ", text ? "strings" : "integers", ", as ",
+              c.input_name(0), " is ", c.input(0).dtype);
   std::sort(members.numbers.begin(), members.numbers.end());
   std::sort(members.strings.begin(), members.strings.end());
   return members;
@@ -93,7 +93,8 @@ OPREG_OPERATOR(Bucketize)
     .doc("Counts the boundaries below each element. NaN goes in the last bucket.")
     .input("X", kFloats, "A tensor of any shape.")
     .output("buckets", "int32, shaped like X.")
-    .optional_arg("boundaries", ArgType::Floats, "In rising order. Each belongs to the bucket below it.")
+    .optional_arg("boundaries", ArgType::Floats,
+                  "In rising order. Each belongs to the bucket below it.")
     .plan(plan_bucketize)
     .cpu(OPREG_EACH(run_bucketize, float, double))
     .zero_gradient();

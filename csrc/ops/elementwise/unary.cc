@@ -52,7 +52,8 @@ OPREG_DECLARATIONS {
   unary<fn::Exp>("Exp", "The exponential.");
   unary<fn::Expm1>("Expm1", "exp(X) - 1, accurate near 0.");
   unary<fn::Log>("Log", "The natural logarithm.");
-  gradient<fn::Log1pGradient>({"X", "dY"}, unary<fn::Log1p>("Log1p", "log(1 + X), accurate near 0."));
+  gradient<fn::Log1pGradient>({"X", "dY"},
+                              unary<fn::Log1p>("Log1p", "log(1 + X), accurate near 0."));
   gradient<fn::ErfGradient>({"X", "dY"}, unary<fn::Erf>("Erf", "The error function."));
 
   gradient<fn::SinGradient>({"X", "dY"}, unary<fn::Sin>("Sin", "The sine."));

@@ -76,7 +76,8 @@ void declare_reduce_gradient(Schema& forward, Planner plan) {
 
 template <Statistic S>
 void declare_with_gradient(std::string_view name, DTypes types, std::string_view doc) {
-  declare_reduce_gradient(declare_reduce(name, types, plan_reduce<S>, doc), plan_reduce_gradient<S>);
+  declare_reduce_gradient(declare_reduce(name, types, plan_reduce<S>, doc),
+                          plan_reduce_gradient<S>);
 }
 
 // log(sum(exp(omega X)), or the mean) / omega.
@@ -98,7 +99,8 @@ Program plan_log_sum_exp(PlanContext& c) { return plan_soft_maximum(c, 1, false)
 
 Program plan_mellowmax(PlanContext& c) {
   const double omega = c.float_arg("omega");
-  OPREG_CHECK(omega != 0 && std::isfinite(omega), "argument 'omega' must be finite and not 0, got ", omega);
+  OPREG_CHECK(omega != 0 && std::isfinite(omega), "argument 'omega' must be finite and not 0, got ",
+              omega);
   return plan_soft_maximum(c, omega, true);
 }
 
@@ -109,9 +111,12 @@ OPREG_DECLARATIONS {
       "ReduceMax", kPlain, "The maximum over some dimensions, or NaN if there is one.");
   declare_with_gradient<Statistic::Min>(
       "ReduceMin", kPlain, "The minimum over some dimensions, or NaN if there is one.");
-  declare_with_gradient<Statistic::L1>("ReduceL1", kNumbers, "The sum of absolute values over some dimensions.");
-  declare_with_gradient<Statistic::L2>("ReduceL2", kNumbers, "The Euclidean norm over some dimensions.");
-  declare_reduce("ReduceProd", kNumbers, plan_reduce<Statistic::Product>, "The product over some dimensions.");
+  declare_with_gradient<Statistic::L1>("ReduceL1", kNumbers,
+                                       "The sum of absolute values over some dimensions.");
+  declare_with_gradient<Statistic::L2>("ReduceL2", kNumbers,
+                                       "The Euclidean norm over some dimensions.");
+  declare_reduce("ReduceProd", kNumbers, plan_reduce<Statistic::Product>,
+                 "The product over some dimensions.");
   declare_reduce("ReduceLogSumExp", kFloats, plan_log_sum_exp,
                  "log(sum(exp(X))) over some dimensions, without overflow.");
   declare_reduce("Mellowmax", kFloats, plan_mellowmax,
@@ -129,7 +134,8 @@ Program plan_moments(PlanContext& c) {
   };
   const Operand mean = program.temporary(mean_of(summands(x)));
   program.write(c, 0, x.dtype, extent.result, Map(mean));
-  program.write(c, 1, x.dtype, extent.result, mean_of(Map(on_floats<fn::SquaredDifference>, {x, mean})));
+  program.write(c, 1, x.dtype, extent.result,
+                mean_of(Map(on_floats<fn::SquaredDifference>, {x, mean})));
   return program;
 }
 
@@ -140,7 +146,8 @@ OPREG_OPERATOR(Moments)
     .output("variance", "The mean squared difference from it.")
     .with(axes_args)
     .plan(plan_moments)
-    .cpu(run_program);
+    .cpu(run_program)
+    .gradient("MomentsGradient", {"dmean", "dvariance", "X", "mean", "axes"}, {"dX"});
 
 Program plan_moments_gradient(PlanContext& c) {
   const Extent extent = chosen_extent(c, 2);

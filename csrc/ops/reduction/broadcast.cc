@@ -33,7 +33,8 @@ OPREG_OPERATOR(BroadcastLike)
     .input("X", kTensors, "A tensor that broadcasts to `like`.")
     .input("like", kTensors, "Gives only its shape.")
     .output("Y", "Shaped like `like`.")
-    .optional_arg("axis", ArgType::Int, "The dimension at which X's begin; by default their ends line up.")
+    .optional_arg("axis", ArgType::Int,
+                  "The dimension at which X's begin; by default their ends line up.")
     .plan(plan_broadcast_like)
     .cpu(run_program)
     .gradient("SumToShape", {"dY", "X"}, {"dX"});
@@ -43,7 +44,8 @@ OPREG_OPERATOR(SumToShape)
     .input("X", kNumbers, "What is summed.")
     .input("like", kTensors, "Gives only its shape, which broadcasts to X's.")
     .output("Y", "Shaped like `like`.")
-    .optional_arg("axis", ArgType::Int, "The dimension at which those of `like` begin; by default their ends line up.")
+    .optional_arg("axis", ArgType::Int,
+                  "The dimension at which those of `like` begin; by default their ends line up.")
     .plan(plan_sum_to_shape)
     .cpu(run_program)
     .gradient("BroadcastLike", {"dY", "X"}, {"dX"});

@@ -89,15 +89,15 @@ void end_args(Schema& schema) {
 void declare_end(const std::string& name, const std::string& doc, bool max, Planner plan,
                  Planner plan_gradient) {
   Schema& forward = declare(name)
-      .doc(doc)
-      .input("X", kNumbers, "A tensor of any shape.")
-      .output("Y", "Like X, without those dimensions.")
-      .with(end_args)
-      .plan(plan)
-      .cpu(run_ragged);
+                        .doc(doc)
+                        .input("X", kNumbers, "A tensor of any shape.")
+                        .output("Y", "Like X, without those dimensions.")
+                        .with(end_args)
+                        .plan(plan)
+                        .cpu(run_ragged);
   Schema& gradient = declare(name + "Gradient")
-      .doc("The gradient of " + name + ".")
-      .input("dY", kFloats, "The gradient of Y.");
+                         .doc("The gradient of " + name + ".")
+                         .input("dY", kFloats, "The gradient of Y.");
   if (max) {
     forward.gradient(name + "Gradient", {"dY", "X", "Y", "lengths"}, {"dX"});
     gradient.input("X", like("dY"), "What was reduced.").input("Y", like("dY"), "The result.");
@@ -126,7 +126,8 @@ void declare_matrix_max(const std::string& name, const char* doc) {
       .doc(doc)
       .input("X", kNumbers, "[batch, rows, columns].")
       .output("Y", Axis == 1 ? "[batch, columns]." : "[batch, rows].")
-      .plan(+[](PlanContext& c) { return plan_statistic(c, Statistic::Max, matrix_extent<Axis>(c)); })
+      .plan(
+          +[](PlanContext& c) { return plan_statistic(c, Statistic::Max, matrix_extent<Axis>(c)); })
       .cpu(run_program)
       .gradient(name + "Gradient", {"X", "Y", "dY"}, {"dX"});
   declare(name + "Gradient")
@@ -143,8 +144,10 @@ void declare_matrix_max(const std::string& name, const char* doc) {
 
 OPREG_DECLARATIONS {
   declare_end<Statistic::Sum, End::Front>("ReduceFrontSum", "The sum over the first dimensions.");
-  declare_end<Statistic::Mean, End::Front>("ReduceFrontMean", "The mean over the first dimensions.");
-  declare_end<Statistic::Max, End::Front>("ReduceFrontMax", "The maximum over the first dimensions.");
+  declare_end<Statistic::Mean, End::Front>("ReduceFrontMean",
+                                           "The mean over the first dimensions.");
+  declare_end<Statistic::Max, End::Front>("ReduceFrontMax",
+                                          "The maximum over the first dimensions.");
   declare_end<Statistic::Sum, End::Back>("ReduceBackSum", "The sum over the last dimensions.");
   declare_end<Statistic::Mean, End::Back>("ReduceBackMean", "The mean over the last dimensions.");
   declare_end<Statistic::Max, End::Back>("ReduceBackMax", "The maximum over the last dimensions.");

@@ -135,25 +135,28 @@ void run_top_k(RunContext& c, const Selection& selection) {
   T* values = c.output<T>(0);
   int64_t *positions = c.output<int64_t>(1), *flat = c.output<int64_t>(2);
   if (k == 0) return;
-  parallel_for(lines.outer * lines.inner, grain_for(8 * lines.length), [&](int64_t begin, int64_t end) {
-    const Scratch<Candidate> pool(2 * found);
-    for (int64_t line = begin; line < end; ++line) {
-      const int64_t o = line / lines.inner, j = line % lines.inner;
-      const int64_t from = o * lines.length * lines.inner + j;
-      if (found > 0) select_best(pool.data(), found, x + from, selection);
-      for (int64_t rank = 0; rank < k; ++rank) {
-        const int64_t to = (o * k + rank) * lines.inner + j;
-        const int64_t source = rank < found ? from + pool[rank].position * lines.inner : -1;
-        values[to] = rank < found ? x[source] : 0;
-        positions[to] = rank < found ? pool[rank].position : -1;
-        if (flat) flat[to] = source;
-      }
-    }
-  });
+  parallel_for(
+      lines.outer * lines.inner, grain_for(8 * lines.length), [&](int64_t begin, int64_t end) {
+        const Scratch<Candidate> pool(2 * found);
+        for (int64_t line = begin; line < end; ++line) {
+          const int64_t o = line / lines.inner, j = line % lines.inner;
+          const int64_t from = o * lines.length * lines.inner + j;
+          if (found > 0) select_best(pool.data(), found, x + from, selection);
+          for (int64_t rank = 0; rank < k; ++rank) {
+            const int64_t to = (o * k + rank) * lines.inner + j;
+            const int64_t source = rank < found ? from + pool[rank].position * lines.inner : -1;
+            values[to] = rank < found ? x[source] : 0;
+            positions[to] = rank < found ? pool[rank].position : -1;
+            if (flat) flat[to] = source;
+          }
+        }
+      });
 }
 
 OPREG_OPERATOR(TopK)
-    .doc("The k greatest elements along an axis, in order, the earlier first among ties. NaN is the greatest of all. If there are fewer than k, the rest are 0, at position -1.")
+    .doc(
+        "The k greatest elements along an axis, in order, the earlier first among ties. NaN is the "
+        "greatest of all. If there are fewer than k, the rest are 0, at position -1.")
     .input("X", kNumbers, "A tensor of any shape.")
     .optional_input("k", kIndices, "One element, in place of the argument `k`.")
     .output("values", "Like X, with length k along the axis.")
@@ -182,7 +185,8 @@ void run_top_k_gradient(RunContext& c, const Selection& selection) {
   const Indices positions = c.indices(1);
   for (int64_t i = 0; i < positions.size; ++i) {
     OPREG_CHECK(positions[i] >= -1 && positions[i] < lines.length, c.input_name(1), " has ",
-                positions[i], " at position ", i, ", which is out of the range [-1, ", lines.length, ")");
+                positions[i], " at position ", i, ", which is out of the range [-1, ", lines.length,
+                ")");
   }
   if (c.output(0).size() == 0) return;
   const T* dvalues = c.input<T>(0);
@@ -196,7 +200,8 @@ void run_top_k_gradient(RunContext& c, const Selection& selection) {
     for (int64_t rank = 0; rank < selection.k; ++rank) {
       const int64_t from = (o * selection.k + rank) * lines.inner + first;
       for (int64_t j = 0; j < count; ++j) {
-        if (positions[from + j] >= 0) dx[positions[from + j] * lines.inner + j] += dvalues[from + j];
+        if (positions[from + j] >= 0)
+          dx[positions[from + j] * lines.inner + j] += dvalues[from + j];
       }
     }
   });

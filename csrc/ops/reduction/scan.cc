@@ -57,7 +57,8 @@ void run_cum_sum(RunContext& c, const Scan& plan) {
 template <class T>
 void run_cum_prod(RunContext& c, const Scan& plan) {
   const T* x = c.input<T>(0);
-  scan(plan, c.output<T>(0), T{1}, [x](T product, int64_t i) { return fn::Mul<T>{}(product, x[i]); });
+  scan(plan, c.output<T>(0), T{1},
+       [x](T product, int64_t i) { return fn::Mul<T>{}(product, x[i]); });
 }
 
 void scan_parts(Schema& schema) {

@@ -50,8 +50,9 @@ Map statistic_gradient(const PlanContext& c, Statistic statistic, const Extent& 
   }
   const Operand x = operand(c, ports.x);
   if (statistic == Statistic::L1) return Map(on_floats<fn::AbsGradient>, {x, dy});
-  return Map(statistic == Statistic::L2 ? on_floats<fn::NormGradient> : on_floats<fn::ExtremumGradient>,
-             {x, spread(ports.y), dy});
+  return Map(
+      statistic == Statistic::L2 ? on_floats<fn::NormGradient> : on_floats<fn::ExtremumGradient>,
+      {x, spread(ports.y), dy});
 }
 
 }  // namespace opreg

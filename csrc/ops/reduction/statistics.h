@@ -8,8 +8,8 @@ namespace opreg {
 // Which dimensions of a tensor are reduced.
 struct Extent {
   Shape whole;
-  Shape kept;    // `whole`, with 1 for each reduced dimension.
-  Shape result;  // As the output has it: the size of `kept`.
+  Shape kept;         // `whole`, with 1 for each reduced dimension.
+  Shape result;       // As the output has it: the size of `kept`.
   int64_t count = 1;  // Elements to each result.
 };
 

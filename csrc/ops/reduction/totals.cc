@@ -91,8 +91,8 @@ Program plan_lp_norm_gradient(PlanContext& c) {
   c.expect_size(1, 1);
   Program program(c);
   const Operand x = operand(c, 0);
-  const Operand factor = program.temporary(
-      Map(on_floats<fn::Scale>, {operand(c, 1).reshaped({})}, {static_cast<double>(p) / divisor(c)}));
+  const Operand factor = program.temporary(Map(on_floats<fn::Scale>, {operand(c, 1).reshaped({})},
+                                               {static_cast<double>(p) / divisor(c)}));
   program.write(c, 0, x.dtype, x.shape,
                 Map(p == 1 ? on_floats<fn::AbsGradient> : on_floats<fn::Mul>, {x, factor}));
   return program;
