@@ -10,6 +10,11 @@ from opreg.runtime.settings import (
     set_num_threads,
 )
 from opreg.runtime.workspace import Workspace
+from opreg import ops
+from opreg.runtime import python_net_operator as _  # noqa: F401  (It registers two operators.)
+from opreg.runtime.eager import vjp
+from opreg.runtime.numpy_operator import register_operator
+from opreg.runtime.plugins import get_cmake_dir, get_include, load_library
 
 __version__ = "0.1.0"
 
@@ -18,9 +23,15 @@ __all__ = [
     "OpregWarning",
     "Predictor",
     "Workspace",
+    "get_cmake_dir",
+    "get_include",
     "get_instruction_set",
     "get_num_threads",
     "instruction_sets",
+    "load_library",
+    "ops",
+    "register_operator",
     "set_instruction_set",
     "set_num_threads",
+    "vjp",
 ]

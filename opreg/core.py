@@ -6,16 +6,25 @@ from opreg.graph.net import Net
 from opreg.graph.operators import CreateOperator, DataType, DeviceOption
 from opreg.graph.schema import is_operator as IsOperator
 from opreg.graph.scope import DeviceScope, NameScope
+from opreg import _import_c_extension as C
+from opreg.graph.operators import IsGPUDeviceType, IsOperatorWithEngine
+from opreg.runtime.python_net_operator import CreatePythonOperator
+from opreg.workspace import GlobalInit
 
 __all__ = [
     "BlobReference",
+    "C",
     "CreateOperator",
+    "CreatePythonOperator",
     "DataType",
     "DeviceOption",
     "DeviceScope",
+    "GlobalInit",
     "GradientRegistry",
     "GradientSlice",
+    "IsGPUDeviceType",
     "IsOperator",
+    "IsOperatorWithEngine",
     "NameScope",
     "Net",
     "ScopedBlobReference",

@@ -3,7 +3,7 @@
 `opreg.Workspace` does the same without global state.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from opreg.graph.blobs import Blob, blob_name
 from opreg.graph.net import Net
 from opreg.graph.schema import operator_names as RegisteredOperators
 from opreg.graph.shapes import Known, TensorType, infer_types
-from opreg.graph.tensors import proto_to_array
 from opreg.io.models import Predictor, load_net
 from opreg.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef, TensorProto
 from opreg.runtime import current
@@ -21,30 +20,93 @@ from opreg.runtime.current import current_name as CurrentWorkspace
 from opreg.runtime.current import current_workspace
 from opreg.runtime.current import switch as SwitchWorkspace
 from opreg.runtime.current import using as WorkspaceGuard
+from opreg import _import_c_extension as C
+from opreg.proto.caffe2_pb2 import PROTO_CUDA
+from opreg.runtime.handles import BlobHandle
+from opreg.runtime.settings import set_num_threads
 
 __all__ = [
+    "BenchmarkNet",
     "Blobs",
+    "C",
     "CreateBlob",
     "CreateNet",
     "CurrentWorkspace",
     "FeedBlob",
     "FetchBlob",
     "FetchBlobs",
+    "FillRandomNetworkInputs",
+    "GetCUDAVersion",
+    "GetCuDNNVersion",
+    "GetNetName",
+    "GlobalInit",
+    "GpuDeviceType",
     "HasBlob",
     "InferShapesAndTypes",
     "Nets",
+    "NumCudaDevices",
+    "NumGpuDevices",
     "Predictor",
     "RegisteredOperators",
     "ResetWorkspace",
     "RootFolder",
     "RunNet",
     "RunNetOnce",
+    "RunOperatorMultiple",
     "RunOperatorOnce",
     "RunOperatorsOnce",
     "SwitchWorkspace",
     "WorkspaceGuard",
     "Workspaces",
+    "blobs",
+    "has_cuda_support",
+    "has_fbgemm",
+    "has_gpu_support",
+    "has_hip_support",
+    "is_asan",
 ]
+
+GpuDeviceType = PROTO_CUDA
+has_gpu_support = has_cuda_support = has_hip_support = has_fbgemm = is_asan = False
+
+
+def NumGpuDevices() -> int:
+    return 0
+
+
+NumCudaDevices = GetCuDNNVersion = GetCUDAVersion = NumGpuDevices
+
+
+def GlobalInit(args: Sequence[str]) -> None:
+    """Accept Caffe2's flags. Only `--caffe2_omp_num_threads=N` means anything here."""
+    for flag, _, value in (arg.partition("=") for arg in args):
+        if flag == "--caffe2_omp_num_threads" and int(value) > 0:
+            set_num_threads(int(value))
+
+
+class _Blobs(MutableMapping[Any, Any]):
+    """The current workspace, whichever that is at the time."""
+
+    def __getitem__(self, name: Blob) -> Any:
+        return FetchBlob(name)
+
+    def __setitem__(self, name: Blob, value: Any) -> None:
+        FeedBlob(name, value)
+
+    def __delitem__(self, name: Blob) -> None:
+        del current_workspace()[name]
+
+    def __contains__(self, name: Any) -> bool:
+        return HasBlob(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(current_workspace())
+
+    def __len__(self) -> int:
+        return len(current_workspace())
+
+
+blobs = _Blobs()
 
 
 def Workspaces() -> list[str]:
@@ -53,7 +115,7 @@ def Workspaces() -> list[str]:
 
 def ResetWorkspace(root_folder: str | None = None) -> bool:
     """Replace the current workspace with an empty one."""
-    current.slots[CurrentWorkspace()] = current.Slot(root_folder=root_folder or RootFolder())
+    current.reset(root_folder)
     return True
 
 
@@ -77,15 +139,12 @@ def CreateBlob(name: Blob) -> bool:
 
 def FeedBlob(name: Blob, arr: Any, device_option: DeviceOption | None = None) -> bool:
     """Copy an array, a scalar, a string or a TensorProto into a blob."""
-    current_workspace()[name] = proto_to_array(arr) if isinstance(arr, TensorProto) else arr
-    return True
+    return BlobHandle(current_workspace(), blob_name(name)).feed(arr)
 
 
 def FetchBlob(name: Blob) -> Any:
     """Return a copy of a blob's value. A single string comes back as bytes."""
-    value = current_workspace()[name]
-    is_string = isinstance(value, np.ndarray) and value.ndim == 0 and value.dtype == object
-    return value.item() if is_string else value
+    return BlobHandle(current_workspace(), blob_name(name)).fetch()
 
 
 def FetchBlobs(names: Iterable[Blob]) -> list[Any]:
@@ -122,9 +181,40 @@ def Nets() -> list[str]:
     return list(current_workspace().nets)
 
 
+def GetNetName(net: str | Net | NetDef) -> str:
+    return net.name if isinstance(net, NetDef) else str(net)
+
+
+def RunOperatorMultiple(operator: OperatorDef, num_runs: int) -> bool:
+    current_workspace().create_net(operator).run(num_runs)
+    return True
+
+
+def BenchmarkNet(name: str | Net | NetDef, warmup_runs: int, main_runs: int, run_individual: bool) -> list[float]:
+    """Return the mean milliseconds of a created net, then with `run_individual` of each operator."""
+    RunNet(name, warmup_runs)
+    net = current_workspace().nets[GetNetName(name)]
+    each = np.mean([net.profile() for _ in range(max(main_runs, 1))], axis=0) * 1e3
+    return [float(each.sum()), *(each.tolist() if run_individual else ())]
+
+
+def FillRandomNetworkInputs(net: Net | NetDef, input_dims: Sequence[Sequence[Sequence[int]]], input_types: Sequence[Sequence[str]]) -> None:
+    """Feed random values to the inputs that no operator writes, given by operator and position."""
+    ops = load_net(net).op
+    written: set[str] = set()
+    if [list(map(len, each)) for each in (input_dims, input_types)] != [[len(op.input) for op in ops]] * 2:
+        raise Error("expected one shape and one type for each input of each operator")
+    for op, shapes, types in zip(ops, input_dims, input_types, strict=True):
+        for name, shape, kind in zip(op.input, shapes, types, strict=True):
+            if name not in written:
+                dtype = {"float": "float32", "int": "int32", "long": "int64"}.get(kind, kind)
+                FeedBlob(name, np.random.uniform(0, 1, shape).astype(dtype))
+        written.update(op.output)
+
+
 def RunNet(name: str | Net | NetDef, num_iter: int = 1, allow_fail: bool = False) -> bool:
     """Run a created net. With `allow_fail`, an error becomes a warning and the result False."""
-    key = name.name if isinstance(name, NetDef) else str(name)
+    key = GetNetName(name)
     net = current_workspace().nets.get(key)
     if net is None:
         raise Error(f"the workspace has no net '{key}'; call CreateNet first, or use RunNetOnce")

@@ -1,16 +1,17 @@
 """Every operator of opreg's own goes through the checking kit."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
 from opreg.graph import rules
 from opreg.graph.schema import operator_names, schema_of
 from opreg.testing import check_operator
-from opreg.testing.records import recorded_operators, unrecorded_operators
+from opreg.testing.records import built_in_families, recorded_operators
 
-# Taken as this file is collected, and without the operators that other tests register.
-BUILT_IN = [name for name in operator_names() if schema_of(name).family != "user"]
+BUILT_IN = [name for name in operator_names() if schema_of(name).family in built_in_families()]
 RECORDED = [name for name in recorded_operators() if name in BUILT_IN]
 
 
@@ -21,7 +22,9 @@ def test_record(name):
 
 
 def test_every_operator_has_a_record():
-    assert [name for name in unrecorded_operators() if name in BUILT_IN] == []
+    # In a process of its own, since other tests register operators that have none.
+    code = "from opreg.testing.records import *; print(unrecorded_operators())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
 def test_every_operator_has_exactly_one_kind_of_gradient():

@@ -1,1 +1,42 @@
-"""Caffe2's module paths, pointed at opreg."""
+"""Caffe2's module paths, pointed at opreg's own modules."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from opreg.compat.modules import MODULES
+
+__all__ = ["install"]
+
+# Those that hold a mapped module, and have no counterpart of their own.
+_PACKAGES = {name.rsplit(".", up)[0] for name in MODULES for up in range(name.count(".") + 1)} - set(MODULES)
+
+
+class _Importer(MetaPathFinder, Loader):
+    def find_spec(self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if fullname in MODULES or fullname in _PACKAGES:
+            return ModuleSpec(fullname, self, is_package=True)
+        parent = fullname.rpartition(".")[0]
+        if parent in MODULES or parent in _PACKAGES:
+            # Without `name=`, since `from caffe2.python import x` would then replace the message.
+            raise ModuleNotFoundError(f"opreg has no counterpart of Caffe2's module {fullname}")
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ in MODULES:
+            sys.modules[module.__name__] = importlib.import_module(MODULES[module.__name__])
+
+
+_IMPORTER = _Importer()
+
+
+def install() -> None:
+    """Make `import caffe2...` give opreg's modules, from now on and in this process."""
+    if _IMPORTER in sys.meta_path:
+        return
+    if "caffe2" in sys.modules:
+        raise ImportError("the original caffe2 is already imported; call install() before that")
+    sys.meta_path.insert(0, _IMPORTER)

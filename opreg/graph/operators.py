@@ -6,6 +6,7 @@ from typing import Any
 
 from opreg.graph.arguments import fill_argument
 from opreg.graph.blobs import Blobs, scoped_names
+from opreg.graph.schema import is_operator, schema_of
 from opreg.graph.scope import CurrentDeviceScope
 from opreg.proto import caffe2_pb2
 
@@ -49,6 +50,15 @@ def DeviceOption(
         numa_node_id=numa_node_id,
         extra_info=extra_info,
     )
+
+
+def IsGPUDeviceType(device_type: int) -> bool:
+    return device_type in (caffe2_pb2.PROTO_CUDA, caffe2_pb2.PROTO_HIP)
+
+
+def IsOperatorWithEngine(op_type: str, engine: str) -> bool:
+    wanted = "" if engine == "DEFAULT" else engine
+    return is_operator(op_type) and wanted in {"", *(each for _, each in schema_of(op_type).kernels)}
 
 
 def CreateOperator(

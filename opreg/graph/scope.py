@@ -8,6 +8,10 @@ from typing import Any
 from opreg.proto.caffe2_pb2 import DeviceOption
 
 
+class ScopeError(TypeError, AssertionError):
+    """Caffe2 asserted on a scope of the wrong type, and its callers catch that."""
+
+
 class _Scopes(threading.local):
     name = ""
     device: DeviceOption | None = None
@@ -38,7 +42,7 @@ def CurrentDeviceScope() -> DeviceOption | None:
 def NameScope(prefix: str, reset: bool = False) -> Iterator[None]:
     """Put `prefix/` before blob names given as strings; with `reset`, in place of outer ones."""
     if not isinstance(prefix, str):
-        raise TypeError(f"a name scope is a string, got {type(prefix).__name__}")
+        raise ScopeError(f"a name scope is a string, got {type(prefix).__name__}")
     with _entered("name", ("" if reset else _scopes.name) + (prefix and prefix + "/")):
         yield
 
@@ -47,7 +51,7 @@ def NameScope(prefix: str, reset: bool = False) -> Iterator[None]:
 def DeviceScope(scope: DeviceOption | None, node_name: str | None = None) -> Iterator[None]:
     """Give new operators this device. The outer scope's node name and extra info carry over."""
     if not isinstance(scope, DeviceOption) and (scope is not None or not node_name):
-        raise TypeError(f"a device scope is a DeviceOption, got {type(scope).__name__}")
+        raise ScopeError(f"a device scope is a DeviceOption, got {type(scope).__name__}")
     device, outer = DeviceOption(), _scopes.device
     if scope is not None:
         device.CopyFrom(scope)

@@ -1,9 +1,10 @@
 """Shape and type inference, by the same plans that precede the kernels."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from opreg import _native
+from opreg.graph.arguments import argument_values
 from opreg.graph.lowering import Lowering
 from opreg.proto.caffe2_pb2 import OperatorDef
 
@@ -16,12 +17,17 @@ class TensorType(NamedTuple):
 # A tensor stands for its own type, and also settles shapes that depend on its values.
 Known = TensorType | _native.Tensor
 
+# For operators written in Python: from the inputs and the arguments to the outputs' types.
+python_inference: dict[str, Callable[[Sequence[Any], dict[str, Any]], list[TensorType]]] = {}
+
 
 def infer_operator(op: OperatorDef, inputs: Sequence[Known | None]) -> list[TensorType | None]:
     """Return each output's type, or None where only running can tell. Raises as running would."""
     if any(known is None and name for known, name in zip(inputs, op.input, strict=True)):
         return [None] * len(op.output)
     inferred = _native.infer(Lowering().operator(op), list(inputs))
+    if op.type in python_inference:
+        return list(python_inference[op.type](inputs, argument_values(op.arg)))
     return [None if shape is None else TensorType(t, tuple(shape)) for t, shape in inferred]
 
 

@@ -31,6 +31,11 @@ def current_workspace() -> Workspace:
     return slots[_choice.name].workspace
 
 
+def reset(root_folder: str | None = None) -> None:
+    """Replace the current workspace with an empty one."""
+    slots[_choice.name] = Slot(root_folder=root_folder or slots[_choice.name].root_folder)
+
+
 def switch(name: str, create_if_missing: bool = False) -> None:
     """Make this thread use the named workspace. A new thread uses "default"."""
     if name not in slots:

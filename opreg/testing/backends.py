@@ -13,6 +13,15 @@ class Backend(NamedTuple):
 
     instruction_set: str | None = None
     threads: int | None = None
+    device: str = "cpu"
+
+    def __str__(self) -> str:
+        threads = self.threads and f"{self.threads}_threads"
+        return "_".join(str(part) for part in (self.device, self.instruction_set, threads) if part)
+
+    @property
+    def available(self) -> bool:
+        return self.device == "cpu" and self.instruction_set in (None, *settings.instruction_sets())
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -36,3 +45,8 @@ def other_instruction_sets() -> list[Backend]:
 
 ONE_THREAD = Backend(threads=1)
 SEVERAL_THREADS = Backend(threads=3)
+
+
+def all_backends() -> list[Backend]:
+    """Return each instruction set on one thread, and the one in use on several."""
+    return [*(Backend(name, 1) for name in settings.instruction_sets()), SEVERAL_THREADS]

@@ -127,7 +127,7 @@ class Draw:
         if kind.kind == "O":
             words = np.array([b"", b"a", b"b\0c", b"longer than a short string"], object)
             return np.array(words[self.rng.integers(0, len(words), dims)], object)
-        least = max(int(np.ceil(-9 if low is None else low)), np.iinfo(kind).min)
+        least = max(int(np.ceil(-9 if low is None else low)), np.iinfo(kind.name).min)
         most = int(9 if high is None else high)
         return np.asarray(self.rng.integers(least, most, dims, endpoint=True)).astype(kind)
 

@@ -28,7 +28,7 @@ from opreg.runtime.workspace import RandomState, Workspace
 from opreg.testing import backends
 from opreg.testing.cases import Case
 from opreg.testing.gradients import Function, Pullback, check_pullback
-from opreg.testing.records import Record, Typed
+from opreg.testing.records import Record, Typed, built_in_families
 from opreg.testing.tolerances import (
     GRADIENTS,
     VALUES,
@@ -46,8 +46,27 @@ def _as_stored(value: Any) -> Any:
     return float(np.float32(value)) if isinstance(value, float) else value
 
 
+def _passes_gradients(op_type: str) -> bool:
+    return is_differentiable(op_type) or schema_of(op_type).gradient.kind == "zero"
+
+
 def _widened(x: Array | None) -> Array | None:
     return None if x is None else x.astype(np.float64 if is_float(x.dtype) else x.dtype)
+
+
+def check_inference(op: OperatorDef, inputs: Sequence[Array | None], outputs: Sequence[Any], required: bool = False) -> None:
+    """Whatever can be inferred, from types alone or from values, must be what running gave."""
+    types = [x if x is None else TensorType(data_type_of(x.dtype), x.shape) for x in inputs]
+    tensors = [x if x is None else _native.Tensor.from_array(x) for x in inputs]
+    for known in (types, tensors):
+        for j, (inferred, y) in enumerate(zip(infer_operator(op, known), outputs, strict=True)):
+            if inferred is None and required and known is tensors:
+                raise CheckFailure(f"the shape of output {j} is not inferred")
+            if inferred and isinstance(y, np.ndarray) and inferred != (data_type_of(y.dtype), y.shape):
+                raise CheckFailure(
+                    f"output {j} is inferred as {numpy_dtype(inferred.data_type)}"
+                    f"{list(inferred.shape)}, but is {y.dtype}{list(y.shape)}"
+                )
 
 
 class Trial:
@@ -126,20 +145,6 @@ class Trial:
             ]
             assert_close(actual, values, f"output {j}{where}", VALUES[coarsest(*floats)])
 
-    def check_inference(self, outputs: list[Array]) -> None:
-        types = [
-            x if x is None else TensorType(data_type_of(x.dtype), x.shape) for x in self.case.inputs
-        ]
-        tensors = [x if x is None else _native.Tensor.from_array(x) for x in self.case.inputs]
-        for known in (types, tensors):
-            for j, inferred in enumerate(infer_operator(self.op, known)):
-                real = TensorType(data_type_of(outputs[j].dtype), outputs[j].shape)
-                if inferred is not None and inferred != real:
-                    raise CheckFailure(
-                        f"output {j} is inferred as {numpy_dtype(inferred.data_type)}"
-                        f"{list(inferred.shape)}, but is {outputs[j].dtype}{list(real.shape)}"
-                    )
-
     def _compare(self, actual: list[Array], expected: list[Array], where: str) -> None:
         for j, pair in enumerate(zip(actual, expected, strict=True)):
             assert_same(*pair, f"output {j} {where}")
@@ -201,7 +206,10 @@ class Trial:
         widest = np.dtype(np.float64 if np.dtype(np.float64) in self.record.dtypes else np.float32)
         if self.dtype == widest or not is_float(self.dtype):
             check_pullback(pullback)
-            check_pullback(pullback.second_order(), "second-order gradient")
+            backward = [op.type for op in pullback.function.ops]
+            # An operator from outside may stop at the first order; opreg's own may not.
+            if self.schema.family in built_in_families() or all(map(_passes_gradients, backward)):
+                check_pullback(pullback.second_order(), "second-order gradient")
         else:
             self._check_against_wider(pullback, widest)
 

@@ -1,6 +1,6 @@
 """Checking gradients against finite differences."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,6 +75,11 @@ class Pullback:
             x: _dense(results, blob, self.forward.inputs[x], x) for x, blob in self._blobs.items()
         }
 
+    @property
+    def has_plain_gradients(self) -> bool:
+        """Whether each input has a dense gradient of its own."""
+        return [str(blob) for blob in self._blobs.values()] == list(self.function.outputs)
+
     def second_order(self) -> "Pullback":
         """Differentiate the gradients, with respect to the inputs and to the seeds."""
         return Pullback.seeded_at_random(self.function, [*self.wrt, *self.seed_names.values()])
@@ -144,27 +149,43 @@ def _slope(
     return slope if smooth and np.isfinite(slope) else None
 
 
-def check_pullback(
-    pullback: Pullback, what: str = "gradient", method: FiniteDifference | None = None
-) -> None:
+def finite_differences(
+    forward: Function,
+    seeds: Mapping[str, Array],
+    name: str,
+    method: FiniteDifference,
+    fallback: Array,
+    positions: Iterable[int] | None = None,
+) -> Array:
+    """Estimate the gradient of one input at `positions`, by default all.
+
+    Other elements, and those at a kink, are taken from `fallback`.
+    """
+    objective, x = _Objective(forward, seeds), forward.inputs[name]
+    centre, estimate, unit = objective(name, x), fallback.astype(np.float64), np.zeros(x.shape)
+    for position in range(x.size) if positions is None else positions:
+        unit.flat[position] = 1
+        if (slope := _slope(objective, name, x, centre, unit, method)) is not None:
+            estimate.flat[position] = slope
+        unit.flat[position] = 0
+    return estimate
+
+
+def check_pullback(pullback: Pullback, what: str = "gradient", method: FiniteDifference | None = None) -> None:
     """Compare with finite differences at some elements, and along one random direction."""
-    inputs = pullback.forward.inputs
-    objective, rng = _Objective(pullback.forward, pullback.seeds), np.random.default_rng(0)
+    forward, seeds, rng = pullback.forward, pullback.seeds, np.random.default_rng(0)
     for name, gradient in pullback.gradients().items():
-        x, gradient = inputs[name], gradient.astype(np.float64)
-        precision = coarsest(x.dtype, *(seed.dtype for seed in pullback.seeds.values()))
-        if x.size == 0 or precision not in FINITE_DIFFERENCES:
+        x, gradient = forward.inputs[name], gradient.astype(np.float64)
+        precision = coarsest(x.dtype, *(seed.dtype for seed in seeds.values()))
+        chosen = method or FINITE_DIFFERENCES.get(precision)
+        if x.size == 0 or chosen is None:
             continue
-        chosen = method or FINITE_DIFFERENCES[precision]
-        centre, expected = objective(name, x), gradient.copy()
-        for position in {0, x.size - 1, *rng.permutation(x.size)[:PROBES]}:
-            unit = np.zeros(x.shape)
-            unit.flat[position] = 1
-            if (slope := _slope(objective, name, x, centre, unit, chosen)) is not None:
-                expected.flat[position] = slope
+        positions = {0, x.size - 1, *rng.permutation(x.size)[:PROBES]}
+        expected = finite_differences(forward, seeds, name, chosen, gradient, positions)
         assert_close(gradient, expected, f"the {what} of {name}", chosen.tolerance)
         if x.size > PROBES and precision == "float64":
-            direction = rng.normal(size=x.shape) / np.sqrt(x.size)
-            if (slope := _slope(objective, name, x, centre, direction, chosen)) is not None:
+            objective, direction = _Objective(forward, seeds), rng.normal(size=x.shape) / np.sqrt(x.size)
+            slope = _slope(objective, name, x, objective(name, x), direction, chosen)
+            if slope is not None:
                 along = f"the {what} of {name} along a random direction"
                 assert_close((gradient * direction).sum(), slope, along, chosen.tolerance.times(4))

@@ -121,6 +121,11 @@ def _load_builtin_records() -> None:
         importlib.import_module(module.name)
 
 
+@functools.cache
+def built_in_families() -> set[str]:
+    return {module.name for module in pkgutil.iter_modules(reference.__path__)}
+
+
 def records_of(name: str) -> list[Record]:
     _load_builtin_records()
     return _records.get(name, [])
@@ -130,13 +135,15 @@ def recorded_operators() -> list[str]:
     return [name for name in operator_names() if records_of(name)]
 
 
+def covering_operator(name: str) -> str | None:
+    """Return the operator whose record checks this one: itself, or one that it is a gradient of."""
+    if records_of(name):
+        return name
+    forward = name.removesuffix("Gradient")
+    if forward != name and is_operator(forward):
+        return covering_operator(forward)
+    return next((each for each in recorded_operators() if schema_of(each).gradient.type == name), None)
+
+
 def unrecorded_operators() -> list[str]:
-    """Return the operators that have no record, other than gradients of those that have."""
-    recorded = recorded_operators()
-    covered = {*recorded, *(schema_of(name).gradient.type for name in recorded)}
-
-    def is_covered(name: str) -> bool:
-        forward = name.removesuffix("Gradient")
-        return name in covered or (forward != name and is_operator(forward) and is_covered(forward))
-
-    return [name for name in operator_names() if not is_covered(name)]
+    return [name for name in operator_names() if covering_operator(name) is None]

@@ -12,7 +12,7 @@ from opreg.graph.schema import schema_of
 from opreg.graph.tensors import Array, DType, is_float
 from opreg.runtime.workspace import Workspace
 from opreg.testing.cases import Draw, Mode
-from opreg.testing.checks import Trial
+from opreg.testing.checks import Trial, check_inference
 from opreg.testing.records import Record, records_of
 from opreg.testing.tolerances import CheckFailure
 
@@ -80,7 +80,7 @@ class _Search:
             self._trial = trial = Trial(record, case, d.dtype)
             outputs = trial.run()
             trial.check_values(outputs)
-            trial.check_inference(outputs)
+            check_inference(trial.op, case.inputs, outputs)
             trial.check_in_place(outputs)
             trial.check_backends(outputs)
             if self._mode is not Mode.LARGE_VALUES:

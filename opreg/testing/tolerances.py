@@ -81,7 +81,10 @@ def assert_close(
     actual, expected = np.asarray(actual), np.asarray(expected)
     if actual.shape != expected.shape:
         raise CheckFailure(f"{what} has shape {actual.shape}, expected {expected.shape}")
-    wrong, error = _mismatches(actual, expected, tolerance)
+    _report(*_mismatches(actual, expected, tolerance), actual, expected, what)
+
+
+def _report(wrong: Array, error: Array, actual: Array, expected: Array, what: str) -> None:
     if wrong.any():
         worst = np.unravel_index(np.argmax(error), actual.shape)
         raise CheckFailure(
@@ -96,3 +99,23 @@ def assert_same(actual: Array, expected: Array, what: str) -> None:
         raise CheckFailure(f"{what} is {actual.dtype}, expected {expected.dtype}")
     if actual.shape != expected.shape or actual.tobytes() != expected.tobytes():
         assert_close(actual, expected, what, EXACT)
+
+
+def assert_allclose(
+    x: Any, y: Any, atol: float = 1e-5, rtol: float = 1e-4, verbose: bool = True, *, what: str = "the result"
+) -> None:
+    """Compare by NumPy's rule, `|x - y| <= atol + rtol * |y|`. Either may be a scalar."""
+    actual, expected = np.asarray(x), np.asarray(y)
+    if actual.ndim == 0 or expected.ndim == 0:
+        actual, expected = np.broadcast_arrays(actual, expected)
+    if actual.dtype.kind in "OSU" or actual.shape != expected.shape:
+        return assert_close(_encoded(actual), _encoded(expected), what)
+    got, wanted = actual.astype(np.float64), expected.astype(np.float64)
+    with np.errstate(all="ignore"):
+        wrong = ~np.isclose(got, wanted, rtol, atol, equal_nan=True)
+        _report(wrong, np.where(wrong, np.nan_to_num(np.abs(got - wanted), nan=np.inf), -1), actual, expected, what)
+
+
+def _encoded(array: Array) -> Array:
+    items = [item.encode() if isinstance(item, str) else item for item in array.flat]
+    return np.array(items, object).reshape(array.shape)

@@ -1,0 +1,60 @@
+"""Check operators against their NumPy references."""
+
+import argparse
+import importlib
+import time
+
+from opreg.errors import Error
+from opreg.graph.schema import operator_names, schema_of
+from opreg.runtime.plugins import import_entry_points
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", metavar="OP", help="operators or families (default: all)")
+    parser.add_argument("--examples", type=int, default=8, help="cases for each float type (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="another seed draws other cases")
+    parser.add_argument("--records", action="append", default=[], metavar="MODULE", help="import more records")
+
+
+def _chosen(names: list[str]) -> list[str]:
+    from opreg.testing.records import covering_operator, recorded_operators, unrecorded_operators
+
+    everything = [*recorded_operators(), *unrecorded_operators()]
+    families = {schema_of(name).family for name in operator_names()}
+    chosen = [name for name in everything if not names or schema_of(name).family in names]
+    named = [schema_of(name).name for name in names if name not in families]
+    return list(dict.fromkeys([*chosen, *(covering_operator(name) or name for name in named)]))
+
+
+def run(args: argparse.Namespace) -> int:
+    from rich.console import Console
+    from rich.progress import track
+    from rich.table import Table
+
+    if args.examples < 1:
+        raise Error(f"--examples must be at least 1, got {args.examples}")
+    try:
+        from opreg.testing import CheckFailure, check_operator
+
+        import_entry_points("opreg.records")
+        for module in args.records:
+            importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        hint = "; install opreg's `testing` extra" if error.name == "hypothesis" else ""
+        raise Error(f"{error}{hint}") from None
+
+    names, failures = _chosen(args.names), []
+    table = Table("operator", "family", "cases", "seconds", "result", box=None)
+    for name in track(names, "Checking", console=Console(stderr=True), transient=True):
+        start = time.perf_counter()
+        try:
+            cases, result = str(check_operator(name, args.examples, args.seed)), "[green]ok"
+        except CheckFailure as failure:
+            cases, result = "", "[red]FAILED"
+            failures.append(failure)
+        table.add_row(name, schema_of(name).family, cases, f"{time.perf_counter() - start:.1f}", result)
+    Console(width=None if Console().is_terminal else 200).print(table)
+    for each in failures:
+        print(f"\n{each}")
+    print(f"\n{len(names) - len(failures)} passed, {len(failures)} failed")
+    return int(bool(failures))

@@ -1,0 +1,25 @@
+"""Which module of opreg's stands in for which of Caffe2's."""
+
+_SAME_NAME = [
+    "_import_c_extension",
+    "brew",
+    "cnn",
+    "core",
+    "dyndep",
+    "model_helper",
+    "net_drawer",
+    "optimizer",
+    "scope",
+    "utils",
+    "workspace",
+]
+_TESTING = ["device_checker", "gradient_checker", "hip_test_util", "hypothesis_test_util", "test_util"]
+
+MODULES = {
+    **{f"caffe2.python.{name}": f"opreg.{name}" for name in _SAME_NAME},
+    **{f"caffe2.python.{name}": f"opreg.testing.{name}" for name in _TESTING},
+    "caffe2.proto.caffe2_pb2": "opreg.proto.caffe2_pb2",
+    "caffe2.proto.metanet_pb2": "opreg.proto.metanet_pb2",
+    "caffe2.python.modeling.initializers": "opreg.train.initializers",
+    "caffe2.python.serialized_test.serialized_test_util": "opreg.testing.serialized_test_util",
+}

@@ -1,0 +1,143 @@
+"""Schemas as text: `help()`, type stubs and the catalogue."""
+
+import itertools
+import keyword
+import textwrap
+from collections.abc import Iterable
+
+from opreg.graph.rules import is_differentiable
+from opreg.graph.schema import ANY_TYPE, Parameter, Port, Schema
+from opreg.graph.tensors import DTYPE_NAMES, OBJECT
+
+_GROUPS = {
+    "floats": {"float16", "bfloat16", "float32", "float64"},
+    "integers": {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+}
+_ANNOTATIONS = {
+    "int": "int",
+    "float": "float",
+    "string": "str | bytes",
+    "ints": "Sequence[int]",
+    "floats": "ArrayLike",
+    "strings": "Sequence[str | bytes]",
+}
+
+
+def _types(port: Port, ports: tuple[Port, ...]) -> str:
+    if port.like >= 0 and ports[port.like] is not port:
+        return f"like {ports[port.like].name}"
+    if set(port.data_types) >= set(ANY_TYPE) - {OBJECT}:
+        return "any type"
+    names = ["opaque" if t == OBJECT else DTYPE_NAMES[t].replace("object", "string") for t in port.data_types]
+    for group, members in _GROUPS.items():
+        if members <= set(names):
+            names = [*(name for name in names if name not in members), group]
+    return ", ".join(sorted(names))
+
+
+def _port_name(port: Port) -> str:
+    return port.name + {"one": "", "optional": "?", "many": "..."}[port.arity]
+
+
+def _default(parameter: Parameter) -> str:
+    if parameter.required:
+        return ", required"
+    return "" if parameter.default is None else f" = {parameter.default!r}"
+
+
+def signature(schema: Schema) -> str:
+    inputs, outputs = (", ".join(map(_port_name, ports)) for ports in (schema.inputs, schema.outputs))
+    return f"{schema.name}({inputs}) -> ({outputs})"
+
+
+def summary(schema: Schema) -> str:
+    """Return the first sentence of the documentation."""
+    return " ".join(schema.doc.split()).split(". ")[0].rstrip(".") + "."
+
+
+def _entries(schema: Schema) -> list[tuple[str, str, str, str]]:
+    """Return the role, name, type and documentation of each input, output and argument."""
+    return [
+        *(("input", _port_name(x), _types(x, schema.inputs), x.doc) for x in schema.inputs),
+        *(("output", _port_name(y), "", y.doc) for y in schema.outputs),
+        *(("argument", p.name, p.type + _default(p), p.doc) for p in schema.parameters.values()),
+    ]
+
+
+def _notes(schema: Schema) -> str:
+    notes = [
+        f"{schema.outputs[j].name} {'must' if required else 'may'} overwrite {schema.inputs[i].name}."
+        for i, j, required in schema.in_place
+    ]
+    if schema.gradient.kind == "recipe":
+        notes.append(f"Its gradient is {schema.gradient.type}.")
+    elif schema.gradient.kind == "zero":
+        notes.append("Gradients stop here.")
+    else:
+        notes.append("Differentiable." if is_differentiable(schema.name) else "Not differentiable.")
+    return " ".join(notes)
+
+
+def help_text(schema: Schema) -> str:
+    parts = [signature(schema), textwrap.fill(schema.doc, 96)]
+    for role, entries in itertools.groupby(_entries(schema), key=lambda entry: entry[0]):
+        lines = (f"{name}{f' ({kind})' if kind else ''}: {doc}".rstrip(": ") for _, name, kind, doc in entries)
+        wrapped = (textwrap.fill(line, 96, initial_indent="  ", subsequent_indent="      ") for line in lines)
+        parts.append("\n".join([f"{role.capitalize()}s:", *wrapped]))
+    return "\n\n".join([*filter(None, parts), textwrap.fill(_notes(schema), 96)])
+
+
+def _cell(text: str) -> str:
+    return " ".join(text.split()).replace("|", "\\|")
+
+
+def markdown(schemas: Iterable[Schema]) -> str:
+    """Return the catalogue."""
+    ordered = sorted(schemas, key=lambda schema: (schema.family, schema.name))
+    index, sections = [], []
+    for family, group in itertools.groupby(ordered, key=lambda schema: schema.family):
+        members = list(group)
+        links = ", ".join(f"[{each.name}](#{each.name.lower()})" for each in members)
+        index.append(f"- **{family}**: {links}")
+        sections.append(f"## The {family} family")
+        for schema in members:
+            rows = [f"| {role} | `{name}` | {_cell(kind)} | {_cell(doc)} |" for role, name, kind, doc in _entries(schema)]
+            table = "\n".join(["| | Name | Type | |", "|---|---|---|---|", *rows])
+            sections += [f"### {schema.name}", f"{schema.doc} {_notes(schema)}", table]
+    head = (
+        "# Operators\n\nGenerated from the declarations by `make generated`. `opreg ops NAME` prints "
+        "the same for one operator.\nA name that ends in `?` is optional, and `...` stands for several."
+    )
+    return "\n\n".join([head, "\n".join(index), *sections]) + "\n"
+
+
+def _stub(schema: Schema) -> str:
+    def usable(name: str) -> bool:
+        return name.isidentifier() and not keyword.iskeyword(name) and name != "outputs"
+
+    args = [p for p in schema.parameters.values() if usable(p.name)]
+    taken = {p.name for p in args} | {"outputs"}
+    names = [x.name + "_" * (x.name in taken or not usable(x.name)) for x in schema.inputs]
+    if any(x.arity == "many" for x in schema.inputs):
+        inputs = ["*operands: Operand"]
+    else:
+        defaults = [" | None = None" if x.arity == "optional" else "" for x in schema.inputs]
+        inputs = [f"{name}: Operand{default}" for name, default in zip(names, defaults, strict=True)]
+        inputs += ["/", "*"] if inputs else ["*"]
+    keywords = [f"{p.name}: {_ANNOTATIONS.get(p.type, 'Any')}{'' if p.required else ' = ...'}" for p in args]
+    listed = ", ".join([*inputs, *keywords, "outputs: int = ...", "**options: Any"])
+    return f"def {schema.name}({listed}) -> Any: {summary(schema)!r}"
+
+
+def type_stubs(schemas: Iterable[Schema]) -> str:
+    """Return the text of opreg/ops.pyi."""
+    head = [
+        "# Generated from the declarations by `make generated`.",
+        "from collections.abc import Callable, Sequence",
+        "from typing import Any, TypeAlias",
+        "from numpy.typing import ArrayLike",
+        "from opreg.runtime.eager import Traced",
+        "Operand: TypeAlias = ArrayLike | Traced",
+        "def __getattr__(name: str) -> Callable[..., Any]: ...",
+    ]
+    return "\n".join([*head, *map(_stub, schemas)]) + "\n"

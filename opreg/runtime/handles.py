@@ -1,0 +1,108 @@
+"""Caffe2's objects for a workspace, a blob and a tensor, as views of a Workspace."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opreg.graph.blobs import Blob, blob_name
+from opreg.graph.tensors import numpy_dtype, proto_to_array
+from opreg.proto.caffe2_pb2 import DeviceOption, TensorProto
+from opreg.runtime.current import current_workspace
+from opreg.runtime.workspace import CreatedNet, Runnable, Workspace
+
+
+class BlobHandle:
+    """A blob, and the tensor in it."""
+
+    def __init__(self, workspace: Workspace, name: str) -> None:
+        self._workspace, self._name = workspace, name
+
+    def feed(self, arg: Any, device_option: DeviceOption | None = None) -> bool:
+        self._workspace[self._name] = proto_to_array(arg) if isinstance(arg, TensorProto) else arg
+        return True
+
+    def fetch(self) -> Any:
+        """Return a copy of the value. A single string comes back as bytes."""
+        value = self._workspace[self._name]
+        is_string = isinstance(value, np.ndarray) and value.ndim == 0 and value.dtype == object
+        return value.item() if is_string else value
+
+    def tensor(self) -> "BlobHandle":
+        return self
+
+    as_tensor = tensor
+
+    def is_tensor(self) -> bool:
+        return self._name in self._workspace and isinstance(self.data, np.ndarray)
+
+    @property
+    def data(self) -> Any:
+        """The tensor's memory, which may be written."""
+        return self._workspace.view(self._name)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._workspace.tensor(self._name).shape
+
+    def init(self, dims: Sequence[int], caffe_type: int) -> None:
+        self.feed(np.zeros(dims, numpy_dtype(caffe_type)))
+
+    def reshape(self, dims: Sequence[int]) -> None:
+        """Keep the values if the size stays; otherwise start from zeros, float32 in a new blob."""
+        old = self.data if self._name in self._workspace else np.zeros(dims, np.float32)
+        self.feed(old.reshape(dims) if old.size == np.prod(dims) else np.zeros(dims, old.dtype))
+
+
+class _BlobHandles(Mapping[Any, BlobHandle]):
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+
+    def __getitem__(self, blob: Blob) -> BlobHandle:
+        if not self._workspace._native.contains(blob_name(blob)):
+            raise KeyError(f"the workspace has no blob '{blob_name(blob)}'")
+        return BlobHandle(self._workspace, blob_name(blob))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._workspace._native.names())
+
+    def __len__(self) -> int:
+        return len(self._workspace._native.names())
+
+
+class _Current:
+    def __get__(self, instance: object, owner: "type[WorkspaceHandle]") -> "WorkspaceHandle":
+        return owner(current_workspace())
+
+
+class WorkspaceHandle:
+    """`workspace.C.Workspace`. New code is simpler with `opreg.Workspace`."""
+
+    current = _Current()
+
+    def __init__(self, workspace: Workspace | None = None) -> None:
+        self._workspace = Workspace() if workspace is None else workspace
+        self.blobs = _BlobHandles(self._workspace)
+        self.nets = self._workspace.nets
+
+    def create_blob(self, name: Blob) -> BlobHandle:
+        self._workspace._native.create(blob_name(name))
+        return self.blobs[name]
+
+    def feed_blob(self, name: Blob, arr: Any, device_option: DeviceOption | None = None) -> bool:
+        return self.create_blob(name).feed(arr)
+
+    def fetch_blob(self, name: Blob) -> Any:
+        return self.blobs[name].fetch()
+
+    def has_blob(self, name: Blob) -> bool:
+        return name in self.blobs
+
+    def remove_blob(self, name: Blob) -> None:
+        self._workspace._native.erase(blob_name(name))
+
+    def create_net(self, net: Runnable, overwrite: bool = False) -> CreatedNet:
+        return self._workspace.create_net(net, overwrite)
+
+    def run(self, obj: Runnable) -> None:
+        self._workspace.run(obj)

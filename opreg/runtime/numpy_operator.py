@@ -1,0 +1,145 @@
+"""Registering a NumPy function as an operator."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy.typing as npt
+
+from opreg.errors import Error
+from opreg.graph import rules, shapes
+from opreg.graph.builder import Builder
+from opreg.graph.schema import Parameter, Port
+from opreg.graph.tensors import as_tensor_array, data_type_of
+from opreg.runtime.procedures import Call, procedure
+
+Function = Callable[..., Any]
+_FLOATS = ("float32", "float64", "float16", "bfloat16")
+_ARG_TYPES = {bool: "int", int: "int", float: "float", str: "string"}
+
+
+class FunctionError(Error):
+    """A registered function raised. The original exception is the cause."""
+
+
+def _read_only(call: Call, name: str) -> Any:
+    view = call.workspace.view(name)
+    view.flags.writeable = False
+    return view
+
+
+def _several(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, (tuple, list)) else [result]
+
+
+class NumpyOperator:
+    """A registered function. Calling it calls the function."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Function,
+        inputs: list[Port],
+        outputs: list[Port],
+        parameters: list[Parameter],
+        like_inputs: bool = False,
+    ) -> None:
+        self.name, self.__wrapped__, self.__doc__ = name, function, function.__doc__
+        self._inputs, self._outputs, self._parameters = inputs, outputs, parameters
+        self._like_inputs = like_inputs
+        doc = inspect.getdoc(function) or ""
+        procedure(
+            name, family="user", inputs=inputs, outputs=outputs, parameters=parameters, gradient="rule", doc=doc
+        )(lambda call: lambda: self._run(call))
+
+    def __call__(self, *inputs: Any, **args: Any) -> Any:
+        return self.__wrapped__(*inputs, **args)
+
+    def _args(self, given: dict[str, Any]) -> dict[str, Any]:
+        return {each.name: given.get(each.name, each.default) for each in self._parameters}
+
+    def _run(self, call: Call) -> None:
+        inputs = [_read_only(call, name) if name else None for name in call.inputs]
+        try:
+            results = _several(self(*inputs, **self._args(call.args)))
+        except Exception as error:
+            raise FunctionError(f"{self.name} raised {type(error).__name__}: {error}") from error
+        if len(results) != len(call.outputs):
+            raise Error(f"the function returned {len(results)} values for {len(call.outputs)} outputs")
+        if self._like_inputs:
+            results = [0 * x if y is None else y for x, y in zip(inputs, results, strict=False)]
+        # Copied first, because one result may be a view of a blob that another replaces.
+        arrays = [as_tensor_array(result).copy() for result in results]
+        for array in arrays:
+            data_type_of(array.dtype)
+        for name, array in zip(call.outputs, arrays, strict=True):
+            call.workspace[name] = array
+
+    def gradient(self, function: Function) -> "NumpyOperator":
+        """Register `function(*inputs, *outputs, *output_gradients, **args)` as the gradient.
+
+        It returns each input's gradient, or None for one that has none. It becomes the operator
+        `NameGradient`, which may be given a gradient in turn.
+        """
+        if any(port.arity != "one" for port in self._inputs):
+            raise Error(f"{self.name} needs a fixed number of inputs to have a gradient")
+        name = f"{self.name}Gradient"
+        operands = [*self._inputs, *self._outputs, *(Port(f"d{y.name}") for y in self._outputs)]
+        results = [Port(f"d{x.name}") for x in self._inputs]
+        backward = NumpyOperator(name, function, operands, results, self._parameters, like_inputs=True)
+
+        def rule(g: Builder, op: rules.Op) -> rules.Gradients:
+            grads = map(op.grad, range(len(op.outputs)))
+            return g.call(name, *op.inputs, *op.outputs, *grads, outputs=len(op.inputs), **op.args)
+
+        rules.gradient(self.name)(rule)
+        return backward
+
+    def inference(self, function: Function) -> Function:
+        """Register `function(*input_shapes, **args)`, which returns the output's shape.
+
+        With several outputs it returns a list of shapes. Outputs have the first input's dtype.
+        """
+
+        def infer(inputs: Sequence[Any], args: dict[str, Any]) -> list[shapes.TensorType]:
+            found = function(*(x and x.shape for x in inputs), **self._args(args))
+            found = found if len(self._outputs) > 1 else [found]
+            return [shapes.TensorType(inputs[0].data_type, tuple(shape)) for shape in found]
+
+        shapes.python_inference[self.name] = infer
+        return function
+
+
+def register_operator(
+    name: str,
+    *,
+    outputs: int = 1,
+    dtypes: Sequence[npt.DTypeLike] = _FLOATS,
+    gradient: Function | None = None,
+) -> Callable[[Function], NumpyOperator]:
+    """Register a function of arrays as the operator `name`.
+
+    Parameters without a default are its inputs, the first of one of `dtypes`. Those with a
+    default, and keyword-only ones, are its arguments. See `NumpyOperator.gradient`.
+    """
+
+    def register(function: Function) -> NumpyOperator:
+        inputs, parameters = [], []
+        for each in inspect.signature(function).parameters.values():
+            required = each.default is each.empty
+            if each.kind is each.VAR_POSITIONAL:
+                inputs.append(Port(each.name, arity="many", least=0))
+            elif required and each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD):
+                inputs.append(Port(each.name))
+            elif each.kind is not each.VAR_KEYWORD:
+                kind = _ARG_TYPES.get(type(each.default), "any")
+                parameters.append(Parameter(each.name, "", kind, None if required else each.default, required))
+        if inputs:
+            inputs[0] = inputs[0]._replace(data_types=tuple(map(data_type_of, dtypes)))
+        ports = [Port("Y" if outputs == 1 else f"Y{j}") for j in range(outputs)]
+        operator = NumpyOperator(name, function, inputs, ports, parameters)
+        if gradient is not None:
+            operator.gradient(gradient)
+        return operator
+
+    return register
