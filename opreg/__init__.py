@@ -1,7 +1,12 @@
 """A small, fast, safe successor to Caffe2."""
 
+from opreg import ops
 from opreg.errors import Error, OpregWarning
 from opreg.io.models import Predictor
+from opreg.runtime import python_net_operator as _  # noqa: F401  (It registers two operators.)
+from opreg.runtime.eager import vjp
+from opreg.runtime.numpy_operator import register_operator
+from opreg.runtime.plugins import get_cmake_dir, get_include, load_library
 from opreg.runtime.settings import (
     get_instruction_set,
     get_num_threads,
@@ -10,11 +15,6 @@ from opreg.runtime.settings import (
     set_num_threads,
 )
 from opreg.runtime.workspace import Workspace
-from opreg import ops
-from opreg.runtime import python_net_operator as _  # noqa: F401  (It registers two operators.)
-from opreg.runtime.eager import vjp
-from opreg.runtime.numpy_operator import register_operator
-from opreg.runtime.plugins import get_cmake_dir, get_include, load_library
 
 __version__ = "0.1.0"
 

@@ -1,13 +1,18 @@
 """Building nets, under Caffe2's names."""
 
+from opreg import _import_c_extension as C
 from opreg.graph.blobs import BlobReference, GradientSlice, ScopedBlobReference, ScopedName
 from opreg.graph.gradient_registry import GradientRegistry
 from opreg.graph.net import Net
-from opreg.graph.operators import CreateOperator, DataType, DeviceOption
+from opreg.graph.operators import (
+    CreateOperator,
+    DataType,
+    DeviceOption,
+    IsGPUDeviceType,
+    IsOperatorWithEngine,
+)
 from opreg.graph.schema import is_operator as IsOperator
 from opreg.graph.scope import DeviceScope, NameScope
-from opreg import _import_c_extension as C
-from opreg.graph.operators import IsGPUDeviceType, IsOperatorWithEngine
 from opreg.runtime.python_net_operator import CreatePythonOperator
 from opreg.workspace import GlobalInit
 

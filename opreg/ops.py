@@ -22,7 +22,9 @@ def _signature(schema: _schema.Schema) -> _inspect.Signature:
         if not _keyword.iskeyword(each.name) and each.name not in ("inputs", "outputs"):
             default = parameter.empty if each.required else each.default
             parameters.append(parameter(each.name, parameter.KEYWORD_ONLY, default=default))
-    return _inspect.Signature([*parameters, parameter("outputs", parameter.KEYWORD_ONLY, default=None)])
+    return _inspect.Signature(
+        [*parameters, parameter("outputs", parameter.KEYWORD_ONLY, default=None)]
+    )
 
 
 @_functools.cache

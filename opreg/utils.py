@@ -49,10 +49,15 @@ def NCHW2NHWC(tensor: Array) -> Array:
     return np.moveaxis(tensor, 1, -1) if tensor.ndim > 1 else tensor
 
 
-def OpAlmostEqual(op_a: OperatorDef, op_b: OperatorDef, ignore_fields: str | Iterable[str] | None = None) -> bool:
+def OpAlmostEqual(
+    op_a: OperatorDef, op_b: OperatorDef, ignore_fields: str | Iterable[str] | None = None
+) -> bool:
     """Whether two operators are equal in all but the named fields."""
     ignored = [ignore_fields] if isinstance(ignore_fields, str) else list(ignore_fields or ())
-    a, b = ({f.name: value for f, value in op.ListFields() if f.name not in ignored} for op in (op_a, op_b))
+    a, b = (
+        {f.name: value for f, value in op.ListFields() if f.name not in ignored}
+        for op in (op_a, op_b)
+    )
     return a == b
 
 

@@ -8,20 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from opreg import _import_c_extension as C
 from opreg.errors import Error, warn
 from opreg.graph.blobs import Blob, blob_name
 from opreg.graph.net import Net
 from opreg.graph.schema import operator_names as RegisteredOperators
 from opreg.graph.shapes import Known, TensorType, infer_types
 from opreg.io.models import Predictor, load_net
-from opreg.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef, TensorProto
+from opreg.proto.caffe2_pb2 import PROTO_CUDA, DeviceOption, NetDef, OperatorDef, TensorProto
 from opreg.runtime import current
 from opreg.runtime.current import current_name as CurrentWorkspace
 from opreg.runtime.current import current_workspace
 from opreg.runtime.current import switch as SwitchWorkspace
 from opreg.runtime.current import using as WorkspaceGuard
-from opreg import _import_c_extension as C
-from opreg.proto.caffe2_pb2 import PROTO_CUDA
 from opreg.runtime.handles import BlobHandle
 from opreg.runtime.settings import set_num_threads
 
@@ -190,19 +189,27 @@ def RunOperatorMultiple(operator: OperatorDef, num_runs: int) -> bool:
     return True
 
 
-def BenchmarkNet(name: str | Net | NetDef, warmup_runs: int, main_runs: int, run_individual: bool) -> list[float]:
-    """Return the mean milliseconds of a created net, then with `run_individual` of each operator."""
+def BenchmarkNet(
+    name: str | Net | NetDef, warmup_runs: int, main_runs: int, run_individual: bool
+) -> list[float]:
+    """Return the mean milliseconds of a created net, and on request of each operator."""
     RunNet(name, warmup_runs)
     net = current_workspace().nets[GetNetName(name)]
     each = np.mean([net.profile() for _ in range(max(main_runs, 1))], axis=0) * 1e3
     return [float(each.sum()), *(each.tolist() if run_individual else ())]
 
 
-def FillRandomNetworkInputs(net: Net | NetDef, input_dims: Sequence[Sequence[Sequence[int]]], input_types: Sequence[Sequence[str]]) -> None:
+def FillRandomNetworkInputs(
+    net: Net | NetDef,
+    input_dims: Sequence[Sequence[Sequence[int]]],
+    input_types: Sequence[Sequence[str]],
+) -> None:
     """Feed random values to the inputs that no operator writes, given by operator and position."""
     ops = load_net(net).op
     written: set[str] = set()
-    if [list(map(len, each)) for each in (input_dims, input_types)] != [[len(op.input) for op in ops]] * 2:
+    if [list(map(len, each)) for each in (input_dims, input_types)] != [
+        [len(op.input) for op in ops]
+    ] * 2:
         raise Error("expected one shape and one type for each input of each operator")
     for op, shapes, types in zip(ops, input_dims, input_types, strict=True):
         for name, shape, kind in zip(op.input, shapes, types, strict=True):

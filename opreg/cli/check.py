@@ -10,10 +10,16 @@ from opreg.runtime.plugins import import_entry_points
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("names", nargs="*", metavar="OP", help="operators or families (default: all)")
-    parser.add_argument("--examples", type=int, default=8, help="cases for each float type (default: %(default)s)")
+    parser.add_argument(
+        "names", nargs="*", metavar="OP", help="operators or families (default: all)"
+    )
+    parser.add_argument(
+        "--examples", type=int, default=8, help="cases for each float type (default: %(default)s)"
+    )
     parser.add_argument("--seed", type=int, default=0, help="another seed draws other cases")
-    parser.add_argument("--records", action="append", default=[], metavar="MODULE", help="import more records")
+    parser.add_argument(
+        "--records", action="append", default=[], metavar="MODULE", help="import more records"
+    )
 
 
 def _chosen(names: list[str]) -> list[str]:
@@ -52,7 +58,9 @@ def run(args: argparse.Namespace) -> int:
         except CheckFailure as failure:
             cases, result = "", "[red]FAILED"
             failures.append(failure)
-        table.add_row(name, schema_of(name).family, cases, f"{time.perf_counter() - start:.1f}", result)
+        table.add_row(
+            name, schema_of(name).family, cases, f"{time.perf_counter() - start:.1f}", result
+        )
     Console(width=None if Console().is_terminal else 200).print(table)
     for each in failures:
         print(f"\n{each}")

@@ -58,7 +58,9 @@ def make_init_net(rows: int) -> core.Net:
     for name, shape in {"table": (rows, WIDTH), **DENSE_WEIGHTS}.items():
         bound = 0.05 if name == "table" else 0.3
         blobs = [net.UniformFill([], name, shape=shape, min=-bound, max=bound)]
-        blobs += [net.ConstantFill(name, f"{name}_{state}", value=0.0) for state in ("moment", "delta")]
+        blobs += [
+            net.ConstantFill(name, f"{name}_{state}", value=0.0) for state in ("moment", "delta")
+        ]
         for blob in blobs if name == "table" else ():
             net.FloatToHalf(blob, blob)
     net.ConstantFill([], "iteration", shape=[1], value=0, dtype=core.DataType.INT64)
@@ -106,7 +108,9 @@ def save_model(workspace: opreg.Workspace, folder: Path) -> None:
     for name in DENSE_WEIGHTS:
         init_net.Const(workspace[name], name)
     # Caffe2 has no float16 fill. Going through float32 is exact, and lets it read the file.
-    init_net.FloatToHalf(init_net.Const(workspace["table"].astype(np.float32), "table_float"), "table")
+    init_net.FloatToHalf(
+        init_net.Const(workspace["table"].astype(np.float32), "table_float"), "table"
+    )
     predict_net.AddExternalOutput(predict_net.Sigmoid(add_model(predict_net), "probability"))
     save_net(init_net, folder / "init_net.pb")
     save_net(predict_net, folder / "predict_net.pb")
@@ -115,13 +119,20 @@ def save_model(workspace: opreg.Workspace, folder: Path) -> None:
 def area_under_curve(scores: Array, labels: Array) -> float:
     """Return the chance that a positive outscores a negative, with ties counting half."""
     negatives, positives = np.sort(scores[labels == 0]), scores[labels == 1]
-    below = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
+    below = np.searchsorted(negatives, positives, "left") + np.searchsorted(
+        negatives, positives, "right"
+    )
     return float(below.mean() / 2 / len(negatives))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "-o", "--output", type=Path, default=Path("demo_model"), metavar="DIR", help="where to write the model (default: %(default)s)"
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("demo_model"),
+        metavar="DIR",
+        help="where to write the model (default: %(default)s)",
     )
 
 

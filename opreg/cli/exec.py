@@ -12,7 +12,9 @@ from opreg.errors import Error
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="passed to the script")
+    parser.add_argument(
+        "arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="passed to the script"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

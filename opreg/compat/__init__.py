@@ -12,11 +12,15 @@ from opreg.compat.modules import MODULES
 __all__ = ["install"]
 
 # Those that hold a mapped module, and have no counterpart of their own.
-_PACKAGES = {name.rsplit(".", up)[0] for name in MODULES for up in range(name.count(".") + 1)} - set(MODULES)
+_PACKAGES = {
+    name.rsplit(".", up)[0] for name in MODULES for up in range(name.count(".") + 1)
+} - set(MODULES)
 
 
 class _Importer(MetaPathFinder, Loader):
-    def find_spec(self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if fullname in MODULES or fullname in _PACKAGES:
             return ModuleSpec(fullname, self, is_package=True)
         parent = fullname.rpartition(".")[0]

@@ -13,7 +13,13 @@ _SAME_NAME = [
     "utils",
     "workspace",
 ]
-_TESTING = ["device_checker", "gradient_checker", "hip_test_util", "hypothesis_test_util", "test_util"]
+_TESTING = [
+    "device_checker",
+    "gradient_checker",
+    "hip_test_util",
+    "hypothesis_test_util",
+    "test_util",
+]
 
 MODULES = {
     **{f"caffe2.python.{name}": f"opreg.{name}" for name in _SAME_NAME},

@@ -28,7 +28,10 @@ def _types(port: Port, ports: tuple[Port, ...]) -> str:
         return f"like {ports[port.like].name}"
     if set(port.data_types) >= set(ANY_TYPE) - {OBJECT}:
         return "any type"
-    names = ["opaque" if t == OBJECT else DTYPE_NAMES[t].replace("object", "string") for t in port.data_types]
+    names = [
+        "opaque" if t == OBJECT else DTYPE_NAMES[t].replace("object", "string")
+        for t in port.data_types
+    ]
     for group, members in _GROUPS.items():
         if members <= set(names):
             names = [*(name for name in names if name not in members), group]
@@ -46,7 +49,9 @@ def _default(parameter: Parameter) -> str:
 
 
 def signature(schema: Schema) -> str:
-    inputs, outputs = (", ".join(map(_port_name, ports)) for ports in (schema.inputs, schema.outputs))
+    inputs, outputs = (
+        ", ".join(map(_port_name, ports)) for ports in (schema.inputs, schema.outputs)
+    )
     return f"{schema.name}({inputs}) -> ({outputs})"
 
 
@@ -66,8 +71,8 @@ def _entries(schema: Schema) -> list[tuple[str, str, str, str]]:
 
 def _notes(schema: Schema) -> str:
     notes = [
-        f"{schema.outputs[j].name} {'must' if required else 'may'} overwrite {schema.inputs[i].name}."
-        for i, j, required in schema.in_place
+        f"{schema.outputs[j].name} {'must' if must else 'may'} overwrite {schema.inputs[i].name}."
+        for i, j, must in schema.in_place
     ]
     if schema.gradient.kind == "recipe":
         notes.append(f"Its gradient is {schema.gradient.type}.")
@@ -81,8 +86,14 @@ def _notes(schema: Schema) -> str:
 def help_text(schema: Schema) -> str:
     parts = [signature(schema), textwrap.fill(schema.doc, 96)]
     for role, entries in itertools.groupby(_entries(schema), key=lambda entry: entry[0]):
-        lines = (f"{name}{f' ({kind})' if kind else ''}: {doc}".rstrip(": ") for _, name, kind, doc in entries)
-        wrapped = (textwrap.fill(line, 96, initial_indent="  ", subsequent_indent="      ") for line in lines)
+        lines = (
+            f"{name}{f' ({kind})' if kind else ''}: {doc}".rstrip(": ")
+            for _, name, kind, doc in entries
+        )
+        wrapped = (
+            textwrap.fill(line, 96, initial_indent="  ", subsequent_indent="      ")
+            for line in lines
+        )
         parts.append("\n".join([f"{role.capitalize()}s:", *wrapped]))
     return "\n\n".join([*filter(None, parts), textwrap.fill(_notes(schema), 96)])
 
@@ -101,12 +112,16 @@ def markdown(schemas: Iterable[Schema]) -> str:
         index.append(f"- **{family}**: {links}")
         sections.append(f"## The {family} family")
         for schema in members:
-            rows = [f"| {role} | `{name}` | {_cell(kind)} | {_cell(doc)} |" for role, name, kind, doc in _entries(schema)]
+            rows = [
+                f"| {role} | `{name}` | {_cell(kind)} | {_cell(doc)} |"
+                for role, name, kind, doc in _entries(schema)
+            ]
             table = "\n".join(["| | Name | Type | |", "|---|---|---|---|", *rows])
             sections += [f"### {schema.name}", f"{schema.doc} {_notes(schema)}", table]
     head = (
-        "# Operators\n\nGenerated from the declarations by `make generated`. `opreg ops NAME` prints "
-        "the same for one operator.\nA name that ends in `?` is optional, and `...` stands for several."
+        "# Operators\n\nGenerated from the declarations by `make generated`. "
+        "`opreg ops NAME` prints the same for one operator.\n"
+        "A name that ends in `?` is optional, and `...` stands for several."
     )
     return "\n\n".join([head, "\n".join(index), *sections]) + "\n"
 
@@ -122,9 +137,13 @@ def _stub(schema: Schema) -> str:
         inputs = ["*operands: Operand"]
     else:
         defaults = [" | None = None" if x.arity == "optional" else "" for x in schema.inputs]
-        inputs = [f"{name}: Operand{default}" for name, default in zip(names, defaults, strict=True)]
+        inputs = [
+            f"{name}: Operand{default}" for name, default in zip(names, defaults, strict=True)
+        ]
         inputs += ["/", "*"] if inputs else ["*"]
-    keywords = [f"{p.name}: {_ANNOTATIONS.get(p.type, 'Any')}{'' if p.required else ' = ...'}" for p in args]
+    keywords = [
+        f"{p.name}: {_ANNOTATIONS.get(p.type, 'Any')}{'' if p.required else ' = ...'}" for p in args
+    ]
     listed = ", ".join([*inputs, *keywords, "outputs: int = ...", "**options: Any"])
     return f"def {schema.name}({listed}) -> Any: {summary(schema)!r}"
 

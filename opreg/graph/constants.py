@@ -21,7 +21,10 @@ def constant_fill(name: str, value: Any) -> OperatorDef:
     """Return an operator that writes exactly `value` to the blob `name`."""
     array = as_tensor_array(value)
     fill = _FILLS.get(array.dtype.name)
-    args: dict[str, Any] = {"shape": array.shape, "values": array if fill else array_to_proto(array)}
+    args: dict[str, Any] = {
+        "shape": array.shape,
+        "values": array if fill else array_to_proto(array),
+    }
     if fill is None:
         args["dtype"] = data_type_of(array.dtype)
     arguments = [make_argument(key, each) for key, each in args.items()]

@@ -19,11 +19,15 @@ from opreg.proto.caffe2_pb2 import OperatorDef
 from opreg.runtime.workspace import Workspace
 
 
-def _definition(op_type: str, inputs: Sequence[str], outputs: Sequence[str], args: dict[str, Any]) -> OperatorDef:
+def _definition(
+    op_type: str, inputs: Sequence[str], outputs: Sequence[str], args: dict[str, Any]
+) -> OperatorDef:
     return CreateOperator(op_type, map(BlobReference, inputs), map(BlobReference, outputs), **args)
 
 
-def _run(op_type: str, inputs: Sequence[Any], wanted: Sequence[bool], args: dict[str, Any]) -> list[Any]:
+def _run(
+    op_type: str, inputs: Sequence[Any], wanted: Sequence[bool], args: dict[str, Any]
+) -> list[Any]:
     schema = schema_of(op_type)
     xs = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
     ys = [f"y{j}" if want else "" for j, want in enumerate(wanted)]
@@ -40,7 +44,9 @@ def _run(op_type: str, inputs: Sequence[Any], wanted: Sequence[bool], args: dict
     return [workspace.view(name) if name else None for name in ys]
 
 
-def call(op_type: str, inputs: Sequence[Any], wanted: Sequence[bool], args: dict[str, Any]) -> list[Any]:
+def call(
+    op_type: str, inputs: Sequence[Any], wanted: Sequence[bool], args: dict[str, Any]
+) -> list[Any]:
     """Run an operator, and record it on the tape of each `vjp` whose values it reads."""
     tapes = [x._tape for x in inputs if isinstance(x, Traced)]
     if not tapes:
@@ -72,7 +78,7 @@ def _arithmetic(op_type: str, swap: bool = False) -> Callable[[Traced, Any], Tra
 
 
 class Traced:
-    """A value inside `vjp`. It works with `opreg.ops` and arithmetic, which can be differentiated."""
+    """A value inside `vjp`. It works with `opreg.ops` and with arithmetic."""
 
     __array_ufunc__ = None
 
@@ -137,7 +143,9 @@ class Tape:
     def pullback(self, *cotangents: Any) -> tuple[Any, ...]:
         """Return each input's gradient, given each output's. Leaving them out stands for ones."""
         if cotangents and len(cotangents) != len(self.outputs):
-            raise Error(f"expected {len(self.outputs)} gradients, one for each output, got {len(cotangents)}")
+            raise Error(
+                f"expected {len(self.outputs)} gradients, one per output, got {len(cotangents)}"
+            )
         values, seeds = dict(self.values), {}
         for y, given in itertools.zip_longest(self.outputs, cotangents):
             if is_float(values[y].dtype):
@@ -150,7 +158,10 @@ class Tape:
             operands = [values.get(name) for name in op.input]
             results = call(op.type, operands, [bool(y) for y in op.output], argument_values(op.arg))
             values.update(zip(op.output, results, strict=True))
-        return tuple(_dense(backward.gradients.get(x), values[x], values) if x in wrt else None for x in self.inputs)
+        return tuple(
+            _dense(backward.gradients.get(x), values[x], values) if x in wrt else None
+            for x in self.inputs
+        )
 
 
 def _own(value: Any) -> Any:
@@ -163,15 +174,21 @@ def _seed(given: Any, output: Any) -> Any:
         return np.ones(output.shape, output.dtype)
     seed = given if isinstance(given, Traced) else np.array(given, output.dtype)
     if seed.shape != output.shape:
-        raise Error(f"an output of shape {output.shape} cannot have a gradient of shape {seed.shape}")
+        raise Error(
+            f"an output of shape {output.shape} cannot have a gradient of shape {seed.shape}"
+        )
     return seed
 
 
-def _dense(gradient: BlobReference | GradientSlice | None, like: Any, values: dict[str, Any]) -> Any:
+def _dense(
+    gradient: BlobReference | GradientSlice | None, like: Any, values: dict[str, Any]
+) -> Any:
     if gradient is None:
         return np.zeros(like.shape, like.dtype)
     if isinstance(gradient, GradientSlice):
-        return apply("SparseToDense", values[str(gradient.indices)], values[str(gradient.values)], like)
+        return apply(
+            "SparseToDense", values[str(gradient.indices)], values[str(gradient.values)], like
+        )
     return values[str(gradient)]
 
 

@@ -49,7 +49,13 @@ class NumpyOperator:
         self._like_inputs = like_inputs
         doc = inspect.getdoc(function) or ""
         procedure(
-            name, family="user", inputs=inputs, outputs=outputs, parameters=parameters, gradient="rule", doc=doc
+            name,
+            family="user",
+            inputs=inputs,
+            outputs=outputs,
+            parameters=parameters,
+            gradient="rule",
+            doc=doc,
         )(lambda call: lambda: self._run(call))
 
     def __call__(self, *inputs: Any, **args: Any) -> Any:
@@ -65,7 +71,9 @@ class NumpyOperator:
         except Exception as error:
             raise FunctionError(f"{self.name} raised {type(error).__name__}: {error}") from error
         if len(results) != len(call.outputs):
-            raise Error(f"the function returned {len(results)} values for {len(call.outputs)} outputs")
+            raise Error(
+                f"the function returned {len(results)} values for {len(call.outputs)} outputs"
+            )
         if self._like_inputs:
             results = [0 * x if y is None else y for x, y in zip(inputs, results, strict=False)]
         # Copied first, because one result may be a view of a blob that another replaces.
@@ -86,7 +94,9 @@ class NumpyOperator:
         name = f"{self.name}Gradient"
         operands = [*self._inputs, *self._outputs, *(Port(f"d{y.name}") for y in self._outputs)]
         results = [Port(f"d{x.name}") for x in self._inputs]
-        backward = NumpyOperator(name, function, operands, results, self._parameters, like_inputs=True)
+        backward = NumpyOperator(
+            name, function, operands, results, self._parameters, like_inputs=True
+        )
 
         def rule(g: Builder, op: rules.Op) -> rules.Gradients:
             grads = map(op.grad, range(len(op.outputs)))
@@ -133,7 +143,9 @@ def register_operator(
                 inputs.append(Port(each.name))
             elif each.kind is not each.VAR_KEYWORD:
                 kind = _ARG_TYPES.get(type(each.default), "any")
-                parameters.append(Parameter(each.name, "", kind, None if required else each.default, required))
+                parameters.append(
+                    Parameter(each.name, "", kind, None if required else each.default, required)
+                )
         if inputs:
             inputs[0] = inputs[0]._replace(data_types=tuple(map(data_type_of, dtypes)))
         ports = [Port("Y" if outputs == 1 else f"Y{j}") for j in range(outputs)]

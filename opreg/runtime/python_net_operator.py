@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from opreg.errors import Error
 from opreg.graph.blobs import Blobs
 from opreg.graph.builder import Builder
 from opreg.graph.operators import CreateOperator
@@ -10,7 +11,6 @@ from opreg.graph.python_functions import functions_for, python_arguments
 from opreg.graph.rules import Gradients, Op, gradient
 from opreg.graph.schema import Parameter, Port
 from opreg.proto.caffe2_pb2 import OperatorDef
-from opreg.errors import Error
 from opreg.runtime.handles import BlobHandle, WorkspaceHandle
 from opreg.runtime.procedures import Call, procedure
 
@@ -32,7 +32,8 @@ def _bind(function: Any, call: Call) -> Callable[[], None]:
         build, args, kwargs = function
         function = build(*args, **kwargs)
     operands: list[Any] = [
-        [BlobHandle(call.workspace, name) for name in names] for names in (call.inputs, call.outputs)
+        [BlobHandle(call.workspace, name) for name in names]
+        for names in (call.inputs, call.outputs)
     ]
     if functions_for(call.args["token"]).pass_workspace:
         operands.append(WorkspaceHandle(call.workspace))

@@ -54,7 +54,9 @@ def _widened(x: Array | None) -> Array | None:
     return None if x is None else x.astype(np.float64 if is_float(x.dtype) else x.dtype)
 
 
-def check_inference(op: OperatorDef, inputs: Sequence[Array | None], outputs: Sequence[Any], required: bool = False) -> None:
+def check_inference(
+    op: OperatorDef, inputs: Sequence[Array | None], outputs: Sequence[Any], required: bool = False
+) -> None:
     """Whatever can be inferred, from types alone or from values, must be what running gave."""
     types = [x if x is None else TensorType(data_type_of(x.dtype), x.shape) for x in inputs]
     tensors = [x if x is None else _native.Tensor.from_array(x) for x in inputs]
@@ -62,7 +64,11 @@ def check_inference(op: OperatorDef, inputs: Sequence[Array | None], outputs: Se
         for j, (inferred, y) in enumerate(zip(infer_operator(op, known), outputs, strict=True)):
             if inferred is None and required and known is tensors:
                 raise CheckFailure(f"the shape of output {j} is not inferred")
-            if inferred and isinstance(y, np.ndarray) and inferred != (data_type_of(y.dtype), y.shape):
+            if (
+                inferred
+                and isinstance(y, np.ndarray)
+                and inferred != (data_type_of(y.dtype), y.shape)
+            ):
                 raise CheckFailure(
                     f"output {j} is inferred as {numpy_dtype(inferred.data_type)}"
                     f"{list(inferred.shape)}, but is {y.dtype}{list(y.shape)}"

@@ -28,7 +28,9 @@ def on_device(op: OperatorDef, device: DeviceOption | None) -> OperatorDef:
 def named_inputs(op: OperatorDef, inputs: Sequence[Any]) -> dict[str, Any]:
     """Pair values with the operator's inputs. Any beyond those are not the operator's."""
     if len(inputs) < len(op.input):
-        raise ValueError(f"{op.type} has {len(op.input)} inputs, but {len(inputs)} values were given")
+        raise ValueError(
+            f"{op.type} has {len(op.input)} inputs, but {len(inputs)} values were given"
+        )
     return {name: as_tensor_array(x) for name, x in zip(op.input, inputs, strict=False) if name}
 
 
@@ -36,7 +38,13 @@ class DeviceChecker:
     def __init__(self, threshold: float, device_options: Sequence[DeviceOption]) -> None:
         self._threshold, self._devices = threshold, device_options
 
-    def assert_agree(self, ops: Sequence[OperatorDef], feeds: Mapping[str, Any], blobs: Collection[str] | None, ignore: Collection[str] = ()) -> None:
+    def assert_agree(
+        self,
+        ops: Sequence[OperatorDef],
+        feeds: Mapping[str, Any],
+        blobs: Collection[str] | None,
+        ignore: Collection[str] = (),
+    ) -> None:
         first = None
         for device in self._devices:
             for backend in (ONE_THREAD, SEVERAL_THREADS):
@@ -46,8 +54,12 @@ class DeviceChecker:
                 first = workspace if first is None else first
                 for name in set(workspace if blobs is None else blobs) - set(ignore):
                     if isinstance(actual := workspace[name], np.ndarray):
-                        where = f"{name} on device type {device.device_type}, {backend.threads} threads"
-                        assert_allclose(actual, first[name], self._threshold, self._threshold, what=where)
+                        where = (
+                            f"{name} on device type {device.device_type}, {backend.threads} threads"
+                        )
+                        assert_allclose(
+                            actual, first[name], self._threshold, self._threshold, what=where
+                        )
 
     def _agree(self, *args: Any) -> bool:
         try:
@@ -57,7 +69,13 @@ class DeviceChecker:
             return False
         return True
 
-    def CheckSimple(self, op: OperatorDef, inputs: Sequence[Any], outputs_to_check: Sequence[int], input_device_options: Any = None) -> bool:
+    def CheckSimple(
+        self,
+        op: OperatorDef,
+        inputs: Sequence[Any],
+        outputs_to_check: Sequence[int],
+        input_device_options: Any = None,
+    ) -> bool:
         return self._agree([op], named_inputs(op, inputs), [op.output[j] for j in outputs_to_check])
 
     def CheckNet(

@@ -29,13 +29,17 @@ def _several(values: Any) -> list[Any]:
     return list(values) if isinstance(values, (tuple, list)) else [values]
 
 
-def numerical_grad(f: Callable[[], Any], inputs: Sequence[Array], grad_outputs: Sequence[Any], eps: float = 1e-3) -> list[Array]:
+def numerical_grad(
+    f: Callable[[], Any], inputs: Sequence[Array], grad_outputs: Sequence[Any], eps: float = 1e-3
+) -> list[Array]:
     """Return each input's gradient by central differences. `f()` reads the inputs, which are
     perturbed in place and restored."""
 
     def objective() -> float:
         pairs = zip(_several(f()), grad_outputs, strict=True)
-        return sum(float((np.asarray(y, np.float64) * dy).sum()) for y, dy in pairs if dy is not None)
+        return sum(
+            float((np.asarray(y, np.float64) * dy).sum()) for y, dy in pairs if dy is not None
+        )
 
     gradients = [np.zeros_like(x) for x in inputs]
     for x, gradient in zip(inputs, gradients, strict=True):
@@ -49,7 +53,9 @@ def numerical_grad(f: Callable[[], Any], inputs: Sequence[Array], grad_outputs: 
                 x[index] = centre
             (high, above), (low, below) = points
             if high == low:
-                raise ValueError(f"a step of {eps} is too small to change the {x.dtype} value {centre}")
+                raise ValueError(
+                    f"a step of {eps} is too small to change the {x.dtype} value {centre}"
+                )
             gradient[index] = (above - below) / (high - low)
     return gradients
 
@@ -63,16 +69,24 @@ def _seeded(forward: Function, given: Sequence[Any], wrt: Sequence[str]) -> Pull
     return Pullback(forward, seeds, wrt)
 
 
-def _pullback(func: Callable[..., Any], x_data: Any, y_grad: Any, no_grads: Sequence[bool] | None) -> Pullback:
+def _pullback(
+    func: Callable[..., Any], x_data: Any, y_grad: Any, no_grads: Sequence[bool] | None
+) -> Pullback:
     tape = Tape(func, _several(x_data))
     written = {name for op in tape.ops for name in op.output}
-    forward = Function(tape.runnable_ops(), {k: v for k, v in tape.values.items() if k not in written}, tape.outputs)
+    forward = Function(
+        tape.runnable_ops(),
+        {k: v for k, v in tape.values.items() if k not in written},
+        tape.outputs,
+    )
     skipped = {name for name, skip in zip(tape.inputs, no_grads or (), strict=False) if skip}
     wrt = [x for x in tape.inputs if is_float(tape.values[x].dtype) and x not in skipped]
     return _seeded(forward, _several(y_grad), wrt)
 
 
-def _check(pullback: Pullback, what: str, eps: float | None, atol: float | None, rtol: float | None) -> None:
+def _check(
+    pullback: Pullback, what: str, eps: float | None, atol: float | None, rtol: float | None
+) -> None:
     """Compare with finite differences, taken in float64 if the operators can do that."""
     given = pullback.forward
     precision = coarsest(*(x.dtype for x in given.inputs.values()))
@@ -88,11 +102,18 @@ def _check(pullback: Pullback, what: str, eps: float | None, atol: float | None,
     method = FiniteDifference(eps or method.step, tolerance)
     for name, gradient in pullback.gradients().items():
         estimate = finite_differences(forward, pullback.seeds, name, method, gradient)
-        label = f"the {what} of {name.replace('v', 'input ') if name[0] == 'v' else 'an output gradient'}"
+        operand = name.replace("v", "input ") if name[0] == "v" else "an output's gradient"
+        label = f"the {what} of {operand}"
         if atol is None and rtol is None:
             assert_close(gradient, estimate, label, tolerance)
         else:
-            assert_allclose(gradient, estimate, 1e-5 if atol is None else atol, 1e-4 if rtol is None else rtol, what=label)
+            assert_allclose(
+                gradient,
+                estimate,
+                1e-5 if atol is None else atol,
+                1e-4 if rtol is None else rtol,
+                what=label,
+            )
 
 
 def check_backward(
@@ -168,7 +189,9 @@ class FunctionTestCase(unittest.TestCase):
     def _function(self, *inputs: Any) -> Any:
         if len(inspect.signature(self.forward).parameters) == 1:
             return self.forward(inputs)
-        return self.forward(inputs, Backend(settings.get_instruction_set(), settings.get_num_threads(), "cpu"))
+        return self.forward(
+            inputs, Backend(settings.get_instruction_set(), settings.get_num_threads(), "cpu")
+        )
 
     def _inputs(self, test: str) -> list[Array]:
         if getattr(self, f"skip_{test}_test"):
@@ -186,7 +209,10 @@ class FunctionTestCase(unittest.TestCase):
             raise CheckFailure(f"forward gives {len(actual)} outputs, expected {len(expected)}")
         for j, (y, wanted) in enumerate(zip(actual, map(np.asarray, expected), strict=True)):
             if (y.dtype, y.shape) != (wanted.dtype, wanted.shape):
-                raise CheckFailure(f"output {j} is {y.dtype}{list(y.shape)}, expected {wanted.dtype}{list(wanted.shape)}")
+                raise CheckFailure(
+                    f"output {j} is {y.dtype}{list(y.shape)}, "
+                    f"expected {wanted.dtype}{list(wanted.shape)}"
+                )
             compare: Any = assert_allclose if self.check_forward_options else assert_close
             compare(y, wanted, what=f"output {j}", **self.check_forward_options)
 
@@ -199,4 +225,6 @@ class FunctionTestCase(unittest.TestCase):
         inputs = self._inputs("double_backward")
         y_grad = self.generate_grad_outputs(_several(self._function(*inputs)))
         x_grad_grad = self.generate_grad_grad_inputs(inputs)
-        check_double_backward(self._function, inputs, y_grad, x_grad_grad, **self.check_double_backward_options)
+        check_double_backward(
+            self._function, inputs, y_grad, x_grad_grad, **self.check_double_backward_options
+        )

@@ -59,7 +59,11 @@ class GradientChecker:
             gradient = results[f"{name}_grad"]
         estimate = finite_differences(forward, seeds, name, self._method, gradient)
         threshold = self._method.tolerance.relative
-        return np.allclose(gradient, estimate, threshold, threshold, equal_nan=True), gradient, estimate
+        return (
+            np.allclose(gradient, estimate, threshold, threshold, equal_nan=True),
+            gradient,
+            estimate,
+        )
 
 
 class NetGradientChecker:
@@ -75,7 +79,9 @@ class NetGradientChecker:
     ) -> None:
         """Assert that the gradient of the sum of the outputs is right."""
         pullback = _summed(net, outputs_with_grad, input_values, [input_to_check])
-        check_pullback(pullback, method=FiniteDifference(step_size, Tolerance(threshold, threshold)))
+        check_pullback(
+            pullback, method=FiniteDifference(step_size, Tolerance(threshold, threshold))
+        )
 
     @staticmethod
     def CompareNets(
@@ -90,16 +96,29 @@ class NetGradientChecker:
         """Assert that the nets give the same outputs and the same gradients."""
         results = []
         for net, names in zip(nets, outputs, strict=True):
-            pullback = _summed(net, [names[j] for j in outputs_with_grad_ids], input_values or {}, inputs_with_grads)
+            pullback = _summed(
+                net,
+                [names[j] for j in outputs_with_grad_ids],
+                input_values or {},
+                inputs_with_grads,
+            )
             values = pullback.forward.run()
-            results.append({f"output {j}": values[y] for j, y in enumerate(names)} | pullback.gradients())
+            results.append(
+                {f"output {j}": values[y] for j, y in enumerate(names)} | pullback.gradients()
+            )
         for i, other in enumerate(results[1:], 1):
             for what, expected in results[0].items():
-                assert_allclose(other[what], expected, threshold, threshold, what=f"{what} of net {i}")
+                assert_allclose(
+                    other[what], expected, threshold, threshold, what=f"{what} of net {i}"
+                )
 
 
-def _summed(net: Net, outputs: Sequence[Blob], inputs: Mapping[Any, Any], wrt: Sequence[Blob]) -> Pullback:
+def _summed(
+    net: Net, outputs: Sequence[Blob], inputs: Mapping[Any, Any], wrt: Sequence[Blob]
+) -> Pullback:
     feeds = {blob_name(blob): as_tensor_array(value) for blob, value in inputs.items()}
     forward = Function(net.Proto().op[:], feeds, [blob_name(y) for y in outputs])
     results = forward.run()
-    return Pullback(forward, {y: np.ones_like(results[y]) for y in forward.outputs}, [blob_name(x) for x in wrt])
+    return Pullback(
+        forward, {y: np.ones_like(results[y]) for y in forward.outputs}, [blob_name(x) for x in wrt]
+    )

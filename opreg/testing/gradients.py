@@ -171,7 +171,9 @@ def finite_differences(
     return estimate
 
 
-def check_pullback(pullback: Pullback, what: str = "gradient", method: FiniteDifference | None = None) -> None:
+def check_pullback(
+    pullback: Pullback, what: str = "gradient", method: FiniteDifference | None = None
+) -> None:
     """Compare with finite differences at some elements, and along one random direction."""
     forward, seeds, rng = pullback.forward, pullback.seeds, np.random.default_rng(0)
     for name, gradient in pullback.gradients().items():
@@ -184,7 +186,10 @@ def check_pullback(pullback: Pullback, what: str = "gradient", method: FiniteDif
         expected = finite_differences(forward, seeds, name, chosen, gradient, positions)
         assert_close(gradient, expected, f"the {what} of {name}", chosen.tolerance)
         if x.size > PROBES and precision == "float64":
-            objective, direction = _Objective(forward, seeds), rng.normal(size=x.shape) / np.sqrt(x.size)
+            objective, direction = (
+                _Objective(forward, seeds),
+                rng.normal(size=x.shape) / np.sqrt(x.size),
+            )
             slope = _slope(objective, name, x, objective(name, x), direction, chosen)
             if slope is not None:
                 along = f"the {what} of {name} along a random direction"

@@ -41,11 +41,40 @@ from opreg.testing.test_util import TestCase
 from opreg.testing.tolerances import CheckFailure, assert_allclose
 
 __all__ = [
-    "HypothesisTestCase", "arrays", "cpu_do", "cuda_do", "device_checker_device_options", "device_options", "dims",
-    "elements_of_type", "expanded_device_options", "floats", "gcs", "gcs_cpu_only", "gcs_cuda_only", "gcs_gpu_only",
-    "gcs_no_hip", "gpu_do", "gradient_checker_device_option", "hip_do", "is_sandcastle", "is_travis", "lengths",
-    "lengths_tensor", "runOpOnInput", "segment_ids", "segmented_tensor", "settings", "sparse_lengths_tensor",
-    "sparse_segmented_tensor", "temp_workspace", "tensor", "tensor1d", "tensors", "tensors1d", "to_float32",
+    "HypothesisTestCase",
+    "arrays",
+    "cpu_do",
+    "cuda_do",
+    "device_checker_device_options",
+    "device_options",
+    "dims",
+    "elements_of_type",
+    "expanded_device_options",
+    "floats",
+    "gcs",
+    "gcs_cpu_only",
+    "gcs_cuda_only",
+    "gcs_gpu_only",
+    "gcs_no_hip",
+    "gpu_do",
+    "gradient_checker_device_option",
+    "hip_do",
+    "is_sandcastle",
+    "is_travis",
+    "lengths",
+    "lengths_tensor",
+    "runOpOnInput",
+    "segment_ids",
+    "segmented_tensor",
+    "settings",
+    "sparse_lengths_tensor",
+    "sparse_segmented_tensor",
+    "temp_workspace",
+    "tensor",
+    "tensor1d",
+    "tensors",
+    "tensors1d",
+    "to_float32",
 ]
 
 Device = caffe2_pb2.DeviceOption
@@ -98,7 +127,9 @@ def temp_workspace(name: str | bytes = "temp_ws") -> Iterator[None]:
             current.reset()
 
 
-def runOpOnInput(device_option: Device, op: OperatorDef, inputs: Sequence[Any], input_device_options: Any = None) -> list[Any]:
+def runOpOnInput(
+    device_option: Device, op: OperatorDef, inputs: Sequence[Any], input_device_options: Any = None
+) -> list[Any]:
     workspace = Workspace(named_inputs(op, inputs))
     workspace.run(on_device(op, device_option))
     return [workspace[name] for name in op.output]
@@ -135,11 +166,21 @@ class HypothesisTestCase(TestCase):
             actual = [workspace.get(name) for name in op.output]
             expected = reference(*inputs)
         if not isinstance(expected, (tuple, list)):
-            raise TypeError("the reference must return a tuple or a list, one entry for each output")
+            raise TypeError(
+                "the reference must return a tuple or a list, one entry for each output"
+            )
         checked = list(outputs_to_check or range(len(op.output)))[: len(expected)]
         for j, wanted in zip(checked, expected, strict=False):
-            assert_allclose(actual[j], wanted, threshold if atol is None else atol, threshold, what=f"output {op.output[j]}")
-        check_inference(op, [feeds.get(name) for name in op.input], actual, ensure_outputs_are_inferred)
+            assert_allclose(
+                actual[j],
+                wanted,
+                threshold if atol is None else atol,
+                threshold,
+                what=f"output {op.output[j]}",
+            )
+        check_inference(
+            op, [feeds.get(name) for name in op.input], actual, ensure_outputs_are_inferred
+        )
         if grad_reference is not None:
             if output_to_grad is None:
                 raise TypeError("grad_reference needs output_to_grad")
@@ -163,11 +204,21 @@ class HypothesisTestCase(TestCase):
     ) -> None:
         """Check one gradient numerically. Despite its name, `outputs_to_check` is an input."""
         checker = GradientChecker(stepsize, threshold, device_option)
-        _, gradient, estimate = checker.CheckSimple(op, inputs, outputs_to_check, outputs_with_grads, grad_ops)
-        assert_allclose(gradient, estimate, threshold, threshold, what=f"the gradient of {op.input[outputs_to_check]}")
+        _, gradient, estimate = checker.CheckSimple(
+            op, inputs, outputs_to_check, outputs_with_grads, grad_ops
+        )
+        assert_allclose(
+            gradient,
+            estimate,
+            threshold,
+            threshold,
+            what=f"the gradient of {op.input[outputs_to_check]}",
+        )
         if ensure_outputs_are_inferred:
             feeds = named_inputs(op, inputs)
-            check_inference(op, [feeds.get(x) for x in op.input], runOpOnInput(device_option, op, inputs), True)
+            check_inference(
+                op, [feeds.get(x) for x in op.input], runOpOnInput(device_option, op, inputs), True
+            )
 
     def assertDeviceChecks(
         self,
@@ -179,7 +230,9 @@ class HypothesisTestCase(TestCase):
         threshold: float = 0.01,
     ) -> None:
         outputs = [op.output[j] for j in outputs_to_check]
-        DeviceChecker(threshold, device_options).assert_agree([op], named_inputs(op, inputs), outputs)
+        DeviceChecker(threshold, device_options).assert_agree(
+            [op], named_inputs(op, inputs), outputs
+        )
 
     def assertValidationChecks(
         self,
@@ -191,7 +244,7 @@ class HypothesisTestCase(TestCase):
         as_kwargs: bool = True,
         init_net: Net | None = None,
     ) -> None:
-        """Call `validator` with every input and output by name, or with `inputs=` and `outputs=`."""
+        """Call `validator` with every blob by name, or with `inputs=` and `outputs=`."""
         with temp_workspace():
             workspace = current.current_workspace()
             feeds = dict(zip(op.input, inputs, strict=False))
@@ -218,7 +271,9 @@ class HypothesisTestCase(TestCase):
             workspace.run(on_device(op, device_option))
 
 
-def _check_gradient_reference(op: OperatorDef, feeds: dict[str, Any], output: str, expected: Sequence[Any], threshold: float) -> None:
+def _check_gradient_reference(
+    op: OperatorDef, feeds: dict[str, Any], output: str, expected: Sequence[Any], threshold: float
+) -> None:
     backward = differentiate([op], {output: output})
     workspace = Workspace(feeds)
     workspace.run([*backward.forward([op]), *backward.ops])
@@ -232,4 +287,6 @@ def _check_gradient_reference(op: OperatorDef, feeds: dict[str, Any], output: st
         if isinstance(gradient, GradientSlice):
             pairs = [(gradient.values, wanted[0]), (gradient.indices, wanted[1])]
         for blob, values in pairs:
-            assert_allclose(workspace[blob], values, threshold, threshold, what=f"the gradient of {name}")
+            assert_allclose(
+                workspace[blob], values, threshold, threshold, what=f"the gradient of {name}"
+            )

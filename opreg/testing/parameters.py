@@ -19,10 +19,15 @@ C = TypeVar("C", bound=type)
 
 def product_dict(*parameters: Iterable[Parameters]) -> list[dict[str, Any]]:
     """Return every merge of one dict from each list."""
-    return [{k: v for part in parts for k, v in part.items()} for parts in itertools.product(*parameters)]
+    return [
+        {k: v for part in parts for k, v in part.items()}
+        for parts in itertools.product(*parameters)
+    ]
 
 
-def product(parameter: Mapping[str, Iterable[Any]] | Sequence[Iterable[Parameters]]) -> list[dict[str, Any]]:
+def product(
+    parameter: Mapping[str, Iterable[Any]] | Sequence[Iterable[Parameters]],
+) -> list[dict[str, Any]]:
     """Return every choice of one value for each key. A key such as "a,b" takes pairs."""
     if not isinstance(parameter, Mapping):
         return product_dict(*parameter)
@@ -50,9 +55,17 @@ def _multiply(base: type, variants: Sequence[tuple[str, dict[str, Any]]]) -> Any
         if vars(module).get(parent.__name__) is parent:
             delattr(module, parent.__name__)
         for i, (label, members) in enumerate(variants):
-            made.append(type(f"{parent.__name__}_{i}_{label}", (parent,), {"__module__": base.__module__, **members}))
+            made.append(
+                type(
+                    f"{parent.__name__}_{i}_{label}",
+                    (parent,),
+                    {"__module__": base.__module__, **members},
+                )
+            )
             setattr(module, made[-1].__name__, made[-1])
-    return type(base.__name__, (), {"_variants": made, "__module__": base.__module__, "__test__": False})
+    return type(
+        base.__name__, (), {"_variants": made, "__module__": base.__module__, "__test__": False}
+    )
 
 
 def parameterize(*params: Parameters) -> Callable[[type], Any]:
@@ -62,7 +75,10 @@ def parameterize(*params: Parameters) -> Callable[[type], Any]:
     variants = [
         (
             "_".join(f"{key}_{_label(value)}" for key, value in each.items()),
-            {key: staticmethod(value) if inspect.isfunction(value) else value for key, value in each.items()},
+            {
+                key: staticmethod(value) if inspect.isfunction(value) else value
+                for key, value in each.items()
+            },
         )
         for each in params
     ]
@@ -90,7 +106,9 @@ def _on_backend(method: Callable[..., Any], backend: Backend) -> Callable[..., A
     return test
 
 
-def inject_backend_tests(method_names: Sequence[str] | None = None, params: Sequence[Parameters] | None = None) -> Callable[[C], C]:
+def inject_backend_tests(
+    method_names: Sequence[str] | None = None, params: Sequence[Parameters] | None = None
+) -> Callable[[C], C]:
     """Run test methods, by default all, once on each backend, by default all of this machine's.
 
     A backend is a dict with any of `device`, `instruction_set` and `threads`. A method that has a

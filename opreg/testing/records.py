@@ -142,7 +142,9 @@ def covering_operator(name: str) -> str | None:
     forward = name.removesuffix("Gradient")
     if forward != name and is_operator(forward):
         return covering_operator(forward)
-    return next((each for each in recorded_operators() if schema_of(each).gradient.type == name), None)
+    return next(
+        (each for each in recorded_operators() if schema_of(each).gradient.type == name), None
+    )
 
 
 def unrecorded_operators() -> list[str]:

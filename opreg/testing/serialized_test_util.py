@@ -48,17 +48,31 @@ class _Call(NamedTuple):
         except (Error, IndexError):
             gradient = NetDef()
         values = [feeds.get(name, np.zeros(0)).copy() for name in op.input]
-        return cls(OperatorDef.FromString(op.SerializeToString()), gradient, values, runOpOnInput(cpu_do, op, values))
+        return cls(
+            OperatorDef.FromString(op.SerializeToString()),
+            gradient,
+            values,
+            runOpOnInput(cpu_do, op, values),
+        )
 
     def assert_matches(self, recorded: "_Call") -> None:
         if self.op != recorded.op:
             raise CheckFailure(f"the operator is\n{self.op}but the recording has\n{recorded.op}")
         if self.gradient != recorded.gradient:
-            raise CheckFailure(f"the gradient is\n{self.gradient}but the recording has\n{recorded.gradient}")
-        repeatable = self.op.device_option.HasField("random_seed") or Effect.RANDOM not in schema_of(self.op.type).effects
-        for name, actual, expected in zip(self.op.output, self.outputs, recorded.outputs, strict=True):
+            raise CheckFailure(
+                f"the gradient is\n{self.gradient}but the recording has\n{recorded.gradient}"
+            )
+        repeatable = (
+            self.op.device_option.HasField("random_seed")
+            or Effect.RANDOM not in schema_of(self.op.type).effects
+        )
+        for name, actual, expected in zip(
+            self.op.output, self.outputs, recorded.outputs, strict=True
+        ):
             if actual.dtype != expected.dtype:
-                raise CheckFailure(f"{name} is {actual.dtype}, but the recording has {expected.dtype}")
+                raise CheckFailure(
+                    f"{name} is {actual.dtype}, but the recording has {expected.dtype}"
+                )
             if repeatable:
                 assert_close(actual, expected, f"{name}, against the recording")
 
@@ -69,7 +83,9 @@ def _write(path: Path, calls: list[_Call]) -> None:
         messages |= {f"{n}/op": call.op, f"{n}/gradient": call.gradient}
         messages |= {f"{n}/in/{i}": array_to_proto(x) for i, x in enumerate(call.inputs)}
         messages |= {f"{n}/out/{j}": array_to_proto(y) for j, y in enumerate(call.outputs)}
-    arrays: dict[str, Any] = {key: np.frombuffer(m.SerializeToString(), np.uint8) for key, m in messages.items()}
+    arrays: dict[str, Any] = {
+        key: np.frombuffer(m.SerializeToString(), np.uint8) for key, m in messages.items()
+    }
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial.npz")
     np.savez_compressed(partial, version=_VERSION, **arrays)
@@ -82,13 +98,23 @@ def _read(path: Path) -> list[_Call]:
             raise CheckFailure(f"{path} was recorded by a later opreg, in format {data['version']}")
 
         def tensors(prefix: str, count: int) -> list[Array]:
-            return [proto_to_array(TensorProto.FromString(data[f"{prefix}/{i}"].tobytes())) for i in range(count)]
+            return [
+                proto_to_array(TensorProto.FromString(data[f"{prefix}/{i}"].tobytes()))
+                for i in range(count)
+            ]
 
         calls = []
         for n in range(sum(key.endswith("/op") for key in data.files)):
             op = OperatorDef.FromString(data[f"{n}/op"].tobytes())
             gradient = NetDef.FromString(data[f"{n}/gradient"].tobytes())
-            calls.append(_Call(op, gradient, tensors(f"{n}/in", len(op.input)), tensors(f"{n}/out", len(op.output))))
+            calls.append(
+                _Call(
+                    op,
+                    gradient,
+                    tensors(f"{n}/in", len(op.input)),
+                    tensors(f"{n}/out", len(op.output)),
+                )
+            )
     return calls
 
 
@@ -102,7 +128,10 @@ def given(*args: Any, **kwargs: Any) -> Callable[[Callable[..., None]], Callable
                 method(*values, **named)
 
             settings = hypothesis.settings(
-                max_examples=3, deadline=None, database=None, derandomize=False,
+                max_examples=3,
+                deadline=None,
+                database=None,
+                derandomize=False,
                 suppress_health_check=list(hypothesis.HealthCheck),
             )
             hypothesis.seed(0)(settings(hypothesis.given(*args, **kwargs)(copy)))(case)
@@ -120,10 +149,14 @@ class SerializedTestCase(HypothesisTestCase):
 
     def get_output_dir(self) -> str:
         """Return OPREG_RECORDINGS, or else `recordings` beside the test's file."""
-        return os.environ.get("OPREG_RECORDINGS") or str(Path(inspect.getfile(type(self))).parent / "recordings")
+        return os.environ.get("OPREG_RECORDINGS") or str(
+            Path(inspect.getfile(type(self))).parent / "recordings"
+        )
 
     def get_output_filename(self) -> str:
-        return f"{Path(inspect.getfile(type(self))).stem}.{type(self).__name__}.{self._testMethodName}"
+        return (
+            f"{Path(inspect.getfile(type(self))).stem}.{type(self).__name__}.{self._testMethodName}"
+        )
 
     def set_disable_serialized_check(self, val: bool) -> Any:
         """Return a context manager, inside which calls are not recorded."""
@@ -131,7 +164,14 @@ class SerializedTestCase(HypothesisTestCase):
 
         return mock.patch.object(self, "_disabled", val)
 
-    def assertReferenceChecks(self, device_option: Device, op: OperatorDef, inputs: Sequence[Any], *args: Any, **kwargs: Any) -> list[Any]:
+    def assertReferenceChecks(
+        self,
+        device_option: Device,
+        op: OperatorDef,
+        inputs: Sequence[Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> list[Any]:
         if self._calls is not None and not self._disabled:
             self._calls.append(_Call.make(op, inputs))  # First, since a reference may alter inputs.
         return super().assertReferenceChecks(device_option, op, inputs, *args, **kwargs)

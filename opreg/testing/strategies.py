@@ -27,7 +27,9 @@ def dims(min_value: int = 1, max_value: int = 5) -> Strategy:
     return st.integers(min_value, max_value)
 
 
-def elements_of_type(dtype: npt.DTypeLike = np.float32, filter_: Callable[[Any], bool] | None = None) -> Strategy:
+def elements_of_type(
+    dtype: npt.DTypeLike = np.float32, filter_: Callable[[Any], bool] | None = None
+) -> Strategy:
     """Floats from -1 to 1, integers that are not negative, or booleans."""
     kind = np.dtype(dtype)
     if kind.kind == "f":
@@ -41,7 +43,12 @@ def elements_of_type(dtype: npt.DTypeLike = np.float32, filter_: Callable[[Any],
     return elements if filter_ is None else elements.filter(filter_)
 
 
-def arrays(dims: int | Sequence[int], dtype: npt.DTypeLike = np.float32, elements: Strategy | None = None, unique: bool = False) -> Strategy:
+def arrays(
+    dims: int | Sequence[int],
+    dtype: npt.DTypeLike = np.float32,
+    elements: Strategy | None = None,
+    unique: bool = False,
+) -> Strategy:
     shape = tuple(map(int, np.atleast_1d(dims)))
     chosen = elements_of_type(dtype) if elements is None else elements
     return stnp.arrays(np.dtype(dtype), shape, elements=chosen, unique=unique)
@@ -52,18 +59,35 @@ def _shapes(min_dim: int, max_dim: int, **bounds: int) -> Strategy:
 
 
 def tensor(
-    min_dim: int = 1, max_dim: int = 4, dtype: npt.DTypeLike = np.float32, elements: Strategy | None = None, unique: bool = False, **kwargs: int
+    min_dim: int = 1,
+    max_dim: int = 4,
+    dtype: npt.DTypeLike = np.float32,
+    elements: Strategy | None = None,
+    unique: bool = False,
+    **kwargs: int,
 ) -> Strategy:
     """An array of rank `min_dim` to `max_dim`; `min_value` and `max_value` bound its dimensions."""
-    return _shapes(min_dim, max_dim, **kwargs).flatmap(lambda shape: arrays(shape, dtype, elements, unique))
+    return _shapes(min_dim, max_dim, **kwargs).flatmap(
+        lambda shape: arrays(shape, dtype, elements, unique)
+    )
 
 
-def tensor1d(min_len: int = 1, max_len: int = 64, dtype: npt.DTypeLike = np.float32, elements: Strategy | None = None) -> Strategy:
+def tensor1d(
+    min_len: int = 1,
+    max_len: int = 64,
+    dtype: npt.DTypeLike = np.float32,
+    elements: Strategy | None = None,
+) -> Strategy:
     return tensor(1, 1, dtype, elements, min_value=min_len, max_value=max_len)
 
 
 def tensors(
-    n: int, min_dim: int = 1, max_dim: int = 4, dtype: npt.DTypeLike = np.float32, elements: Strategy | None = None, **kwargs: int
+    n: int,
+    min_dim: int = 1,
+    max_dim: int = 4,
+    dtype: npt.DTypeLike = np.float32,
+    elements: Strategy | None = None,
+    **kwargs: int,
 ) -> Strategy:
     """A list of `n` arrays of one shape."""
     return _shapes(min_dim, max_dim, **kwargs).flatmap(
@@ -71,7 +95,13 @@ def tensors(
     )
 
 
-def tensors1d(n: int, min_len: int = 1, max_len: int = 64, dtype: npt.DTypeLike = np.float32, elements: Strategy | None = None) -> Strategy:
+def tensors1d(
+    n: int,
+    min_len: int = 1,
+    max_len: int = 64,
+    dtype: npt.DTypeLike = np.float32,
+    elements: Strategy | None = None,
+) -> Strategy:
     return tensors(n, 1, 1, dtype, elements, min_value=min_len, max_value=max_len)
 
 
@@ -79,10 +109,14 @@ def segment_ids(size: int, is_sorted: bool) -> Strategy:
     """int32 ids. Sorted ones start at 0 and skip none."""
     if not is_sorted:
         return arrays([size], np.int32, st.integers(0, 2 * size))
-    return arrays([size], np.int32, st.booleans()).map(lambda steps: (np.cumsum(steps) - steps[:1]).astype(np.int32))
+    return arrays([size], np.int32, st.booleans()).map(
+        lambda steps: (np.cumsum(steps) - steps[:1]).astype(np.int32)
+    )
 
 
-def lengths(size: int, min_segments: int | None = None, max_segments: int | None = None, **kwargs: Any) -> Strategy:
+def lengths(
+    size: int, min_segments: int | None = None, max_segments: int | None = None, **kwargs: Any
+) -> Strategy:
     """int32 lengths that add up to `size`."""
     least = min_segments or 0
     most = size if max_segments is None else max_segments
@@ -109,12 +143,16 @@ def segmented_tensor(
         shape = draw(_shapes(min_dim, max_dim, **kwargs))
         if allow_empty and draw(st.booleans()):
             shape = [0, *shape]
-        return draw(arrays(shape, dtype, elements)), draw(segment_generator(shape[0], is_sorted=is_sorted))
+        return draw(arrays(shape, dtype, elements)), draw(
+            segment_generator(shape[0], is_sorted=is_sorted)
+        )
 
     return build()
 
 
-def lengths_tensor(min_segments: int | None = None, max_segments: int | None = None, *args: Any, **kwargs: Any) -> Strategy:
+def lengths_tensor(
+    min_segments: int | None = None, max_segments: int | None = None, *args: Any, **kwargs: Any
+) -> Strategy:
     kwargs["segment_generator"] = lambda size, **_: lengths(size, min_segments, max_segments)
     return segmented_tensor(*args, **kwargs)
 

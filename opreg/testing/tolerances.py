@@ -102,7 +102,13 @@ def assert_same(actual: Array, expected: Array, what: str) -> None:
 
 
 def assert_allclose(
-    x: Any, y: Any, atol: float = 1e-5, rtol: float = 1e-4, verbose: bool = True, *, what: str = "the result"
+    x: Any,
+    y: Any,
+    atol: float = 1e-5,
+    rtol: float = 1e-4,
+    verbose: bool = True,
+    *,
+    what: str = "the result",
 ) -> None:
     """Compare by NumPy's rule, `|x - y| <= atol + rtol * |y|`. Either may be a scalar."""
     actual, expected = np.asarray(x), np.asarray(y)
@@ -113,7 +119,13 @@ def assert_allclose(
     got, wanted = actual.astype(np.float64), expected.astype(np.float64)
     with np.errstate(all="ignore"):
         wrong = ~np.isclose(got, wanted, rtol, atol, equal_nan=True)
-        _report(wrong, np.where(wrong, np.nan_to_num(np.abs(got - wanted), nan=np.inf), -1), actual, expected, what)
+        _report(
+            wrong,
+            np.where(wrong, np.nan_to_num(np.abs(got - wanted), nan=np.inf), -1),
+            actual,
+            expected,
+            what,
+        )
 
 
 def _encoded(array: Array) -> Array:
