@@ -184,11 +184,7 @@ void window_args(Schema& schema) {
            "`SAME_UPPER` and `SAME_LOWER` pad to give ceil(size / stride) windows, with an odd "
            "pixel after or before the image. `VALID` does not pad.")
       .arg("legacy_pad", 0, "1 is `VALID`, 2 is `SAME`, and 3 rounds up as Caffe's pooling did.")
-      .with(order_arg)
-      .ignore_args({"shared_buffer", "ws_nbytes_limit", "deterministic", "cudnn_state",
-                    "force_algo", "force_algo_fwd", "force_algo_dgrad", "force_algo_wgrad",
-                    "enable_tensor_core", "float16_compute", "algo",
-                    "convolution_transform_strategy"});
+      .with(order_arg);
 }
 
 void pooling_window_args(Schema& schema) {

@@ -1,0 +1,35 @@
+// The single-threaded, per-instruction-set half of channelwise.h. Vectors run across channels.
+#pragma once
+
+#include "core/isa.h"
+#include "kernels/window.h"
+
+namespace opreg {
+
+// What a tap's value is multiplied by or combined with.
+enum class Tap { Max, Sum, Weighted, AtMaximum };
+
+// One channels-last image. A kernel ignores the operands that its kind of tap has no use for.
+template <class T>
+struct ChannelwiseJob {
+  Window window;
+  int64_t channels, pitch;  // Pixels are `pitch` elements apart.
+  const T* from = nullptr;
+  T* to = nullptr;
+  const T *x = nullptr, *y = nullptr;
+  const T *weights = nullptr, *bias = nullptr;  // Weights are [taps, window.channels].
+  const T* scales = nullptr;                    // One for each output pixel.
+};
+
+template <class T>
+struct ChannelwiseKernels {
+  using Kernel = void (*)(const ChannelwiseJob<T>& job);
+  // By `Tap`. From the image to its windows, and back. Scattering adds to what is there.
+  Kernel gather[4], scatter[4];
+  // Adds each tap's products of `x` and `y` to `to`, which is laid out like weights.
+  Kernel correlate;
+};
+OPREG_DECLARE_SIMD(ChannelwiseKernels<float>);
+OPREG_DECLARE_SIMD(ChannelwiseKernels<double>);
+
+}  // namespace opreg

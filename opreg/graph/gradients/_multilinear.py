@@ -1,0 +1,77 @@
+"""Gradients of every order for operators that are linear in all their operands but one.
+
+Such an operator, weighted by dY and summed, is one number that is linear in dY too. The operator
+and its gradients are that number's partial derivatives, so each one's gradients are others of the
+same kind. The exception is a `position`, at which images are sampled. Differentiating by it adds a
+direction, and the number is linear in each direction.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opreg.graph.builder import Builder, Value
+from opreg.graph.rules import Gradients, Op
+
+_FIRST_ORDER_ARGS = ("no_bias", "no_gradient_to_input")
+
+
+@dataclass(frozen=True)
+class Multilinear:
+    forward: str
+    operands: Sequence[str]  # The inputs that the operator and its gradient start with.
+    results: Sequence[str]  # The operands, and perhaps "bias", by the gradient's outputs.
+
+    def _partial(
+        self, g: Builder, op: Op, values: dict[str, Value], directions: list[Value], by: str | int
+    ) -> Value:
+        """Differentiate by an operand, by "dY", or by the direction with that number."""
+        if isinstance(by, int):
+            others = directions[:by] + directions[by + 1 :]
+            return self._partial(g, op, values, others, "position")
+        args = {name: value for name, value in op.args.items() if name not in _FIRST_ORDER_ARGS}
+        operands = [values[name] for name in self.operands]
+        if by == "dY":
+            name = self.forward + ("Derivative" if directions else "")
+            return g.call(name, *operands, *directions, **args)
+        wanted = [name == by for name in self.results]
+        inputs = [*operands, values["dY"], *directions]
+        found = g.call(self.forward + "Gradient", *inputs, outputs=wanted, **args)
+        return found[wanted.index(True)]
+
+    def through_derivative(self, g: Builder, op: Op) -> Gradients:
+        count = len(self.operands)
+        values = dict(zip(self.operands, op.inputs, strict=False)) | {"dY": op.grad()}
+        directions = op.inputs[count:]
+        slots: list[str | int] = [*self.operands, *range(len(directions))]
+        return [self._partial(g, op, values, directions, by) for by in slots]
+
+    def through_gradient(self, g: Builder, op: Op, results: Sequence[str] = ()) -> Gradients:
+        """`results` names the outputs of an operator that gives only some of the gradients."""
+        names = [*self.operands, "dY"]
+        values, directions = dict(zip(names, op.inputs, strict=False)), op.inputs[len(names) :]
+        terms: dict[str | int, list[Value]] = {by: [] for by in (*names, *range(len(directions)))}
+        no_bias = op.args.get("no_bias")
+        outputs = results or [name for name in self.results if not (no_bias and name == "bias")]
+        for j, name in enumerate(outputs):
+            if not op.has_grad(j):
+                continue
+            if name == "bias":
+                terms["dY"].append(over_channels(g, op, op.grad(j), values["dY"]))
+                continue
+            for by, found in terms.items():
+                if name == "position":
+                    found.append(self._partial(g, op, values, [*directions, op.grad(j)], by))
+                elif name != by:
+                    found.append(self._partial(g, op, values | {name: op.grad(j)}, directions, by))
+        sums = zip(terms.values(), op.inputs, strict=True)
+        return [g.add_up(found, like) if found else None for found, like in sums]
+
+
+def is_channels_last(op: Op) -> bool:
+    return op.arg("order").upper() == "NHWC"
+
+
+def over_channels(g: Builder, op: Op, values: Value, image: Value) -> Value:
+    """Spread one value for each channel over the shape of `image`."""
+    where = {} if is_channels_last(op) else {"broadcast": 1, "axis": 1}
+    return g.Add(g.fill(image, 0), values, **where)

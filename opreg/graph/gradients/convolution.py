@@ -1,0 +1,50 @@
+"""Gradients of the convolution family."""
+
+from opreg.graph.builder import Builder
+from opreg.graph.gradients._multilinear import Multilinear, over_channels
+from opreg.graph.rules import Gradients, Op, gradient
+
+_NAMES = ("Conv", "Conv1D", "Conv2D", "Conv3D", "ConvTranspose")
+_FORMS = {name: Multilinear(name, ("X", "filter"), ("filter", "bias", "X")) for name in _NAMES}
+_FORMS["DeformConv"] = Multilinear(
+    "DeformConv", ("X", "position", "filter"), ("position", "filter", "bias", "X")
+)
+
+
+@gradient(*_FORMS)
+def convolution(g: Builder, op: Op) -> Gradients:
+    """Caffe2's order is the inputs after X, then X. Without a bias, X moves up."""
+    count = len(_FORMS[op.type].operands)
+    has_bias = len(op.inputs) > count and op.inputs[count] is not None
+    wanted = [op.needs(i) for i in range(1, count + has_bias)]
+    wanted.append(op.needs(0) and not op.arg("no_gradient_to_input"))
+    args = op.args if has_bias else op.args | {"no_bias": 1}
+    *others, dx = g.call(
+        op.type + "Gradient", *op.inputs[:count], op.grad(), outputs=wanted, **args
+    )
+    return [dx, *others]
+
+
+@gradient(*(name + "Gradient" for name in _FORMS))
+def convolution_gradient(g: Builder, op: Op) -> Gradients:
+    return _FORMS[op.type.removesuffix("Gradient")].through_gradient(g, op)
+
+
+@gradient("ConvFilterGradient")
+def filter_gradient(g: Builder, op: Op) -> Gradients:
+    return _FORMS["Conv"].through_gradient(g, op, ["filter"])
+
+
+@gradient("ConvDataGradient")
+def data_gradient(g: Builder, op: Op) -> Gradients:
+    return _FORMS["Conv"].through_gradient(g, op, ["X"])
+
+
+@gradient("ConvBiasGradient")
+def bias_gradient(g: Builder, op: Op) -> Gradients:
+    return [over_channels(g, op, op.grad(), op.inputs[0])]
+
+
+@gradient("DeformConvDerivative")
+def deformable_derivative(g: Builder, op: Op) -> Gradients:
+    return _FORMS["DeformConv"].through_derivative(g, op)
