@@ -1,0 +1,22 @@
+"""Gradients of the image family."""
+
+from opreg.graph.builder import Builder
+from opreg.graph.gradients._multilinear import Multilinear
+from opreg.graph.rules import Gradients, Op, gradient
+
+_SAMPLER = Multilinear("GridSample", ("X", "position"), ("X", "position"))
+
+
+@gradient("GridSample")
+def grid_sample(g: Builder, op: Op) -> Gradients:
+    wanted = [op.needs(0), op.needs(1)]
+    return list(g.GridSampleGradient(*op.inputs, op.grad(), outputs=wanted, **op.args))
+
+
+gradient("GridSampleGradient")(_SAMPLER.through_gradient)
+gradient("GridSampleDerivative")(_SAMPLER.through_derivative)
+
+
+@gradient("ResizeGradient")
+def resize_gradient(g: Builder, op: Op) -> Gradients:
+    return [g.Resize(op.grad(), *op.inputs[2:], **op.args | {"extrapolation_value": 0.0})]
