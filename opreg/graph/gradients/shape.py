@@ -73,5 +73,5 @@ def pad(g: Builder, op: Op) -> Gradients:
 
 @gradient("PadGradient", "PadImageGradient")
 def pad_gradient(g: Builder, op: Op) -> Gradients:
-    forward = op.type.removesuffix("Gradient")
-    return [g.call(forward, op.grad(), *op.inputs[1:], **op.args | {"value": 0.0})]
+    forward = getattr(g, op.type.removesuffix("Gradient"))
+    return [forward(op.grad(), *op.inputs[1:], **op.args | {"value": 0.0})]

@@ -204,7 +204,7 @@ def dropping(d: Draw) -> Case:
 @invariant("Dropout", dropping)
 def dropout(outputs: list[Array], x: Array, ratio: float, is_test: int) -> None:
     y, mask = outputs
-    assert (y.dtype, mask.dtype, mask.shape) == (x.dtype, bool, x.shape)
+    assert (y.dtype, mask.dtype, mask.shape) == (x.dtype, np.dtype(bool), x.shape)
     expected = dropout_gradient(x.astype(np.float64), mask, ratio, is_test)
     rounding = 2 * float(ml_dtypes.finfo(x.dtype).eps)
     np.testing.assert_allclose(y.astype(np.float64), expected, rounding, rounding / 1000)

@@ -192,7 +192,7 @@ def slicing(d: Draw) -> Case:
 
 @record("Slice", slicing, dtypes=MOVED)
 def slice_(x: Array, *bounds: Array, starts: Ints = (), ends: Ints = ()) -> Array:
-    ranges = [
+    ranges: list[Any] = [
         slice(*(at + size + 1 if at < 0 else at for at in pair))
         for size, *pair in zip(x.shape, *(bounds or (starts, ends)), strict=False)
     ]
