@@ -5,16 +5,16 @@
 
 #include "core/parallel.h"
 #include "core/random.h"
+#include "kernels/prefetch.h"
 
 namespace opreg {
 namespace {
 
-constexpr int64_t kAhead = 12, kCacheLine = 64, kCacheMiss = 16;
+constexpr int64_t kAhead = 24, kCacheMiss = 16;
 
 // The hardware follows a long row by itself once its start has been asked for.
-void prefetch_row(const char* row, int64_t bytes) {
-  const int64_t span = std::min(bytes, 8 * kCacheLine);
-  for (int64_t i = 0; i < span; i += kCacheLine) __builtin_prefetch(row + i);
+OPREG_INLINE void prefetch_row(const char* row, int64_t bytes) {
+  prefetch_bytes(row, std::min(bytes, 8 * kPrefetchLine));
 }
 
 using RowFunction = void (*)(void* to, const void* from, int64_t bytes);
@@ -34,7 +34,7 @@ void copy_strings(void* to, const void* from, int64_t bytes) {
 template <RowFunction Copy>
 void gather_run(char* slices, const char* table, int64_t bytes, Indices indices, int64_t first,
                 int64_t last) {
-  const bool scattered = bytes >= kCacheLine / 2;
+  const bool scattered = bytes >= kPrefetchLine / 2;
   for (int64_t k = first; k < last; ++k, slices += bytes) {
     if (scattered && k + kAhead < last) prefetch_row(table + indices[k + kAhead] * bytes, bytes);
     Copy(slices, table + indices[k] * bytes, bytes);
@@ -106,7 +106,7 @@ void scatter_rows(DType dtype, ScatterMode mode, void* tables, const void* slice
   if (s.width == 0 || s.picks == 0) return;
   const int64_t bytes = s.width * element_size(dtype);
   const RowFunction apply = row_function(dtype, mode);
-  const bool scattered = bytes >= kCacheLine / 2;
+  const bool scattered = bytes >= kPrefetchLine / 2;
   // Each row belongs to one of `owners` tasks, which keeps its updates in order.
   const auto scatter_block = [&](int64_t block, uint64_t owner, uint64_t owners) {
     char* table = static_cast<char*>(tables) + block * s.rows * bytes;

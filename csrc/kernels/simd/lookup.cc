@@ -1,13 +1,14 @@
 #include "kernels/lookup.h"
 
 #include "core/vec.h"
+#include "kernels/prefetch.h"
 
 namespace opreg::lookup {
 namespace {
 
 using namespace vec;
 
-constexpr int64_t kCacheLine = 64;
+constexpr int64_t kLinesAhead = 160;
 using Bytes = VectorOf<uint8_t, kLanes<float>>::type;
 
 // A row format says how to read a vector of elements, and what scale and bias apply to the row.
@@ -69,55 +70,60 @@ struct QuantizedRow {
 };
 
 // Rows lie anywhere in a table far larger than the caches, so the loop runs at the speed at which
-// they can be requested ahead of their use.
+// they can be requested ahead of their use. This reads `span` bytes of each, from `offset` on.
 struct Reader {
   const char* data;
-  int64_t stride, ahead, end;
+  int64_t stride, offset, span, ahead, end;
   Bags bags;
 
-  Reader(const Table& table, const Bags& all, int64_t first, int64_t last)
-      : data(static_cast<const char*>(table.data)), stride(table.stride), bags(all) {
-    constexpr int64_t kLinesInFlight = 64;
-    ahead = 2 + kLinesInFlight / (1 + stride / kCacheLine);
-    end = bags.rows.data && stride > 0 ? bags.start(last) : 0;
-    for (int64_t k = 0; k < ahead; ++k) prefetch(bags.start(first) + k - ahead);
-  }
+  OPREG_INLINE Reader(const Table& table, const Bags& all, int64_t last_bag, int64_t from,
+                      int64_t bytes)
+      : data(static_cast<const char*>(table.data)),
+        stride(table.stride),
+        offset(from),
+        span(bytes),
+        ahead(2 + kLinesAhead / (1 + bytes / kPrefetchLine)),
+        end(all.rows.data && bytes > 0 ? all.start(last_bag) : 0),
+        bags(all) {}
 
   OPREG_INLINE const char* row(int64_t entry) const { return data + bags.row(entry) * stride; }
 
   OPREG_INLINE void prefetch(int64_t current) const {
     if (current + ahead >= end) return;
-    const char* start = data + bags.rows[current + ahead] * stride;
-    const char* last = start + stride - 1;
-    for (; start < last; start += kCacheLine) __builtin_prefetch(start);
-    __builtin_prefetch(last);
+    prefetch_bytes(data + bags.rows[current + ahead] * stride + offset, span);
   }
 };
 
-// Sums, in `Vectors` registers, the columns from `column` on of the bags from `first` up to
-// `last`. A vector that would pass the end of the row moves back and repeats some columns of its
-// neighbour, so that only rows narrower than one vector need a partial load.
+// The bags from `first` up to `last`, of a task that goes on until `horizon`.
+struct Pass {
+  int64_t column, first, last, horizon;
+};
+
+// Sums some columns in `Vectors` registers. A vector that would pass the end of the row moves back
+// and repeats columns of its neighbour, so only rows narrower than a vector need a partial load.
 template <class Row, int Vectors, class N>
-__attribute__((noinline)) void sum_columns(typename Row::Real* sums, const Reader& shared,
-                                           int64_t width, int64_t column, int64_t first,
-                                           int64_t last, N n) {
+__attribute__((noinline)) void sum_columns(typename Row::Real* sums, const Table& table,
+                                           const Bags& bags, Pass pass, N n) {
   using Real = typename Row::Real;
   constexpr int64_t kStep = kLanes<Real>;
-  const Reader reader = shared;
-  const auto* weights = static_cast<const Real*>(reader.bags.weights);
-  const int64_t last_column = width < kStep ? 0 : width - kStep;
+  const int64_t width = table.width, last_column = width < kStep ? 0 : width - kStep;
+  const int64_t offset = pass.column * Row::kBits / 8;
+  const bool reaches_end = pass.column + Vectors * kStep >= width;
+  const Reader reader(table, bags, pass.horizon, offset,
+                      reaches_end ? table.stride - offset : Vectors * kStep * Row::kBits / 8);
+  const auto* weights = static_cast<const Real*>(bags.weights);
   int64_t columns[Vectors];
 #pragma GCC unroll 16
   for (int v = 0; v < Vectors; ++v) {
-    const int64_t wanted = column + v * kStep;
+    const int64_t wanted = pass.column + v * kStep;
     columns[v] = v < Vectors / 2 || wanted < last_column ? wanted : last_column;
   }
-  for (int64_t bag = first; bag < last; ++bag) {
+  for (int64_t bag = pass.first; bag < pass.last; ++bag) {
     const int64_t begin = reader.bags.start(bag), end = reader.bags.start(bag + 1);
     Of<Real> totals[Vectors] = {};
     Real bias = 0;
     for (int64_t k = begin; k < end; ++k) {
-      if (column == 0) reader.prefetch(k);
+      reader.prefetch(k);
       const char* row = reader.row(k);
       Real weight = weights ? weights[k] : 1;
       if constexpr (Row::kAffine) {
@@ -141,22 +147,24 @@ __attribute__((noinline)) void sum_columns(typename Row::Real* sums, const Reade
 
 template <class Row>
 void sum_as(void* out, const Table& table, const Bags& bags, int64_t first, int64_t last) {
-  constexpr int64_t kStep = kLanes<typename Row::Real>, kBlock = 8 * kStep;
+  constexpr int kMost = kBytes == 64 ? 16 : 8;
+  constexpr int64_t kStep = kLanes<typename Row::Real>, kBlock = kMost * kStep;
   auto* sums = static_cast<typename Row::Real*>(out);
   const int64_t width = table.width;
-  const Reader reader(table, bags, first, last);
-  if (width < kStep) return sum_columns<Row, 1>(sums, reader, width, 0, first, last, int(width));
+  if (width < kStep)
+    return sum_columns<Row, 1>(sums, table, bags, {0, first, last, last}, int(width));
 
-  // Wide rows take several passes. Going bag by bag keeps them in the cache in between.
+  // Wide rows take several passes. Going bag by bag keeps those close in time.
   const int64_t batch = width > kBlock ? 1 : last - first;
   for (int64_t bag = first; bag < last; bag += batch) {
     for (int64_t column = 0; column < width; column += kBlock) {
       const int64_t left = width - column;
-      const auto pass = left > 4 * kStep   ? sum_columns<Row, 8, All>
-                        : left > 2 * kStep ? sum_columns<Row, 4, All>
-                        : left > kStep     ? sum_columns<Row, 2, All>
-                                           : sum_columns<Row, 1, All>;
-      pass(sums, reader, width, column, bag, bag + batch, All{});
+      const auto run = left > 8 * kStep   ? sum_columns<Row, kMost, All>
+                       : left > 4 * kStep ? sum_columns<Row, 8, All>
+                       : left > 2 * kStep ? sum_columns<Row, 4, All>
+                       : left > kStep     ? sum_columns<Row, 2, All>
+                                          : sum_columns<Row, 1, All>;
+      run(sums, table, bags, {column, bag, bag + batch, last}, All{});
     }
   }
 }
@@ -165,7 +173,7 @@ template <class Row>
 void dot_as(void* out, const void* vectors, const Table& table, const Bags& bags, int64_t first,
             int64_t last) {
   using Real = typename Row::Real;
-  const Reader reader(table, bags, first, last);
+  const Reader reader(table, bags, last, 0, table.stride);
   for (int64_t bag = first; bag < last; ++bag) {
     const Real* vector = static_cast<const Real*>(vectors) + bag * table.width;
     for (int64_t k = bags.start(bag); k < bags.start(bag + 1); ++k) {

@@ -95,7 +95,7 @@ def element_indices(d: Draw, distinct: bool) -> tuple[Array, Array, int]:
 
 
 def coordinates(indices: Array, axis: int) -> tuple[Array, ...]:
-    grid = list(np.indices(indices.shape))
+    grid: list[Any] = list(np.indices(indices.shape))
     grid[axis] = indices
     return tuple(grid)
 

@@ -17,8 +17,8 @@ def blank(shape: tuple[int, ...], like: Array, value: float = 0) -> Array:
     return np.full(shape, b"" if like.dtype == object else value, like.dtype)
 
 
-def lengths_case(d: Draw, **args: int | None) -> Case:
-    return Case(d.lengths().astype(d.dtype), **args)
+def lengths_case(d: Draw, include_last_offset: int | None = None) -> Case:
+    return Case(d.lengths().astype(d.dtype), include_last_offset=include_last_offset)
 
 
 @record("LengthsToSegmentIds", lengths_case)
