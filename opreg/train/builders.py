@@ -1,0 +1,229 @@
+"""Functions that add an optimizer's updates for all the parameters of a model."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opreg.graph.blobs import Blob, BlobReference
+from opreg.graph.scope import CurrentDeviceScope, DeviceScope, EmptyDeviceScope
+from opreg.runtime.current import current_workspace
+from opreg.train import optimizers
+from opreg.train.gradients import global_norm
+from opreg.train.model_helper import ModelHelper
+from opreg.train.optimizer import Optimizer, RuleOptimizer
+from opreg.train.parameters import ParameterInfo
+
+LR_INJECTION = "lr_injection"
+
+T = TypeVar("T", bound=Optimizer)
+Parameters = Iterable[Blob] | None
+
+
+def get_lr_injection() -> Any:
+    return current_workspace()[LR_INJECTION]
+
+
+def set_lr_injection(lr_injection_value: float) -> None:
+    """Multiply the rate of optimizers that were built with `allow_lr_injection` from now on."""
+    current_workspace()[LR_INJECTION] = np.array([lr_injection_value], np.float32)
+
+
+def _rate_multiplier(
+    model: ModelHelper, infos: list[ParameterInfo], max_norm: float | None, injection: bool
+) -> BlobReference | None:
+    net, init = model.net, model.param_init_net
+    multiplier = None
+    if max_norm is not None and infos:
+        value = float(max_norm * model.loss_scale)
+        limit = init.ConstantFill([], init.NextBlob("max_gradient_norm"), shape=[], value=value)
+        norm = global_norm(net, [info.grad for info in infos if info.grad], "gradient_norm")
+        ratio = net.Max([norm, limit], net.NextBlob("gradient_norm_ratio"))
+        multiplier = net.Div([limit, ratio], ratio)
+    if injection:
+        injected = BlobReference(LR_INJECTION)
+        if not init.BlobIsDefined(injected):
+            init.ConstantFill([], injected, shape=[1], value=1.0)
+        if multiplier is None:
+            return injected
+        multiplier = net.Mul([injected, multiplier], net.NextBlob("lr_multiplier"), broadcast=1)
+    return multiplier
+
+
+def build(
+    model: ModelHelper,
+    optimizer: T,
+    parameters: Parameters = None,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
+) -> T:
+    """Add the updates of `parameters`, by default all, and return the optimizer.
+
+    A parameter whose ParameterInfo has an `optimizer` uses that one. `max_gradient_norm` is
+    Caffe2's: while the gradients' joint norm is larger, it lowers the learning rate in proportion.
+    `allow_lr_injection` lets `set_lr_injection` change the rate between steps.
+    """
+    model.Validate()
+    infos = model.GetOptimizationParamInfo(parameters)
+    multiplier = _rate_multiplier(model, infos, max_gradient_norm, allow_lr_injection)
+    devices = {
+        blob: op.device_option
+        for op in model.InitProto().op
+        if op.device_option.device_type
+        for blob in op.output
+    }
+    for info in infos:
+        chosen = info.optimizer or optimizer
+        if multiplier is not None and isinstance(chosen, Optimizer):
+            chosen.add_lr_multiplier(multiplier)
+        if model.loss_scale != 1 and isinstance(chosen, RuleOptimizer):
+            chosen.loss_scale = model.loss_scale
+        device = devices.get(info.name, CurrentDeviceScope())
+        with EmptyDeviceScope() if device is None else DeviceScope(device):
+            chosen(model.net, model.param_init_net, info)
+    return optimizer
+
+
+# Keywords go to the optimizer's class. The place of `parameters` varies as it does in Caffe2.
+
+
+def build_sgd(
+    model: ModelHelper,
+    base_learning_rate: float,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
+    parameters: Parameters = None,
+    **kwargs: Any,
+) -> optimizers.SgdOptimizer:
+    optimizer = optimizers.SgdOptimizer(base_learning_rate, **kwargs)
+    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
+
+
+def build_lars(
+    model: ModelHelper,
+    base_learning_rate: float,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
+    parameters: Parameters = None,
+    **kwargs: Any,
+) -> optimizers.LarsOptimizer:
+    optimizer = optimizers.LarsOptimizer(base_learning_rate, **kwargs)
+    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
+
+
+def build_adagrad(
+    model: ModelHelper,
+    base_learning_rate: float,
+    parameters: Parameters = None,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
+    **kwargs: Any,
+) -> optimizers.AdagradOptimizer:
+    optimizer = optimizers.AdagradOptimizer(base_learning_rate, **kwargs)
+    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
+
+
+def build_wngrad(
+    model: ModelHelper,
+    base_learning_rate: float,
+    parameters: Parameters = None,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
+    **kwargs: Any,
+) -> optimizers.WngradOptimizer:
+    optimizer = optimizers.WngradOptimizer(base_learning_rate, **kwargs)
+    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
+
+
+def build_storm(
+    model: ModelHelper,
+    base_learning_rate: float,
+    parameters: Parameters = None,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
+    **kwargs: Any,
+) -> optimizers.StormOptimizer:
+    optimizer = optimizers.StormOptimizer(base_learning_rate, **kwargs)
+    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
+
+
+def build_adadelta(
+    model: ModelHelper,
+    base_learning_rate: float,
+    parameters: Parameters = None,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
+    **kwargs: Any,
+) -> optimizers.AdadeltaOptimizer:
+    optimizer = optimizers.AdadeltaOptimizer(base_learning_rate, **kwargs)
+    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
+
+
+def build_adam(
+    model: ModelHelper,
+    base_learning_rate: float,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
+    parameters: Parameters = None,
+    **kwargs: Any,
+) -> optimizers.AdamOptimizer:
+    optimizer = optimizers.AdamOptimizer(base_learning_rate, **kwargs)
+    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
+
+
+def build_adamw(
+    model: ModelHelper,
+    base_learning_rate: float,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
+    parameters: Parameters = None,
+    **kwargs: Any,
+) -> optimizers.AdamWOptimizer:
+    optimizer = optimizers.AdamWOptimizer(base_learning_rate, **kwargs)
+    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
+
+
+def build_decay_adagrad(
+    model: ModelHelper,
+    base_learning_rate: float,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
+    parameters: Parameters = None,
+    **kwargs: Any,
+) -> optimizers.DecayAdagradOptimizer:
+    optimizer = optimizers.DecayAdagradOptimizer(base_learning_rate, **kwargs)
+    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
+
+
+def build_rms_prop(
+    model: ModelHelper,
+    base_learning_rate: float,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
+    parameters: Parameters = None,
+    **kwargs: Any,
+) -> optimizers.RmsPropOptimizer:
+    optimizer = optimizers.RmsPropOptimizer(base_learning_rate, **kwargs)
+    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
+
+
+def build_ftrl(
+    model: ModelHelper, engine: str = "", parameters: Parameters = None, **kwargs: Any
+) -> optimizers.FtrlOptimizer:
+    return build(model, optimizers.FtrlOptimizer(engine=engine, **kwargs), parameters)
+
+
+def build_gftrl(
+    model: ModelHelper, engine: str = "", parameters: Parameters = None, **kwargs: Any
+) -> optimizers.GFtrlOptimizer:
+    return build(model, optimizers.GFtrlOptimizer(engine=engine, **kwargs), parameters)
+
+
+# Every optimizer updates a parameter's float32 master copy if it has one.
+build_multi_precision_sgd = build_sgd
+
+
+def build_fp16_sgd(
+    model: ModelHelper, base_learning_rate: float, weight_decay: float = 1e-4, **kwargs: Any
+) -> optimizers.SgdOptimizer:
+    return build_sgd(model, base_learning_rate, weight_decay=weight_decay, **kwargs)

@@ -1,0 +1,378 @@
+"""The optimizers, with Caffe2's arguments, defaults and names for their state.
+
+All also take the keywords that RuleOptimizer lists.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from opreg.errors import Error
+from opreg.graph.blobs import BlobReference
+from opreg.graph.net import Net
+from opreg.graph.operators import DataType
+from opreg.train.optimizer import RuleOptimizer, State, Update
+from opreg.train.parameters import ParameterInfo
+
+Aggregator = str | None
+
+
+def _refuse(**options: Any) -> None:
+    for name, value in options.items():
+        if value:
+            raise Error(f"the optimizer option '{name}' is not supported")
+
+
+def _rate_reports(effective_lr: bool, with_update: bool) -> dict[str, str]:
+    names = ["effective_lr", "update"][: 2 if with_update else int(effective_lr)]
+    return {name: f"_{name}" for name in names}
+
+
+class SgdOptimizer(RuleOptimizer):
+    """Gradient descent. Note that momentum is Nesterov's by default."""
+
+    def __init__(
+        self,
+        base_learning_rate: float = 0.01,
+        policy: str = "fixed",
+        momentum: float = 0.0,
+        nesterov: bool = True,
+        sparse_dedup_aggregator: Aggregator = None,
+        lars: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(base_learning_rate, policy, sparse_dedup_aggregator, lars=lars, **kwargs)
+        self.momentum, self.nesterov = momentum, nesterov
+
+    def _update(self, info: ParameterInfo, sparse: bool) -> Update:
+        if not self.momentum:
+            return Update("SGD", "SparseSGD", {})
+        args = {"momentum": self.momentum, "nesterov": self.nesterov}
+        states = {"moment": State("_momentum")}
+        return Update("MomentumSGDUpdate", "SparseMomentumSGDUpdate", states, args, sign=1)
+
+
+class LarsOptimizer(RuleOptimizer):
+    """Momentum with a rate for each parameter that follows its norm over its gradient's."""
+
+    def __init__(
+        self,
+        base_learning_rate: float = 0.1,
+        momentum: float = 0.9,
+        trust: float = 0.001,
+        nesterov: bool = False,
+        policy: str = "fixed",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(base_learning_rate, policy, **kwargs)
+        self.momentum, self.trust, self.nesterov = momentum, trust, nesterov
+
+    def _update(self, info: ParameterInfo, sparse: bool) -> Update:
+        args = {"momentum": self.momentum, "trust": self.trust, "nesterov": self.nesterov}
+        return Update("LarsUpdate", "SparseLars", {"moment": State("_momentum")}, args)
+
+
+class AdagradOptimizer(RuleOptimizer):
+    """Adagrad. `rowWise` keeps one number for each row of the parameters with sparse gradients.
+
+    As in Caffe2, `weight_decay` leaves vectors alone, since those are biases as a rule.
+    """
+
+    def __init__(
+        self,
+        alpha: float = 0.01,
+        epsilon: float = 1e-4,
+        decay: float = 1,
+        weight_decay: float = 0.0,
+        policy: str = "fixed",
+        sparse_dedup_aggregator: Aggregator = None,
+        rowWise: bool = False,
+        engine: str = "",
+        lars: float | None = None,
+        output_effective_lr: bool = False,
+        output_effective_lr_and_update: bool = False,
+        pruning_options: Any = None,
+        swa_options: Any = None,
+        ema_options: Any = None,
+        weight_scale: Any = None,
+        counter_halflife: int = -1,
+        **kwargs: Any,
+    ) -> None:
+        _refuse(
+            pruning_options=pruning_options,
+            swa_options=swa_options,
+            ema_options=ema_options,
+            weight_scale=weight_scale,
+        )
+        super().__init__(
+            alpha,
+            policy,
+            sparse_dedup_aggregator,
+            engine,
+            lars,
+            weight_decay=weight_decay,
+            **kwargs,
+        )
+        self.epsilon, self.decay, self.rowWise = epsilon, decay, rowWise
+        self.counter_halflife = counter_halflife
+        self._reports = _rate_reports(output_effective_lr, output_effective_lr_and_update)
+
+    def _update(self, info: ParameterInfo, sparse: bool) -> Update:
+        args: dict[str, Any] = {"epsilon": self.epsilon}
+        if info.shape is not None and len(info.shape) == 1:
+            args["weight_decay"] = None
+        if not (self.rowWise and sparse):
+            args["decay"] = None if self.decay == 1 else self.decay
+            states = {"moment": State("_squared_sum")}
+            return Update("Adagrad", "SparseAdagrad", states, args, {} if sparse else self._reports)
+        states = {"moment": State("_avg_squared_sum", "row")}
+        if self.counter_halflife > 0:
+            args["counter_halflife"] = self.counter_halflife
+            states["counter"] = State("_update_counter", "row", data_type=DataType.DOUBLE)
+            states["last_update"] = State("_prev_update_iter", "row", 0, DataType.INT64)
+        return Update("Adagrad", "RowWiseSparseAdagrad", states, args)
+
+    def _after_update(self, net: Net, blobs: Mapping[str, BlobReference]) -> None:
+        if "counter" in blobs:
+            kept = [blobs["last_update"], blobs["counter"]]
+            inputs = [*kept, blobs["indices"], blobs["iter"]]
+            net.RowWiseCounter(inputs, kept, counter_halflife=self.counter_halflife)
+
+
+class WngradOptimizer(RuleOptimizer):
+    """Gradient descent whose one rate for each parameter falls as the gradient's norms add up."""
+
+    def __init__(
+        self,
+        alpha: float = 1.0,
+        epsilon: float = 1e-9,
+        policy: str = "fixed",
+        sparse_dedup_aggregator: Aggregator = None,
+        engine: str = "",
+        moment_init: float = 100.0,
+        lars: float | None = None,
+        output_effective_lr: bool = False,
+        output_effective_lr_and_update: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(alpha, policy, sparse_dedup_aggregator, engine, lars, **kwargs)
+        self.epsilon, self.moment_init = epsilon, moment_init
+        self._reports = _rate_reports(output_effective_lr, output_effective_lr_and_update)
+
+    def _update(self, info: ParameterInfo, sparse: bool) -> Update:
+        states = {"seq_b": State("_moment", "tensor", float(self.moment_init))}
+        reports = {} if sparse else self._reports
+        return Update("Wngrad", "SparseWngrad", states, {"epsilon": self.epsilon}, reports)
+
+
+class StormOptimizer(RuleOptimizer):
+    """Momentum whose rate and memory adapt to the gradient's norms."""
+
+    def __init__(
+        self,
+        lr: float = 0.1,
+        momentum: float = 10.0,
+        beta: float = 0.1,
+        grad_sq_init: float = 0.01,
+        policy: str = "fixed",
+        sparse_dedup_aggregator: Aggregator = None,
+        lars: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(lr, policy, sparse_dedup_aggregator, lars=lars, **kwargs)
+        self.momentum, self.beta, self.grad_sq_init = momentum, beta, grad_sq_init
+
+    def _update(self, info: ParameterInfo, sparse: bool) -> Update:
+        states = {
+            "moment": State("_moment"),
+            "grad_sq_sum": State("_grad_sq_sum", "tensor", float(self.grad_sq_init)),
+        }
+        return Update(
+            "Storm", "SparseStorm", states, {"momentum": self.momentum, "beta": self.beta}
+        )
+
+
+class AdadeltaOptimizer(RuleOptimizer):
+    """Adadelta. The paper's rule has `alpha` 1."""
+
+    def __init__(
+        self,
+        alpha: float = 0.01,
+        epsilon: float = 1e-4,
+        decay: float = 0.95,
+        policy: str = "fixed",
+        sparse_dedup_aggregator: Aggregator = None,
+        engine: str = "",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(alpha, policy, sparse_dedup_aggregator, engine, **kwargs)
+        self.epsilon, self.decay = epsilon, decay
+
+    def _update(self, info: ParameterInfo, sparse: bool) -> Update:
+        states = {
+            "moment": State("_squared_moment"),
+            "moment_delta": State("_squared_moment_update"),
+        }
+        args = {"epsilon": self.epsilon, "decay": self.decay}
+        return Update("Adadelta", "SparseAdadelta", states, args)
+
+
+class FtrlOptimizer(RuleOptimizer):
+    """FTRL-Proximal. Its rate `alpha` is fixed."""
+
+    def __init__(
+        self,
+        alpha: float = 0.01,
+        beta: float = 1e-4,
+        lambda1: float = 0,
+        lambda2: float = 0,
+        sparse_dedup_aggregator: Aggregator = None,
+        engine: str = "",
+        **kwargs: Any,
+    ) -> None:
+        # Caffe2's SIMD engine is what the default one is here.
+        engine = "" if engine == "SIMD" else engine
+        super().__init__(alpha, None, sparse_dedup_aggregator, engine, **kwargs)
+        self.beta, self.lambda1, self.lambda2 = beta, lambda1, lambda2
+
+    def _update(self, info: ParameterInfo, sparse: bool) -> Update:
+        args = {name: getattr(self, name) for name in ("alpha", "beta", "lambda1", "lambda2")}
+        return Update("Ftrl", "SparseFtrl", {"n_z": State("_ftrl_nz", "pair")}, args)
+
+
+class GFtrlOptimizer(FtrlOptimizer):
+    """FTRL with a group penalty, for dense gradients."""
+
+    def _update(self, info: ParameterInfo, sparse: bool) -> Update:
+        args = super()._update(info, sparse).args
+        return Update("GFtrl", None, {"n_z": State("_gftrl_nz", "pair")}, args)
+
+
+class AdamOptimizer(RuleOptimizer):
+    """Adam. `rowWise` and `use_smart_decay` apply to the parameters with sparse gradients."""
+
+    # In float16 the second moment underflows, and `epsilon` is too small to bound the step.
+    _default_state_dtype = "float32"
+
+    def __init__(
+        self,
+        alpha: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        policy: str = "fixed",
+        use_lr_adaption: bool = False,
+        lr_alpha: float = 0.01,
+        normalized_lr_adaption: bool = True,
+        sparse_dedup_aggregator: Aggregator = None,
+        rowWise: bool = False,
+        engine: str = "",
+        enableRAdam: bool = False,
+        use_smart_decay: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if rowWise + enableRAdam + use_smart_decay > 1 or (use_smart_decay and use_lr_adaption):
+            raise Error(
+                "rowWise, enableRAdam and use_smart_decay exclude each other, "
+                "and the last also excludes use_lr_adaption"
+            )
+        super().__init__(alpha, policy, sparse_dedup_aggregator, engine, **kwargs)
+        self.beta1, self.beta2, self.epsilon = beta1, beta2, epsilon
+        self.use_lr_adaption, self.lr_alpha = use_lr_adaption, lr_alpha
+        self.normalized_lr_adaption = normalized_lr_adaption
+        self.rowWise, self.enableRAdam, self.use_smart_decay = rowWise, enableRAdam, use_smart_decay
+
+    def _update(self, info: ParameterInfo, sparse: bool) -> Update:
+        states = {"moment_1": State("_first_moment"), "moment_2": State("_second_moment")}
+        args = {name: getattr(self, name) for name in ("beta1", "beta2", "epsilon")}
+        args["enableRAdam"] = self.enableRAdam or None
+        operator = "SparseAdam"
+        if sparse and self.rowWise:
+            operator, states["moment_2"] = "RowWiseSparseAdam", State("_avg_second_moment", "row")
+        if sparse and self.use_smart_decay:
+            operator = "SmartDecaySparseAdam"
+            states["last_seen"] = State("_last_seen", "row", 0, DataType.INT64)
+        reports = {"grad": "_effective_grad"} if self.use_lr_adaption else {}
+        return Update("Adam", operator, states, args, reports)
+
+    def _after_update(self, net: Net, blobs: Mapping[str, BlobReference]) -> None:
+        if self.use_lr_adaption:
+            net.LearningRateAdaption(
+                [blobs["lr"], blobs["grad"], blobs["output_grad"]],
+                blobs["lr"],
+                lr_alpha=self.lr_alpha,
+                normalized_lr_adaption=self.normalized_lr_adaption,
+            )
+
+
+class AdamWOptimizer(RuleOptimizer):
+    """Adam whose weight decay shrinks the parameter directly, bypassing the moments."""
+
+    _default_state_dtype = "float32"
+
+    def __init__(
+        self,
+        alpha: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        weight_decay: float = 0.01,
+        policy: str = "fixed",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(alpha, policy, weight_decay=weight_decay, **kwargs)
+        self.beta1, self.beta2, self.epsilon = beta1, beta2, epsilon
+
+    def _update(self, info: ParameterInfo, sparse: bool) -> Update:
+        states = {"moment_1": State("_first_moment"), "moment_2": State("_second_moment")}
+        args = {name: getattr(self, name) for name in ("beta1", "beta2", "epsilon", "weight_decay")}
+        return Update("AdamW", "SparseAdamW", states, args)
+
+
+class DecayAdagradOptimizer(RuleOptimizer):
+    """Adagrad with Adam's first moment and AdamW's weight decay. `beta2` has no effect."""
+
+    def __init__(
+        self,
+        alpha: float = 0.01,
+        beta1: float = 0.0,
+        beta2: float = 0.999,
+        epsilon: float = 0.1,
+        weight_decay: float = 0.0,
+        ema_options: Any = None,
+        bias_correction_first: bool = True,
+        policy: str = "fixed",
+        engine: str = "",
+        **kwargs: Any,
+    ) -> None:
+        _refuse(ema_options=ema_options)
+        super().__init__(alpha, policy, engine=engine, weight_decay=weight_decay, **kwargs)
+        self.beta1, self.epsilon = beta1, epsilon
+        self.bias_correction_first = bias_correction_first
+
+    def _update(self, info: ParameterInfo, sparse: bool) -> Update:
+        # Caffe2's checkpoints have this misspelt name.
+        states = {"moment_1": State("_first_mo1ment"), "moment_2": State("_second_moment")}
+        args = {name: getattr(self, name) for name in ("beta1", "epsilon", "bias_correction_first")}
+        return Update("DecayAdagrad", "SparseDecayAdagrad", states, args)
+
+
+class RmsPropOptimizer(RuleOptimizer):
+    """RMSProp, with momentum."""
+
+    def __init__(
+        self,
+        alpha: float = 0.01,
+        decay: float = 0.9,
+        momentum: float = 0.0,
+        epsilon: float = 1e-5,
+        policy: str = "fixed",
+        engine: str = "",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(alpha, policy, engine=engine, **kwargs)
+        self.decay, self.momentum, self.epsilon = decay, momentum, epsilon
+
+    def _update(self, info: ParameterInfo, sparse: bool) -> Update:
+        states = {"mean_squares": State("_mean_squares"), "moment": State("_momentum")}
+        args = {name: getattr(self, name) for name in ("decay", "momentum", "epsilon")}
+        return Update("RmsPropUpdate", "SparseRmsProp", states, args)
