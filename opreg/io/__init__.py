@@ -1,1 +1,25 @@
-"""Model files, databases and checkpoints."""
+"""Model files, weight files, databases and checkpoints."""
+
+import importlib
+
+from opreg.graph.schema import lazy_sources
+from opreg.io.messages import load_net, load_plan, save_net
+from opreg.io.models import Model, load_model
+from opreg.io.weights import load_weights, save_weights
+
+__all__ = [
+    "Model",
+    "load_model",
+    "load_net",
+    "load_plan",
+    "load_weights",
+    "save_net",
+    "save_weights",
+]
+
+
+def _register_operators() -> None:
+    importlib.import_module("opreg.io.operators")
+
+
+lazy_sources.append(_register_operators)

@@ -1,35 +1,153 @@
-"""Reading and writing NetDefs."""
+"""Whole models: the one place that turns files into an init net and a predict net."""
 
 import os
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
-from google.protobuf.message import DecodeError
+import numpy as np
 
 from opreg.errors import Error
-from opreg.graph.net import Net
-from opreg.proto.caffe2_pb2 import NetDef
+from opreg.graph.arguments import make_argument
+from opreg.graph.constants import constant_fill
+from opreg.graph.schema import Effect, is_operator, schema_of
+from opreg.graph.tensors import Array
+from opreg.io.exported import Keys, exported_nets, read_meta_net
+from opreg.io.files import about
+from opreg.io.formats import identify_file
+from opreg.io.messages import NetSource, all_operators, check_names, load_net, save_net
+from opreg.io.weights import WEIGHT_FORMATS, load_weights
+from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
 from opreg.runtime import predictor
 
-NetSource = Net | NetDef | bytes | str | os.PathLike[str]
+__all__ = ["Model", "Predictor", "load_model", "load_net", "save_net"]
 
 
-def load_net(source: NetSource) -> NetDef:
-    """Return the NetDef in a file, in bytes, or in a Net."""
-    if isinstance(source, (Net, NetDef)):
-        return source.Proto() if isinstance(source, Net) else source
-    try:
-        return NetDef.FromString(source if isinstance(source, bytes) else Path(source).read_bytes())
-    except DecodeError:
-        raise Error("the NetDef is truncated or damaged") from None
+class Model(NamedTuple):
+    """A net that makes the weights, and one that uses them."""
+
+    init_net: NetDef
+    predict_net: NetDef
+
+    def missing_operators(self) -> list[str]:
+        """Return the operator types that are not registered."""
+        return [name for name in self._types() if not is_operator(name)]
+
+    def external_operators(self) -> list[str]:
+        """Return the operator types that touch files or run Python."""
+        known = filter(is_operator, self._types())
+        return [name for name in known if Effect.EXTERNAL in schema_of(name).effects]
+
+    def check(self, allow_external: bool = False) -> None:
+        """Raise unless every operator exists and is allowed, those of nested nets included."""
+        if missing := self.missing_operators():
+            if len(missing) == 1:
+                schema_of(missing[0])  # Raises, with the nearest name.
+            raise Error(f"the model uses operators that opreg lacks: {', '.join(missing)}")
+        if not allow_external and (external := self.external_operators()):
+            raise Error(
+                f"the model uses {', '.join(external)}, which can touch files or run Python; "
+                "if you trust it, pass allow_external=True (--allow-external)"
+            )
+
+    def _types(self) -> list[str]:
+        return sorted({op.type for net in self for op in all_operators(net.op)})
 
 
-def save_net(net: Net | NetDef, path: str | os.PathLike[str]) -> None:
-    Path(path).write_bytes(load_net(net).SerializeToString())
+def load_model(*sources: NetSource) -> Model:
+    """Return the model in one or two sources, in either order. Nothing is run.
+
+    Two are a predict net, and an init net or a file of weights. One is an exported predictor, or
+    a net that needs no weights.
+    """
+    if not 1 <= len(sources) <= 2:
+        raise Error(f"a model is one or two files, got {len(sources)}")
+    parts = [_load_part(source) for source in sources]
+    weights = [part for part in parts if isinstance(part, dict)]
+    nets = [part for part in parts if isinstance(part, NetDef)]
+    if len(nets) == 2:
+        first, second = nets
+        swapped = _dependence(first, second) > _dependence(second, first)
+        return Model(second, first) if swapped else Model(first, second)
+    if nets:
+        return Model(weights_to_net(weights[0]) if weights else NetDef(), nets[0])
+    if len(weights) == 2:
+        raise Error("both files hold weights; one of them must be the predict net")
+    with about(str(sources[0])):
+        if Keys.META_NET_DEF not in weights[0]:
+            raise Error("it holds only weights; give the predict net too")
+        return exported_model(weights[0])
+
+
+def exported_model(blobs: Mapping[str, Array]) -> Model:
+    """Return the model among the blobs of a database that `predictor_exporter` wrote."""
+    setup, predict_net = exported_nets(read_meta_net(blobs))
+    check_names(setup)
+    check_names(predict_net)
+    init_net = weights_to_net(blobs)
+    init_net.op.extend(setup.op)
+    return Model(init_net, predict_net)
+
+
+def holds_weights(source: object) -> bool:
+    """Whether it is the path of a file of arrays, as opposed to a net."""
+    if not isinstance(source, (str, os.PathLike)):
+        return False
+    with about(source):
+        return identify_file(source) in WEIGHT_FORMATS
+
+
+def _load_part(source: Any) -> NetDef | dict[str, Array]:
+    return load_weights(source) if holds_weights(source) else load_net(source)
+
+
+def blobs_needed(ops: Iterable[OperatorDef]) -> list[str]:
+    """Return the blobs that are read before they are written."""
+    needed: dict[str, None] = {}
+    written = {""}
+    for op in ops:
+        needed.update({name: None for name in op.input if name not in written})
+        written.update(op.output)
+    return list(needed)
+
+
+def _dependence(net: NetDef, other: NetDef) -> tuple[bool, int]:
+    """Greater for the predict net of a pair: it needs blobs, and the other net makes them."""
+    needed = set(blobs_needed(net.op))
+    return bool(needed), len(needed.intersection(y for op in other.op for y in op.output))
+
+
+def weights_to_net(weights: Mapping[str, Array]) -> NetDef:
+    """Return an init net that holds the arrays."""
+    net = NetDef(name="init")
+    for name, array in weights.items():
+        if not name:
+            raise Error("an array has an empty name")
+        if name != Keys.META_NET_DEF:
+            net.op.append(weight_fill(name, array))
+    return net
+
+
+def weight_fill(name: str, array: Array) -> OperatorDef:
+    if array.dtype != np.uint8:
+        return constant_fill(name, array)
+    args = [make_argument("shape", array.shape), make_argument("values", [array.tobytes()])]
+    return OperatorDef(type="GivenTensorByteStringToUInt8Fill", output=[name], arg=args)
 
 
 class Predictor(predictor.Predictor):
-    """A model ready to run. Each net is a path, serialized bytes, a NetDef or a Net."""
+    """A model ready to run. It takes what `load_model` does: paths, bytes, NetDefs or Nets.
 
-    def __init__(self, init_net: NetSource, predict_net: NetSource, **options: Any) -> None:
-        super().__init__(load_net(init_net), load_net(predict_net), **options)
+    A model is data: operators that touch files or run Python are refused without `allow_external`.
+    """
+
+    def __init__(
+        self,
+        init_net: NetSource,
+        predict_net: NetSource | None = None,
+        *,
+        allow_external: bool = False,
+        **options: Any,
+    ) -> None:
+        model = load_model(init_net) if predict_net is None else load_model(init_net, predict_net)
+        model.check(allow_external)
+        super().__init__(model.init_net, model.predict_net, **options)

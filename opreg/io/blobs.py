@@ -1,0 +1,210 @@
+"""Blobs as BlobProtos: a tensor in chunks, anything else whole."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from opreg import _native
+from opreg.errors import Error
+from opreg.graph.tensors import (
+    Array,
+    DType,
+    array_to_proto,
+    as_tensor_array,
+    data_type_of,
+    numpy_dtype,
+    proto_values,
+)
+from opreg.io import wire
+from opreg.io.databases import PiecedRecord
+from opreg.io.objects import object_to_proto, proto_to_object
+from opreg.proto.caffe2_pb2 import BlobProto, TensorProto
+from opreg.runtime.workspace import Workspace
+
+DEFAULT_CHUNK = 1_000_000
+MAX_CHUNK = 2**27  # At up to ten bytes an element, it still fits a record.
+MAX_RANK = 16
+CHUNK_MARK = "#%"
+
+_TENSOR_FIELD = 3
+# The fields of a TensorProto that can take a type's memory as it is. Bools are one-byte varints.
+_VERBATIM_FIELDS = {"float32": 3, "float64": 9, "bool": 4}
+_BYTE_DATA, _RAW_DATA = 5, 13
+_CACHE_LINE = 64
+
+
+class Layout(NamedTuple):
+    """How a tensor is stored."""
+
+    chunk_size: int = DEFAULT_CHUNK
+    as_bfloat16: bool = False  # For float32 only.
+
+
+def _is_tensor(value: object) -> bool:
+    """A lone string is a blob type of its own in Caffe2."""
+    return isinstance(value, np.ndarray) and (value.ndim > 0 or value.dtype != object)
+
+
+def chunk_starts(value: Any, layout: Layout) -> range:
+    """Return where each of a value's records starts. An empty tensor has one too."""
+    return range(0, max(value.size, 1) if _is_tensor(value) else 1, layout.chunk_size)
+
+
+def blob_records(name: str, value: Any, layout: Layout) -> Iterator[PiecedRecord]:
+    """Yield a blob's records, which borrow its memory where they can."""
+    if not _is_tensor(value):
+        yield name.encode(), [_object_bytes(name, value)]
+        return
+    flat, data_type = value.reshape(-1), data_type_of(value.dtype)
+    opening = BlobProto(name=name, type="Tensor").SerializeToString()
+    for number, begin in enumerate(chunk_starts(value, layout)):
+        chunk = flat[begin : begin + layout.chunk_size]
+        tensor, values = _encode_values(chunk, layout.as_bfloat16)
+        tensor.MergeFrom(_describe(name, data_type, value.shape, begin, begin + chunk.size))
+        pieces = wire.delimited(_TENSOR_FIELD, tensor.SerializeToString(), *values)
+        yield f"{name}{CHUNK_MARK}{number}".encode(), [opening, *pieces]
+
+
+def _object_bytes(name: str, value: Any) -> bytes:
+    plain = value.item() if isinstance(value, np.ndarray) else value
+    plain = plain.encode() if isinstance(plain, str) else plain
+    return object_to_proto(name, plain).SerializeToString()
+
+
+def _describe(name: str, data_type: Any, shape: tuple[int, ...], begin: int, end: int) -> Any:
+    tensor = TensorProto(name=name, data_type=data_type, dims=shape)
+    tensor.device_detail.device_type = 0
+    tensor.segment.begin, tensor.segment.end = begin, end
+    return tensor
+
+
+def _encode_values(chunk: Array, as_bfloat16: bool) -> tuple[TensorProto, list[wire.Buffer]]:
+    """Return a chunk's values: either in a message, or as a field to put after one."""
+    tensor = TensorProto()
+    number = _VERBATIM_FIELDS.get(chunk.dtype.name, _BYTE_DATA if chunk.itemsize <= 2 else None)
+    if as_bfloat16 and chunk.dtype == np.float32:
+        tensor.data_format = TensorProto.FMT_BFLOAT16
+        chunk, number = chunk.astype(numpy_dtype(TensorProto.BFLOAT16)), _RAW_DATA
+    if number is not None:
+        return tensor, wire.delimited(number, chunk.view(np.uint8).data)
+    tensor = array_to_proto(chunk)
+    tensor.ClearField("dims")
+    return tensor, []
+
+
+def serialize_blob(name: str, value: Any) -> bytes:
+    """Return one BlobProto with all of a value, in the fields where scripts look for it."""
+    if not _is_tensor(value):
+        return _object_bytes(name, value)
+    tensor = array_to_proto(value)
+    tensor.MergeFrom(_describe(name, tensor.data_type, (), 0, value.size))
+    return BlobProto(name=name, type="Tensor", tensor=tensor).SerializeToString()
+
+
+def deserialize_blob(data: bytes) -> Any:
+    assembly = Assembly(len(data))
+    assembly.add("", data)
+    return assembly.finish()[""]
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Rows of an embedding table that straddle cache lines are slower to look up."""
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+class Assembly:
+    """Puts blobs together from their records, which may come in any order.
+
+    An element takes at least a byte to store, so `stored_bytes` bounds what may be allocated.
+    """
+
+    def __init__(self, stored_bytes: int) -> None:
+        self._room = stored_bytes
+        self._values: dict[str, Any] = {}
+        self._segments: dict[str, list[tuple[int, int]]] = {}
+
+    def add(self, name: str, record: bytes) -> None:
+        try:
+            proto = BlobProto.FromString(record)
+        except (DecodeError, UnicodeDecodeError):
+            proto = BlobProto()
+        if not proto.type:
+            raise Error(f"it is damaged, or not a checkpoint: record '{name}' is not a blob")
+        try:
+            if name in self._values and (proto.type != "Tensor" or name not in self._segments):
+                raise Error("it is stored twice")
+            if proto.type == "Tensor":
+                self._add_chunk(name, proto.tensor)
+            else:
+                self._values[name] = proto_to_object(proto)
+        except Error as error:
+            raise Error(f"blob '{name}' is invalid: {error}") from None
+
+    def _add_chunk(self, name: str, tensor: TensorProto) -> None:
+        values, shape = proto_values(tensor), tuple(tensor.dims)
+        if name not in self._values:
+            self._values[name], self._segments[name] = self._allocate(shape, values.dtype), []
+        array = self._values[name]
+        if (array.shape, array.dtype) != (shape, values.dtype):
+            raise Error("its chunks disagree on its shape or type")
+        begin, end = tensor.segment.begin, tensor.segment.end
+        if not tensor.HasField("segment"):
+            begin, end = 0, array.size
+        if not 0 <= begin <= end <= array.size or end - begin != values.size:
+            raise Error(f"{values.size} values cannot be elements {begin} to {end} of {array.size}")
+        array.reshape(-1)[begin:end] = values.view(np.uint8) if values.dtype == bool else values
+        self._segments[name].append((begin, end))
+
+    def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        if len(shape) > MAX_RANK:
+            raise Error(f"it has {len(shape)} dimensions, and the limit is {MAX_RANK}")
+        if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**56:
+            raise Error(f"no tensor has the shape {list(shape)}")
+        self._room -= math.prod(shape)
+        if self._room < 0:
+            raise Error(f"the data is truncated or damaged, being too short for {list(shape)}")
+        return _aligned_empty(shape, dtype)
+
+    def finish(self) -> dict[str, Any]:
+        """Return the blobs, if every element of each came exactly once."""
+        for name, segments in self._segments.items():
+            size, reached = self._values[name].size, 0
+            for begin, end in [*sorted(segments), (size, size)]:
+                if begin > reached:
+                    raise Error(
+                        f"blob '{name}' is incomplete: it lacks elements {reached} to {begin}"
+                    )
+                if begin < reached:
+                    raise Error(f"blob '{name}' is invalid: element {begin} is stored twice")
+                reached = end
+        return self._values
+
+
+def install(workspace: Workspace, values: Mapping[str, Any]) -> None:
+    """Give a workspace loaded values, without copying: all of them, or none if one is refused."""
+    replaced: dict[str, _native.Tensor | None] = {}
+    try:
+        for name, value in values.items():
+            old = workspace.tensor(name) if name in workspace else None
+            if isinstance(value, _native.Tensor):
+                workspace.share(name, value)
+            elif isinstance(value, np.ndarray):
+                workspace.share(name, as_tensor_array(value))
+            else:
+                workspace._set_object(name, value)
+            replaced[name] = old
+    except BaseException:
+        for name, old in replaced.items():
+            if old is None:
+                del workspace[name]
+            else:
+                workspace.share(name, old)
+        raise

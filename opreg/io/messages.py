@@ -1,0 +1,206 @@
+"""NetDefs and PlanDefs in files, as binary or as text."""
+
+import io
+import os
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, TypeVar
+
+from google.protobuf.message import DecodeError, EncodeError
+
+from opreg.errors import Error, warn
+from opreg.graph.lowering import MAX_NESTING
+from opreg.graph.net import Net
+from opreg.graph.plans import Plan
+from opreg.io import wire
+from opreg.io.files import FilePath, about, atomic_write, read_message_file
+from opreg.io.formats import identify
+from opreg.proto.caffe2_pb2 import NetDef, OperatorDef, PlanDef
+
+NetSource = Net | NetDef | bytes | FilePath
+M = TypeVar("M", NetDef, PlanDef)
+
+TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txt", ".textproto", ".txtpb")
+
+_CAFFE_1 = "it is a Caffe 1 model, which Caffe2's caffe_translator must convert first"
+# Strings and comments are matched so as to be passed over.
+_OLD_FIELD_NAME = (
+    r"""("[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\\\n]*(?:\\.[^'\\\n]*)*'?|#.*)|\bcuda_gpu_id\b"""
+)
+
+
+def load_net(source: NetSource) -> NetDef:
+    """Return the NetDef in a file, in bytes or in a Net. Binary and text are told by content."""
+    return source.Proto() if isinstance(source, Net) else _load(NetDef, source)
+
+
+def load_plan(source: Plan | PlanDef | bytes | FilePath) -> PlanDef:
+    """Return the PlanDef in a file, in bytes or in a Plan."""
+    return source.Proto() if isinstance(source, Plan) else _load(PlanDef, source)
+
+
+def load_net_or_plan(path: FilePath) -> NetDef | PlanDef:
+    with about(path):
+        return _parse(read_message_file(path))
+
+
+def save_net(net: Net | NetDef | Plan | PlanDef, path: FilePath, text: bool | None = None) -> None:
+    """Write a net or a plan atomically: as text if `text`, or if the name ends in .pbtxt or so."""
+    message = net.Proto() if isinstance(net, (Net, Plan)) else net
+    if text is None:
+        text = os.fspath(path).lower().endswith(TEXT_SUFFIXES)
+    with about(path, "write"):
+        try:
+            data = _to_text(message) if text else message.SerializeToString()
+        except EncodeError as error:
+            raise Error(f"{error} (a protobuf message is limited to 2 GiB)") from None
+        with atomic_write(path) as stream:
+            stream.write(data)
+
+
+def all_operators(ops: Iterable[OperatorDef], depth: int = 1) -> Iterator[OperatorDef]:
+    """Yield operators, with those of the nets in their arguments."""
+    if depth > MAX_NESTING:
+        raise Error(f"nets are nested more than {MAX_NESTING} deep, which is the limit")
+    for op in ops:
+        yield op
+        for argument in op.arg:
+            for net in [argument.n, *argument.nets] if argument.HasField("n") else argument.nets:
+                yield from all_operators(net.op, depth + 1)
+
+
+def _load(kind: type[M], source: Any) -> M:
+    if isinstance(source, kind):
+        return source
+    if isinstance(source, (str, os.PathLike)):
+        with about(source):
+            return _expect(kind, _parse(read_message_file(source)))
+    if not isinstance(source, (bytes, bytearray, memoryview)):
+        raise Error(f"expected a {kind.__name__}, its bytes or a path, got {type(source).__name__}")
+    try:
+        return _expect(kind, _parse(bytes(source)))
+    except Error as error:
+        raise Error(f"cannot read the {kind.__name__}: {error}") from None
+
+
+def _expect(kind: type[M], message: NetDef | PlanDef) -> M:
+    if isinstance(message, kind):
+        return message
+    if {field.name for field, _ in message.ListFields()} <= {"name"}:
+        return kind(name=message.name)  # Which is all that the two have in common.
+    raise Error(f"it is a {type(message).__name__}, not a {kind.__name__}")
+
+
+def _parse(data: bytes) -> NetDef | PlanDef:
+    if other := identify(data):
+        raise Error(f"it is {other.value}, not a Caffe2 net")
+    if _is_binary_caffe_1(data):
+        raise Error(_CAFFE_1)
+    message = _parse_binary(data)
+    # Text can pass for a binary net with only a name, but has no byte that could start an operator.
+    if message is None or not _operators(message):
+        try:
+            message = _parse_text(data)
+        except Error:
+            if message is None or not _is_fully_known(message):
+                raise
+    check_names(message)
+    return message
+
+
+def _operators(message: NetDef | PlanDef) -> list[OperatorDef]:
+    nets = [message] if isinstance(message, NetDef) else message.network
+    return [op for net in nets for op in net.op]
+
+
+def _is_binary_caffe_1(data: bytes) -> bool:
+    """Its layers are field 100, or else field 2 with a number where an operator has arguments."""
+    for field in islice(wire.fields(data), 64):
+        if field.number == 2:
+            return any(f[:2] == (5, wire.VARINT) for f in islice(wire.fields(field.payload), 64))
+        if field[:2] == (100, wire.DELIMITED):
+            return True
+    return False
+
+
+def _parse_binary(data: bytes) -> NetDef | PlanDef | None:
+    # A plan's nets can pass for operators, but then lack a type.
+    net = _decode(NetDef, data)
+    if net is not None and all(op.type for op in net.op):
+        return net
+    plan = _decode(PlanDef, data)
+    return plan if plan is not None and (plan.execution_step or _operators(plan)) else net
+
+
+def _decode(kind: type[M], data: bytes) -> M | None:
+    try:
+        return kind.FromString(data)
+    except (DecodeError, UnicodeDecodeError):
+        return None
+
+
+def _is_fully_known(message: NetDef | PlanDef) -> bool:
+    copy: Any = type(message)()
+    copy.CopyFrom(message)
+    copy.DiscardUnknownFields()
+    return copy.ByteSize() == message.ByteSize()
+
+
+def _parse_text(data: bytes) -> NetDef | PlanDef:
+    import json
+
+    from google.protobuf import text_format
+
+    encoding = json.detect_encoding(data)
+    head = data[:4096].decode(encoding, "replace")
+    if re.search(r"[\0-\x08\x0e-\x19]", head) or not re.match(r"\s*([\w#]|$)", head, re.ASCII):
+        raise Error("it is truncated or damaged, or is not a Caffe2 net")
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
+    except UnicodeDecodeError as error:
+        raise Error(
+            f"it is damaged, or is text that is neither UTF-8 nor UTF-16: {error}"
+        ) from None
+    if re.search(r"(?m)^[ \t]*layers?[ \t:]*\{", text):
+        raise Error(_CAFFE_1)
+    if "cuda_gpu_id" in text:
+        text = re.sub(_OLD_FIELD_NAME, lambda match: match[1] or "device_id", text)
+
+    failures = []
+    for message in NetDef(), PlanDef():
+        try:
+            text_format.Parse(text, message)
+            return message
+        except RecursionError:
+            raise Error(f"nets are nested more than {MAX_NESTING} deep, the limit") from None
+        except (text_format.ParseError, ValueError) as error:
+            place = re.match(r"(\d+):(\d+) : ", str(error))
+            failures.append(((int(place[1]), int(place[2])) if place else (0, 0), str(error)))
+    # The reading that got further is the one that was meant. Its message quotes a whole line.
+    (line, _), cause = max(failures, key=lambda failure: failure[0])
+    cause = cause.split(" : ", 1)[-1]
+    cause = cause if len(cause) < 200 else f"{cause[:60]} ... {cause[-120:]}"
+    raise Error(f"the text is truncated or invalid{f' at line {line}' if line else ''}: {cause}")
+
+
+def check_names(message: NetDef | PlanDef) -> None:
+    """Protobuf hands back bytes for a string that is not UTF-8, which only damage explains."""
+    names: list[Any] = []
+    for net in [message] if isinstance(message, NetDef) else message.network:
+        names += net.name, *net.external_input, *net.external_output
+    for op in all_operators(_operators(message)):
+        if not op.type:
+            raise Error("it is damaged, or is not a Caffe2 net: an operator has no type")
+        names += op.type, op.name, op.engine, *op.input, *op.output, *(a.name for a in op.arg)
+    for name in names:
+        if not isinstance(name, str):
+            raise Error(f"it is damaged: the name {name[:40]!r} is not UTF-8")
+
+
+def _to_text(message: NetDef | PlanDef) -> bytes:
+    from google.protobuf import text_format
+
+    if not _is_fully_known(message):
+        warn("the net has fields that opreg does not know, which only the binary form keeps")
+    return text_format.MessageToString(message, as_utf8=False).encode()
