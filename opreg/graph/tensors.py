@@ -37,6 +37,7 @@ _FIELDS = {
     "float64": ("double_data", "float64"),
     "float16": ("int32_data", "uint16"),
     "bfloat16": ("int32_data", "uint16"),
+    "bool": ("int32_data", "uint8"),
     "int64": ("int64_data", "int64"),
     "uint32": ("int64_data", "uint32"),
     "uint64": ("int64_data", "int64"),
