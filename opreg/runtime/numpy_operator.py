@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
 
 from opreg.errors import Error
@@ -75,7 +76,8 @@ class NumpyOperator:
                 f"the function returned {len(results)} values for {len(call.outputs)} outputs"
             )
         if self._like_inputs:
-            results = [0 * x if y is None else y for x, y in zip(inputs, results, strict=False)]
+            pairs = zip(inputs, results, strict=False)
+            results = [np.zeros_like(x) if y is None else y for x, y in pairs]
         # Copied first, because one result may be a view of a blob that another replaces.
         arrays = [as_tensor_array(result).copy() for result in results]
         for array in arrays:

@@ -283,7 +283,7 @@ def _check_gradient_reference(
             continue
         if gradient is None:
             raise CheckFailure(f"{name} has no gradient, but the reference gives one")
-        pairs = [(gradient, wanted)]
+        pairs: list[tuple[Any, Any]] = [(gradient, wanted)]
         if isinstance(gradient, GradientSlice):
             pairs = [(gradient.values, wanted[0]), (gradient.indices, wanted[1])]
         for blob, values in pairs:

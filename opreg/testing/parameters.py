@@ -51,7 +51,8 @@ def _multiply(base: type, variants: Sequence[tuple[str, dict[str, Any]]]) -> Any
     """
     module = sys.modules[base.__module__]
     made = []
-    for parent in vars(base).get("_variants", [base]):
+    parents: list[type] = vars(base).get("_variants", [base])
+    for parent in parents:
         if vars(module).get(parent.__name__) is parent:
             delattr(module, parent.__name__)
         for i, (label, members) in enumerate(variants):

@@ -136,8 +136,8 @@ def given(*args: Any, **kwargs: Any) -> Callable[[Callable[..., None]], Callable
             )
             hypothesis.seed(0)(settings(hypothesis.given(*args, **kwargs)(copy)))(case)
 
-        test = hypothesis.given(*args, **kwargs)(method)
-        vars(test)["on_fixed_examples"] = on_fixed_examples
+        test: Any = hypothesis.given(*args, **kwargs)(method)
+        test.on_fixed_examples = on_fixed_examples
         return test
 
     return decorate

@@ -1,0 +1,99 @@
+"""Differentiating whole nets."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import opreg
+from opreg import core
+from opreg.testing.gradients import Function, Pullback, check_pullback
+
+X = np.array([[0.5, -1.0], [2.0, 0.25], [-0.75, 1.5]])
+
+
+def run(net, **blobs):
+    ws = opreg.Workspace(blobs)
+    ws.run(net)
+    return ws
+
+
+def test_gradients_have_caffe2s_names_and_operators():
+    net = core.Net("names")
+    gradients = net.AddGradientOperators([net.AveragedLoss(net.FC(["x", "w", "b"], "y"), "loss")])
+    backward = net.Proto().op[2:]
+    assert [op.type for op in backward] == ["ConstantFill", "AveragedLossGradient", "FCGradient"]
+    assert all(op.is_gradient_op for op in backward)
+    assert gradients == {"loss": "loss_autogen_grad", **{x: f"{x}_grad" for x in "xwby"}}
+
+
+BLOBS = st.sampled_from("abc")
+STEPS = st.tuples(st.sampled_from(["Tanh", "Sin", "Add", "Mul", "Sub", "Sum"]), BLOBS, BLOBS, BLOBS)
+
+
+@given(st.lists(STEPS, min_size=1, max_size=6))
+def test_any_pattern_of_reuse_and_overwriting(steps):
+    ops = [core.CreateOperator("Copy", f"{name}0", name) for name in "abc"]
+    ops += [
+        core.CreateOperator(t, [x] if t in ("Tanh", "Sin") else [x, y], z) for t, x, y, z in steps
+    ]
+    inputs = {f"{name}0": X * (i + 1) / 8 for i, name in enumerate("abc")}
+    pullback = Pullback.seeded_at_random(Function(ops, inputs, ["a", "b"]), list(inputs))
+    check_pullback(pullback)
+    check_pullback(pullback.second_order())
+
+
+def test_a_second_backward_pass_leaves_the_first_alone():
+    net = core.Net("twice")
+    first = net.AddGradientOperators([net.Tanh("x", "y")])["x"]
+    second = net.AddGradientOperators([first])["x"]
+    ws, y = run(net, x=X), np.tanh(X)
+    np.testing.assert_allclose([ws[first], ws[second]], [1 - y**2, -2 * y * (1 - y**2)])
+
+
+def test_sparse_gradients_stay_sparse_until_a_dense_one_joins():
+    def gradient(dense):
+        net = core.Net("lookups")
+        losses = [net.Gather(["table", ids]) for ids in ("vector", "matrix")]
+        found = net.AddGradientOperators(losses + [net.Sqr("table")] * dense)["table"]
+        return found, run(net, table=X, vector=[2], matrix=[[0, 2]])
+
+    found, ws = gradient(dense=False)
+    assert isinstance(found, core.GradientSlice)
+    assert (sorted(ws[found.indices]), ws[found.values].shape) == ([0, 2, 2], (3, 2))
+    found, ws = gradient(dense=True)
+    np.testing.assert_allclose(ws[found], 2 * X + [[1], [0], [2]])
+
+
+def test_an_operator_without_a_gradient_is_named_unless_stopped():
+    def build(stop):
+        net = core.Net("stopped")
+        h = net.Python(lambda inputs, outputs: None)("x", "h")
+        return net.AddGradientOperators([net.Mul([net.StopGradient(h, h) if stop else h, "w"])])
+
+    assert "x" not in build(stop=True)
+    with pytest.raises(opreg.Error, match="Python operator has no gradient"):
+        build(stop=False)
+
+
+def test_a_gradient_registered_in_caffe2s_way():
+    opreg.register_operator("TestTriple")(lambda x: 3 * x)
+
+    @core.GradientRegistry.RegisterGradient("TestTriple")
+    def make(op, g_output):
+        name = f"{op.input[0]}_grad"
+        return core.CreateOperator("Scale", g_output[0], name, scale=3.0), [name]
+
+    net = core.Net("legacy")
+    gradients = net.AddGradientOperators([net.Mul([net.TestTriple("x", "y"), "x"])])
+    np.testing.assert_allclose(run(net, x=X)[gradients["x"]], 6 * X)
+
+
+def test_one_operators_gradient():
+    ops, names = core.GradientRegistry.GetGradientForOp(
+        core.CreateOperator("Relu", "x", "y"), ["dy"]
+    )
+    assert ([(op.type, op.input) for op in ops], names) == (
+        [("ReluGradient", ["y", "dy"])],
+        ["x_grad"],
+    )

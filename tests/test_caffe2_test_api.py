@@ -1,0 +1,107 @@
+"""Caffe2's test utilities: they pass what is right, and fail what is wrong."""
+
+import shutil
+import unittest
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+
+import opreg
+from opreg import core
+from opreg.testing import CheckFailure, gradient_checker
+from opreg.testing import hypothesis_test_util as hu
+from opreg.testing import serialized_test_util as serial
+
+X = np.float32([[0.5, -1.0], [2.0, 0.25]])
+EXP = core.CreateOperator("Exp", "x", "y")
+opreg.register_operator("TestBadSquare", gradient=lambda x, y, dy: x * dy)(lambda x: x * x)
+
+
+class TestChecks(hu.HypothesisTestCase):
+    @given(x=hu.tensor(), **hu.gcs)
+    def test_a_right_operator(self, x, gc, dc):
+        self.assertReferenceChecks(
+            gc,
+            EXP,
+            [x, np.e],
+            lambda x, base: [base**x],
+            output_to_grad="y",
+            grad_reference=lambda dy, outputs, inputs: [dy * outputs[0]],
+        )
+        self.assertGradientChecks(gc, EXP, [x], 0, [0])
+        self.assertDeviceChecks(dc, EXP, [x], [0])
+        self.assertValidationChecks(gc, EXP, [x], lambda x, y: self.assertTrue((y > x).all()))
+        self.assertRunOpRaises(gc, EXP, [x.astype(bool)], regexp="bool")
+
+    @given(inputs=hu.sparse_lengths_tensor(allow_empty=True), **hu.gcs_cpu_only)
+    def test_a_sparse_gradient(self, inputs, gc, dc):
+        op = core.CreateOperator("SparseLengthsSum", ["table", "ids", "lengths"], "y")
+        self.assertGradientChecks(gc, op, inputs, 0, [0])
+
+    @given(inputs=hu.segmented_tensor())
+    def test_sorted_segments_skip_no_id(self, inputs):
+        data, ids = inputs
+        self.assertEqual((len(ids), set(ids)), (len(data), set(range(ids[-1] + 1))))
+
+    def test_wrong_ones(self):
+        bad = core.CreateOperator("TestBadSquare", "x", "y")
+        with self.assertRaisesRegex(AssertionError, "output y: 4 of 4"):
+            self.assertReferenceChecks(hu.cpu_do, EXP, [X], lambda x: [x])
+        with self.assertRaisesRegex(AssertionError, "gradient of x"):
+            self.assertGradientChecks(hu.cpu_do, bad, [X], 0, [0])
+        with self.assertRaises(AssertionError):
+            self.assertRunOpRaises(hu.cpu_do, EXP, [X])
+        self.assertFalse(
+            gradient_checker.GradientChecker(0.05, 0.005).CheckSimple(bad, [X], 0, [0])[0]
+        )
+
+    def test_its_own_workspace(self):
+        self.ws.create_blob("x").feed(X)
+        self.ws.run(EXP)
+        np.testing.assert_allclose(self.ws.blobs["y"].fetch(), np.exp(X), rtol=1e-6)
+
+
+def test_whole_nets():
+    nets = [core.Net("a"), core.Net("b"), core.Net("c")]
+    outputs = [[nets[0].Sqr("x")], [nets[1].Mul(["x", "x"])], [nets[2].TestBadSquare("x")]]
+    checker = gradient_checker.NetGradientChecker
+    checker.Check(nets[0], outputs[0], {"x": X}, "x", step_size=0.01)
+    checker.CompareNets(nets[:2], outputs[:2], [0], ["x"], {"x": X})
+    with pytest.raises(CheckFailure, match="x of net 2"):
+        checker.CompareNets(nets, outputs, [0], ["x"], {"x": X})
+
+
+def run_recorded(op, reference):
+    class Recorded(serial.SerializedTestCase):
+        @serial.given(x=hu.tensor(elements=hu.floats(1, 2)), **hu.gcs)
+        def test(self, x, gc, dc):
+            self.assertReferenceChecks(gc, op, [x], lambda x: [reference(x)])
+
+    result = unittest.TestResult()
+    Recorded("test").run(result)
+    return "".join(text for _, text in result.failures + result.errors)
+
+
+def test_a_recording_catches_a_change_that_the_reference_shares(tmp_path, monkeypatch):
+    factor = [2]
+    opreg.register_operator("TestDrifting")(lambda x: factor[0] * x)
+    op = core.CreateOperator("TestDrifting", "x", "y")
+    monkeypatch.setenv("OPREG_RECORDINGS", str(tmp_path))
+    assert not run_recorded(op, lambda x: 2 * x) and not list(tmp_path.iterdir())
+    with monkeypatch.context() as patch:
+        patch.setenv("OPREG_RECORD", "1")
+        assert not run_recorded(op, lambda x: 2 * x)
+    assert not run_recorded(op, lambda x: 2 * x)
+    assert "the operator is" in run_recorded(EXP, np.exp)
+    factor[0] = 3
+    assert "against the recording" in run_recorded(op, lambda x: 3 * x)
+
+
+def test_a_recording_of_format_1_still_opens(tmp_path, monkeypatch):
+    stored = tmp_path / "test_caffe2_test_api.Recorded.test.npz"
+    shutil.copy(Path(__file__).parent / "data/recording_v1.npz", stored)
+    monkeypatch.setenv("OPREG_RECORDINGS", str(tmp_path))
+    assert [call.op.type for call in serial._read(stored)] == ["Exp"] * 3
+    assert not run_recorded(EXP, np.exp)

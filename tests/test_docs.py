@@ -1,0 +1,47 @@
+"""The docs' examples run, their links lead somewhere, and generated files are current."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_examples_run(page, tmp_path):
+    """A page's examples are one program, which is also searched for tests."""
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(examples(page)))
+    if re.search(r"^(def test_|class Test)", script.read_text(), re.M):
+        command = ["-m", "pytest", "-q", script]
+    else:
+        command = [script]
+    result = subprocess.run(
+        [sys.executable, *command], cwd=tmp_path, capture_output=True, text=True
+    )
+    if missing := re.search(r"No module named '(torch)'", result.stdout + result.stderr):
+        pytest.skip(f"{missing[1]} is optional, and not installed")
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#\s]+)", re.sub(r"`[^`]*`", "", page.read_text()))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(
+    ("flag", "path"), [("--markdown", "docs/operators.md"), ("--stubs", "opreg/ops.pyi")]
+)
+def test_generated_files_are_current(flag, path):
+    text = subprocess.check_output([sys.executable, "-m", "opreg", "ops", flag], text=True)
+    is_current = text == (ROOT / path).read_text()
+    assert is_current, "run `make generated`"

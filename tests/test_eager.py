@@ -1,0 +1,93 @@
+"""Eager calls, vjp, and operators written as NumPy functions."""
+
+import inspect
+import pydoc
+
+import numpy as np
+import pytest
+
+import opreg
+from opreg import ops
+from opreg.testing import Case, check_operator, record
+
+X = np.array([[0.5, -1.0], [2.0, 0.25]])
+
+
+def test_a_call_returns_arrays_and_changes_no_input():
+    assert ops.LeakyRelu(X, alpha=0.5).tolist() == [[0.5, -0.5], [2.0, 0.25]]
+    assert [part.tolist() for part in ops.Split(X, axis=0, outputs=2)] == [[[0.5, -1]], [[2, 0.25]]]
+    table = X.copy()
+    assert ops.ScatterAssign(table, [0], X[1:]).tolist() == [[2, 0.25]] * 2
+    assert np.array_equal(table, X)
+
+
+def test_help_comes_from_the_schema():
+    assert "axis (int = 1): " in pydoc.render_doc(ops.Softmax, renderer=pydoc.plaintext)
+    assert inspect.signature(ops.Softmax).parameters["axis"].default == 1
+    with pytest.raises(AttributeError, match="did you mean 'Softmax'"):
+        ops.Softmx(X)
+
+
+def test_vjp_of_several_inputs_and_outputs():
+    def function(table, ids, unused):
+        rows = ops.Gather(table, ids)
+        return 2 * rows, ops.Exp(table) - 1
+
+    (rows, grown), pullback = opreg.vjp(function, X, [1, 1], X)
+    np.testing.assert_allclose([rows, grown], [2 * X[[1, 1]], np.expm1(X)])
+    table, ids, unused = pullback(np.ones((2, 2)), X)
+    np.testing.assert_allclose(table, X * np.exp(X) + [[0], [4]])
+    assert ids is None and not unused.any()
+
+
+def test_vjp_nests():
+    def slope(x):
+        return opreg.vjp(ops.Sin, x)[1]()[0]
+
+    value, pullback = opreg.vjp(slope, X)
+    np.testing.assert_allclose([value, *pullback()], [np.cos(X), -np.sin(X)])
+
+
+def test_vjp_refuses_what_would_give_a_wrong_gradient():
+    with pytest.raises(opreg.Error, match="gradient would be lost"):
+        opreg.vjp(np.asarray, X)
+    with pytest.raises(opreg.Error, match="shape"):
+        opreg.vjp(ops.Sin, X)[1](np.ones(2))
+
+
+@opreg.register_operator("TestCube")
+def cube(x, scale=1.0):
+    """Cubes."""
+    return (scale * x.astype(np.float64) ** 3).astype(x.dtype)
+
+
+@cube.gradient
+def cube_gradient(x, y, dy, scale):
+    return 3 * scale * x**2 * dy
+
+
+@cube_gradient.gradient
+def _(x, y, dy, dx, ddx, scale):
+    return 6 * scale * x * dy * ddx, None, 3 * scale * x**2 * ddx
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_a_numpy_operator_passes_the_whole_kit():
+    record("TestCube", lambda d: Case(d.tensor(), scale=d.real(1, 2)))(
+        lambda x, scale: scale * x**3
+    )
+    assert check_operator("TestCube") > 0
+
+
+def test_a_numpy_operator_is_held_to_its_signature():
+    with pytest.raises(opreg.Error, match="TestCube.*must be.*got int64"):
+        ops.TestCube([1])
+    with pytest.raises(opreg.Error, match="TestCube is already registered"):
+        opreg.register_operator("TestCube")(lambda x: x)
+
+
+def test_a_numpy_operators_exception_is_the_cause():
+    opreg.register_operator("TestMeddler")(lambda x: x.fill(0))
+    with pytest.raises(opreg.Error, match="TestMeddler raised ValueError.*read-only") as caught:
+        ops.TestMeddler(X)
+    assert isinstance(caught.value.__cause__, ValueError)

@@ -1,0 +1,151 @@
+"""Operators with planted faults. Each must fail the kit, and its mended twin must pass."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import opreg
+from opreg.testing import Case, CheckFailure, check_operator, record
+
+FAULTS = []
+
+
+def planted(message):
+    """The function registers an operator, faulty or not, and returns its record's parts."""
+    return lambda build: FAULTS.append(pytest.param(build, message, id=build.__name__))
+
+
+def leaky(x):
+    return np.where(x > 0, x, x / 4)
+
+
+def cases(d):
+    return Case(d.tensor())
+
+
+@planted("the gradient of x0")
+def leaky_relu_gradient_from_the_wrong_variable(name, faulty):
+    operator = opreg.register_operator(name)(leaky)
+    operator.gradient(lambda x, y, dy: np.where((dy if faulty else x) > 0, dy, dy / 4))
+    return cases, leaky
+
+
+@planted("the gradient of x0")
+def gradient_of_the_right_shape_and_wrong_values(name, faulty):
+    operator = opreg.register_operator(name)(lambda x: np.sin(x))
+    operator.gradient(lambda x, y, dy: dy * np.cos(x + 0.001 if faulty else x))
+    return cases, np.sin
+
+
+@planted("the second-order gradient")
+def second_order_gradient_that_drops_a_term(name, faulty):
+    backward = opreg.register_operator(name)(lambda x: np.sin(x)).gradient(
+        lambda x, y, dy: dy * np.cos(x)
+    )
+    backward.gradient(
+        lambda x, y, dy, dx, ddx: (None if faulty else -ddx * dy * y, None, ddx * np.cos(x))
+    )
+    return cases, np.sin
+
+
+@planted("output 0: .* elements differ")
+def sparse_update_that_skips_the_last_index(name, faulty):
+    def update(table, indices, rows, count=None):
+        result = table.astype(np.float64)
+        np.add.at(result, indices[:count], rows[:count])
+        return result.astype(table.dtype)
+
+    def draw(d):
+        table, count = d.tensor((d.size(1), d.width())), d.size()
+        return Case(table, d.indices(count, len(table)), d.tensor((count, table.shape[1])))
+
+    opreg.register_operator(name)(lambda t, i, r: update(t, i, r, -1 if faulty else None))
+    return draw, update
+
+
+@planted(r"output 0: 2 of \d+ elements differ")
+def average_pooling_wrong_only_at_the_padded_border(name, faulty):
+    def pool(x, count_padding=False):
+        sums, counts = (
+            np.convolve(each, np.ones(3), "same") for each in (x.astype(float), np.ones(len(x)))
+        )
+        return (sums / (3 if count_padding else counts)).astype(x.dtype)
+
+    opreg.register_operator(name)(lambda x: pool(x, faulty))
+    return lambda d: Case(d.tensor(d.size(8, 30))), pool
+
+
+@planted("is inf")
+def float16_overflow(name, faulty):
+    def norm(x):
+        squares = np.square(x if faulty else x.astype(np.float64))
+        return np.sqrt(squares.sum(dtype=np.float64)).astype(x.dtype)
+
+    opreg.register_operator(name)(norm)
+    return cases, lambda x: np.sqrt((x * x).sum())
+
+
+@planted("inferred as")
+def wrong_inferred_shape(name, faulty):
+    opreg.register_operator(name)(lambda x: x.T).inference(lambda x: x if faulty else x[::-1])
+    return cases, np.transpose
+
+
+@planted("is float64, expected float32")
+def wrong_dtype(name, faulty):
+    opreg.register_operator(name)(lambda x: x.astype(float if faulty else x.dtype))
+    return cases, lambda x: x
+
+
+@planted("differ")
+def wrong_on_one_instruction_set(name, faulty):
+    first = opreg.instruction_sets()[0]
+    opreg.register_operator(name)(
+        lambda x: -x if faulty and opreg.get_instruction_set() == first else x
+    )
+    return cases, lambda x: x
+
+
+@planted("on 3 threads")
+def depends_on_the_thread_count(name, faulty):
+    opreg.register_operator(name)(
+        lambda x: np.nextafter(x, 9) if faulty and opreg.get_num_threads() == 3 else x
+    )
+    return cases, lambda x: x
+
+
+@planted("raised ValueError")
+def fails_on_empty_tensors(name, faulty):
+    opreg.register_operator(name)(lambda x: x.max() if faulty else x.max(initial=-np.inf))
+    return cases, lambda x: x.max(initial=-np.inf)
+
+
+NUMBERS = itertools.count()
+
+
+def register(build, faulty):
+    name = f"TestPlanted{next(NUMBERS)}"
+    draw, reference = build(name, faulty)
+    record(name, draw)(reference)
+    return name
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize(("build", "message"), FAULTS)
+def test_the_fault_is_caught(build, message):
+    assert check_operator(register(build, faulty=False)) > 0
+    with pytest.raises(CheckFailure, match=message):
+        check_operator(register(build, faulty=True))
+
+
+def test_a_failure_is_shrunk_and_can_be_reproduced():
+    opreg.register_operator("TestOffByOne")(lambda x: x + 1)
+    record("TestOffByOne", cases)(lambda x: x)
+    with pytest.raises(
+        CheckFailure, match=r"2 of 2 elements differ; the worst, at \[\d\]"
+    ) as caught:
+        check_operator("TestOffByOne")
+    script = {}
+    exec(str(caught.value).split("\n\n")[1], script)
+    assert np.array_equal(script["ws"]["y0"], script["ws"]["x0"] + 1)

@@ -1,0 +1,83 @@
+"""The commands that the first-time user meets, and scripts written for Caffe2."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+
+import opreg
+
+SCRIPT = """
+import sys
+import caffe2.python.core
+import numpy as np
+import opreg.workspace
+from caffe2.proto import caffe2_pb2
+from caffe2.python import core, workspace
+
+assert workspace is opreg.workspace and caffe2.python.core is core
+workspace.GlobalInit(["caffe2", "--caffe2_log_level=0"])
+with core.DeviceScope(core.DeviceOption(caffe2_pb2.CPU)):
+    workspace.FeedBlob("x", np.float32([-1, 2]))
+    workspace.RunOperatorOnce(core.CreateOperator("Relu", "x", "y"))
+
+def test_relu():
+    assert workspace.blobs["y"].tolist() == [0, 2]
+
+if __name__ == "__main__":
+    print(workspace.blobs["y"], sys.argv[1:])
+    from caffe2.python import rnn_cell
+"""
+
+
+def command(*arguments, cwd=None, module="opreg"):
+    return subprocess.run(
+        [sys.executable, "-m", module, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+    )
+
+
+def test_the_demo_learns_and_saves_a_float16_table(tmp_path):
+    result = command("demo", "-o", tmp_path / "model")
+    assert float(re.search(r"^AUC (0\.\d{4})$", result.stdout, re.M)[1]) >= 0.91
+    files = [tmp_path / "model" / name for name in ("init_net.pb", "predict_net.pb")]
+    (table,) = opreg.Predictor(*files, outputs=["table"]).run([np.int64([1]), np.int32([1])])
+    assert table.dtype == np.float16
+
+
+def test_exec_runs_a_script_and_names_a_missing_module(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    result = command("exec", tmp_path / "script.py", "--flag", "1")
+    assert (result.returncode, result.stdout) == (1, "[0. 2.] ['--flag', '1']\n")
+    assert "no counterpart of Caffe2's module caffe2.python.rnn_cell" in result.stderr
+
+
+def test_the_pytest_option(tmp_path):
+    (tmp_path / "test_old.py").write_text(SCRIPT)
+    plugin = ["-p", "no:opreg", "-p", "opreg.compat.pytest_plugin"]  # Installed or not.
+    assert "1 passed" in command(*plugin, "--caffe2", cwd=tmp_path, module="pytest").stdout
+
+
+def test_every_mapped_module_exists():
+    from opreg.compat.modules import MODULES
+
+    assert all(__import__(module) for module in MODULES.values())
+
+
+def test_ops_lists_and_describes():
+    assert re.search(r"^optimizers +SparseAdadelta ", command("ops").stdout, re.M)
+    assert "decay (float = 0.95)" in command("ops", "Adadelta").stdout
+    result = command("ops", "Adadleta")
+    assert result.returncode != 0 and "did you mean 'Adadelta'" in result.stderr
+
+
+def test_check_prints_a_table_and_fails_with_a_record(tmp_path):
+    (tmp_path / "wrong.py").write_text(
+        "from opreg.testing import record\nrecord('Abs')(lambda x: x)"
+    )
+    result = command("check", "ReluGradient", "Abs", "--records", "wrong", cwd=tmp_path)
+    assert re.search(r"Relu +elementwise +\d+ +[\d.]+ +ok", result.stdout)
+    assert result.returncode == 1 and result.stdout.endswith("1 passed, 1 failed\n")
