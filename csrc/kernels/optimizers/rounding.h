@@ -17,7 +17,7 @@ OPREG_INLINE Bits noise_at(uint64_t key, Bits column) {
 // The bits for the same element's next tensor.
 template <class Bits>
 OPREG_INLINE Bits next_noise(Bits noise) {
-  return noise << 16 ^ noise >> 16 ^ noise << 7;
+  return noise << 11 | noise >> 21;
 }
 
 // One of the two neighbours of `x` that the narrow type holds, chosen by the high bits of `noise`

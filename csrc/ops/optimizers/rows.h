@@ -30,7 +30,7 @@ class RowView {
   }
   void prefetch(int64_t row) const {
     for (int64_t at = 0; at < std::min<int64_t>(bytes_, 1024); at += 64) {
-      __builtin_prefetch(data_ + row * bytes_ + at);
+      __builtin_prefetch(data_ + row * bytes_ + at, 0, 2);
     }
   }
 

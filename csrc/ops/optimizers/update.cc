@@ -134,7 +134,10 @@ void take_step(RunContext& c, const UpdatePlan& plan, const Walk& walk) {
   step.weight_decay = plan.weight_decay;
   if (has_input(c, layout.iter)) step.number = read_iter(c, layout.iter) + 1;
   if (has_input(c, layout.lr)) {
-    set_member(rule, definition.lr_offset, static_cast<float>(c.scalar(layout.lr)));
+    const auto lr = static_cast<float>(c.scalar(layout.lr));
+    OPREG_CHECK(definition.lr_argument.empty() || lr > 0, c.input_name(layout.lr),
+                " must be above 0, got ", lr);
+    set_member(rule, definition.lr_offset, lr);
   }
   const bool has_state = has_input(c, layout.tensor_state.input);
   const float state = step.state = has_state ? c.scalar(layout.tensor_state.input) : 0;

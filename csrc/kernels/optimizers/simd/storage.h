@@ -105,14 +105,20 @@ class Prefetcher {
     const int64_t bytes = elements * (kHalves.contains(array.dtype)   ? 2
                                       : array.dtype == DType::Float32 ? 4
                                                                       : 8);
+    const auto base = reinterpret_cast<uintptr_t>(array.data);
+    // A row that may straddle one more line gets one more request, needed or not, because a loop
+    // whose length varied would be mispredicted.
+    const bool aligned =
+        bytes % kLine == 0 ? base % kLine == 0 : kLine % bytes == 0 && base % bytes == 0;
     const int64_t span = bytes < kMaxSpan ? bytes : kMaxSpan;
-    streams_[count_++] = {reinterpret_cast<uintptr_t>(array.data), bytes, span, row};
+    const int64_t last = aligned ? (span - 1) / kLine * kLine : span - 1;
+    streams_[count_++] = {base, bytes, last, row};
     lines_ += ceil_div(span, kLine);
   }
 
   OPREG_INLINE void start() {
     if (count_ == 0) return;
-    distance_ = static_cast<int>(ceil_div(kLinesAhead, lines_));
+    distance_ = static_cast<int>(ceil_div(kLinesAhead, lines_ < 4 ? 4 : lines_));
     for (int i = -distance_; i < 0; ++i) advance(i);
   }
 
@@ -122,22 +128,25 @@ class Prefetcher {
     for (int k = 0; k < count_; ++k) {
       const Stream& stream = streams_[k];
       const uintptr_t first = stream.base + visit.*stream.row * stream.bytes;
-      const uintptr_t end = first + stream.span;
-      for (uintptr_t line = first & -kLine; line < end; line += kLine) {
-        __builtin_prefetch(reinterpret_cast<const void*>(line));
-      }
+      for (int64_t at = 0; at < stream.last; at += kLine) request(first + at);
+      request(first + stream.last);
     }
   }
 
  private:
   // The hardware follows a long row by itself.
-  static constexpr int64_t kLine = 64, kMaxSpan = 1024, kLinesAhead = 96;
+  static constexpr int64_t kLine = 64, kMaxSpan = 1024, kLinesAhead = 128;
 
   struct Stream {
     uintptr_t base;
-    int64_t bytes, span;
+    int64_t bytes, last;
     int64_t Visit::* row;
   };
+
+  // Into the second-level cache, which can wait for many more lines at once than the first.
+  static OPREG_INLINE void request(uintptr_t address) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  }
 
   const Batch batch_;
   Stream streams_[kMaxStates + 3];

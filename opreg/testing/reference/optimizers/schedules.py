@@ -27,14 +27,25 @@ POLICIES: dict[str, dict[str, Any]] = {
     "alter": {"active_period": 3, "inactive_period": 5, "active_first": 0},
     "gate": {"num_iter": 10, "multiplier_1": 0.5, "multiplier_2": 2.0},
     "slope": {"num_iter_1": 5, "num_iter_2": 20, "multiplier_1": 2.0, "multiplier_2": 0.5},
-    "hill": {"num_iter": 8, "start_multiplier": 0.1, "gamma": 1.0, "power": 0.5, "end_multiplier": 0.3},
+    "hill": {
+        "num_iter": 8,
+        "start_multiplier": 0.1,
+        "gamma": 1.0,
+        "power": 0.5,
+        "end_multiplier": 0.3,
+    },
     "linearWarmup": {"num_iter": 12, "start_multiplier": 0.25},
     "constantWarmup": {"num_iter": 12, "multiplier": 0.25},
     "pieceWarmup": {"n1": 5, "n2": 15, "m1": 0.1, "m2": 0.2, "m3": 0.3},
     "cyclical": {"stepsize": 4, "max_lr": 3.0, "decay": 0.5},
     "cosine": COSINE,
     "constantThenLinearWarmup": WARM_UP,
-    "compositeCyclical": {**WARM_UP, "cyclical_max_lr": 3.0, "cyclical_step_size": 4, "cyclical_decay": 0.5},
+    "compositeCyclical": {
+        **WARM_UP,
+        "cyclical_max_lr": 3.0,
+        "cyclical_step_size": 4,
+        "cyclical_decay": 0.5,
+    },
     "compositeCosine": WARM_UP | {f"cosine_{name}": value for name, value in COSINE.items()},
     "composite": {
         "sub_policy_num_iters": [10, 10],
@@ -45,7 +56,7 @@ POLICIES: dict[str, dict[str, Any]] = {
         "sub_policy_1_stepsize": 7,
         "sub_policy_1_gamma": 0.5,
     },
-}  # fmt: skip
+}
 
 
 def _under(prefix: str, args: dict[str, Any]) -> dict[str, Any]:
