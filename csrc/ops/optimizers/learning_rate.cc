@@ -110,7 +110,7 @@ Schedule alternate(const Settings& s) {
 // As in Caffe2, `multiplier_2` is a floor, so the slope must fall.
 Schedule slope(const Settings& s) {
   const int64_t start = s.count("num_iter_1"), end = s.count("num_iter_2", start + 1);
-  const double from = s.number("multiplier_1"), to = s.number("multiplier_2");
+  const double from = s.number("multiplier_1", 0), to = s.number("multiplier_2", 0);
   return followed_by(constant(from), start, [=](int64_t i) {
     return std::max(from + (to - from) * i / std::max<int64_t>(end - start, 1), to);
   });
@@ -258,8 +258,8 @@ OPREG_OPERATOR(LearningRate)
     .arg("start_multiplier", 0.0, "hill, linearWarmup: the first factor.")
     .arg("end_multiplier", 0.0, "hill: the least factor after the peak.")
     .arg("multiplier", 0.5, "constantWarmup: the first factor.")
-    .arg("multiplier_1", 1.0, "gate, slope: the first factor.")
-    .arg("multiplier_2", 1.0, "gate, slope: the last factor.")
+    .arg("multiplier_1", 1.0, "gate, slope: the first factor. For slope, 0 by default.")
+    .arg("multiplier_2", 1.0, "gate, slope: the last factor. For slope, 0 by default.")
     .arg("num_iter_1", 0, "slope: where it starts.")
     .arg("num_iter_2", 0, "slope: where it ends.")
     .optional_arg("active_period", ArgType::Int, "alter: iterations with the factor 1.")

@@ -81,7 +81,7 @@ def _draw_case(name: str, rule: Rule, d: Draw) -> Case:
         shape = (len(x["lengths" if "lengths" in ports else "indices"]), *shape[1:])
     x["grad"] = d.tensor(shape, -2, 2, dtype())
     ranges: Ranges = {"weight_decay": (0, 0.5), "loss_scale": [8.0, -3.0], **rule.ranges}
-    args = {
+    args: dict[str, Any] = {
         arg: d.maybe(d.real(*values) if isinstance(values, tuple) else d.choice(*values))
         for arg, values in ranges.items()
         if arg in schema.parameters

@@ -118,7 +118,7 @@ def lars(
     ),
 )
 def learning_rate_adaption(lr: Array, a: Array, b: Array, normalized_lr_adaption: int = 1) -> Array:
-    norms = max(np.linalg.norm(a), 1e-12) * max(np.linalg.norm(b), 1e-12)
+    norms = np.maximum([np.linalg.norm(a), np.linalg.norm(b)], 1e-12).prod()
     return lr - 0.01 * np.sum(a * b) * (lr / norms if normalized_lr_adaption else 1)
 
 
