@@ -12,17 +12,23 @@ void (*warning_handler)(const std::string&) = [](const std::string& message) {
   std::fprintf(stderr, "opreg: %s\n", message.c_str());
 };
 
-// Levenshtein distance, ignoring case.
+// How many letters must be added, dropped, changed or swapped with a neighbour, ignoring case.
 size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<size_t> row(b.size() + 1);
+  const auto same = [&](size_t i, size_t j) {
+    return std::tolower(static_cast<unsigned char>(a[i - 1])) ==
+           std::tolower(static_cast<unsigned char>(b[j - 1]));
+  };
+  std::vector<size_t> row(b.size() + 1), above = row, two_above = row;
   std::iota(row.begin(), row.end(), size_t{0});
-  for (const unsigned char letter : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 0; j < b.size(); ++j) {
-      const bool differ = std::tolower(letter) != std::tolower(static_cast<unsigned char>(b[j]));
-      const size_t best = std::min({diagonal + differ, row[j] + 1, row[j + 1] + 1});
-      diagonal = row[j + 1];
-      row[j + 1] = best;
+  for (size_t i = 1; i <= a.size(); ++i) {
+    two_above.swap(above);
+    above.swap(row);
+    row[0] = i;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      row[j] = std::min({above[j - 1] + !same(i, j), above[j] + 1, row[j - 1] + 1});
+      if (i > 1 && j > 1 && same(i, j - 1) && same(i - 1, j)) {
+        row[j] = std::min(row[j], two_above[j - 2] + 1);
+      }
     }
   }
   return row.back();
