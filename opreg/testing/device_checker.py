@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opreg.errors import Error
 from opreg.graph.net import Net
 from opreg.graph.tensors import as_tensor_array
 from opreg.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
@@ -28,9 +29,7 @@ def on_device(op: OperatorDef, device: DeviceOption | None) -> OperatorDef:
 def named_inputs(op: OperatorDef, inputs: Sequence[Any]) -> dict[str, Any]:
     """Pair values with the operator's inputs. Any beyond those are not the operator's."""
     if len(inputs) < len(op.input):
-        raise ValueError(
-            f"{op.type} has {len(op.input)} inputs, but {len(inputs)} values were given"
-        )
+        raise Error(f"{op.type} has {len(op.input)} inputs, but {len(inputs)} values were given")
     return {name: as_tensor_array(x) for name, x in zip(op.input, inputs, strict=False) if name}
 
 
