@@ -7,35 +7,95 @@ namespace {
 
 using namespace vec;
 
+// The kernels are written once, over two ways to walk lanes. `each` visits their vectors, and
+// `sum` and `peak` turn a vector of partial results into one that has each lane's in every place.
+
+// One contiguous lane.
 template <class T>
-void forward(T* y, const T* x, int64_t rows, int64_t width) {
-  constexpr auto kLowest = static_cast<T>(-__builtin_inf());
-  for (int64_t row = 0; row < rows; ++row, x += width, y += width) {
-    Of<T> peaks = splat(kLowest), totals = {};
-    for_each<T>(width, [&](int64_t i, auto n) {
-      peaks = max(peaks, keep_first(load(x + i, n), n, kLowest));
-    });
-    const T peak = max_lane(peaks);
-    for_each<T>(width, [&](int64_t i, auto n) {
-      const Of<T> weight = keep_first(exp(load(x + i, n) - peak), n, T{0});
-      store(y + i, weight, n);
-      totals += weight;
-    });
-    const T scale = 1 / sum_lanes(totals);
-    for_each<T>(width, [&](int64_t i, auto n) { store(y + i, load(y + i, n) * scale, n); });
+struct Row {
+  int64_t start, classes;
+  static constexpr int count = 1;
+
+  template <class Body>
+  OPREG_INLINE void each(Body body) const {
+    for_each<T>(classes, [&](int64_t i, auto n) { body(start + i, n); });
+  }
+  OPREG_INLINE Of<T> sum(Of<T> v) const { return splat(sum_lanes(v)); }
+  OPREG_INLINE Of<T> peak(Of<T> v) const { return splat(max_lane(v)); }
+};
+
+// `count` adjacent lanes, each in its own place of a vector.
+template <class T>
+struct Columns {
+  int64_t start, classes, stride;
+  int count;
+
+  template <class Body>
+  OPREG_INLINE void each(Body body) const {
+    for (int64_t i = 0; i < classes; ++i) body(start + i * stride, count);
+  }
+  OPREG_INLINE Of<T> sum(Of<T> v) const { return v; }
+  OPREG_INLINE Of<T> peak(Of<T> v) const { return v; }
+};
+
+template <class T, class Visit>
+OPREG_INLINE void walk(const SoftmaxLayout layout, int64_t begin, int64_t end, Visit visit) {
+  if (layout.inner == 1) {
+    for (int64_t i = begin; i < end; ++i) visit(i, Row<T>{i * layout.classes, layout.classes});
+    return;
+  }
+  for (int64_t lane = begin, count; lane < end; lane += count) {
+    count = layout.inner - lane % layout.inner;
+    if (count > end - lane) count = end - lane;
+    if (count > kLanes<T>) count = kLanes<T>;
+    visit(lane,
+          Columns<T>{layout.start(lane), layout.classes, layout.inner, static_cast<int>(count)});
   }
 }
 
 template <class T>
-void backward(T* dx, const T* y, const T* dy, int64_t rows, int64_t width) {
-  for (int64_t row = 0; row < rows; ++row, dx += width, y += width, dy += width) {
-    Of<T> products = {};
-    for_each<T>(width, [&](int64_t i, auto n) { products += load(y + i, n) * load(dy + i, n); });
-    const T mean = sum_lanes(products);
-    for_each<T>(width, [&](int64_t i, auto n) {
-      store(dx + i, load(y + i, n) * (load(dy + i, n) - mean), n);
+void forward(const SoftmaxLayout& layout, int64_t begin, int64_t end, T* y, const T* x,
+             double* log_totals) {
+  constexpr auto kLowest = static_cast<T>(-__builtin_inf());
+  const bool logarithm = layout.log;
+  walk<T>(layout, begin, end, [=](int64_t first, auto lanes) {
+    Of<T> peak = splat(kLowest), total = {};
+    lanes.each(
+        [&](int64_t i, auto n) { peak = max(peak, keep_first(load(x + i, n), n, kLowest)); });
+    peak = lanes.peak(peak);
+    lanes.each([&](int64_t i, auto n) {
+      const Of<T> weight = keep_first(exp(keep_first(load(x + i, n) - peak, n, T{0})), n, T{0});
+      if (!logarithm) store(y + i, weight, n);
+      total += weight;
     });
-  }
+    total = lanes.sum(total);
+    const Of<T> log_total = logarithm || log_totals ? log(total) : total, scale = 1 / total;
+    if (logarithm) {
+      lanes.each([&](int64_t i, auto n) { store(y + i, load(x + i, n) - peak - log_total, n); });
+    } else {
+      lanes.each([&](int64_t i, auto n) { store(y + i, load(y + i, n) * scale, n); });
+    }
+    for (int i = 0; log_totals && i < lanes.count; ++i) {
+      log_totals[first + i] = double{peak[i]} + log_total[i];
+    }
+  });
+}
+
+template <class T>
+void backward(const SoftmaxLayout& layout, int64_t begin, int64_t end, T* dx, const T* y,
+              const T* dy) {
+  const bool logarithm = layout.log;
+  walk<T>(layout, begin, end, [=](int64_t, auto lanes) {
+    Of<T> total = {};
+    lanes.each([&](int64_t i, auto n) {
+      total += logarithm ? load(dy + i, n) : load(y + i, n) * load(dy + i, n);
+    });
+    total = lanes.sum(total);
+    lanes.each([&](int64_t i, auto n) {
+      const Of<T> value = load(y + i, n), seed = load(dy + i, n);
+      store(dx + i, logarithm ? seed - exp(value) * total : value * (seed - total), n);
+    });
+  });
 }
 
 }  // namespace

@@ -5,61 +5,70 @@
 namespace opreg {
 namespace {
 
-struct Rows {
-  int64_t count, width;
-};
-
-Rows plan_softmax(PlanContext& c) {
+template <bool kLog>
+SoftmaxLayout plan_softmax(PlanContext& c) {
   const TensorInfo& x = c.input(0);
-  const int axis = c.axis_arg("axis", x.rank());
+  if (c.has_input(1)) c.expect_same_shape(1, 0);
+  const int first = c.axis_arg("axis", x.rank());
+  const int last = c.bool_arg("single_axis") ? first + 1 : x.rank();
   c.set_output(0, x);
-  return {x.shape.product(0, axis), x.shape.product_from(axis)};
+  return {x.shape.product(0, first), x.shape.product(first, last), x.shape.product_from(last),
+          kLog};
 }
 
 template <class T>
-void run_softmax(RunContext& c, const Rows& rows) {
-  const T* x = c.input<T>(0);
-  T* y = c.output<T>(0);
-  parallel_for(rows.count, grain_for(8 * rows.width), [&](int64_t begin, int64_t end) {
-    const int64_t at = begin * rows.width;
-    simd<SoftmaxKernels<T>>().forward(y + at, x + at, end - begin, rows.width);
-  });
+void run_softmax(RunContext& c, const SoftmaxLayout& layout) {
+  softmax(layout, c.output<T>(0), c.input<T>(0));
+}
+
+template <class T>
+void run_softmax_gradient(RunContext& c, const SoftmaxLayout& layout) {
+  softmax_gradient(layout, c.output<T>(0), c.input<T>(0), c.input<T>(1));
+}
+
+void axis_arguments(Schema& s) {
+  s.arg("axis", 1, "First normalised dimension.")
+      .arg("single_axis", 0, "Normalise along `axis` alone, as ONNX and PyTorch do.");
+}
+
+void forward(Schema& s) {
+  s.input("X", kFloats, "Scores.")
+      .output("Y", "Shaped like X.")
+      .with(axis_arguments)
+      .allow_in_place("X", "Y")
+      .cpu(OPREG_EACH(run_softmax, float, double));
+}
+
+void backward(Schema& s) {
+  s.input("Y", kFloats, "The output of the forward pass.")
+      .input("dY", like("Y"), "The gradient of Y.")
+      .output("dX", "The gradient of the scores.")
+      .with(axis_arguments)
+      .allow_in_place("dY", "dX")
+      .cpu(OPREG_EACH(run_softmax_gradient, float, double));
 }
 
 OPREG_OPERATOR(Softmax)
     .doc("Normalises exp(X) jointly over the dimensions from `axis` onward.")
-    .input("X", kFloats, "Scores.")
-    .output("Y", "Probabilities, shaped like X.")
-    .arg("axis", 1, "First normalised dimension.")
-    .allow_in_place("X", "Y")
-    .plan(plan_softmax)
-    .cpu(OPREG_EACH(run_softmax, float, double))
+    .with(forward)
+    .plan(plan_softmax<false>)
     .gradient("SoftmaxGradient", {"Y", "dY"}, {"dX"});
-
-Rows plan_softmax_gradient(PlanContext& c) {
-  c.expect_same_shape(1, 0);
-  return plan_softmax(c);
-}
-
-template <class T>
-void run_softmax_gradient(RunContext& c, const Rows& rows) {
-  const T *y = c.input<T>(0), *dy = c.input<T>(1);
-  T* dx = c.output<T>(0);
-  parallel_for(rows.count, grain_for(2 * rows.width), [&](int64_t begin, int64_t end) {
-    const int64_t at = begin * rows.width;
-    simd<SoftmaxKernels<T>>().backward(dx + at, y + at, dy + at, end - begin, rows.width);
-  });
-}
 
 OPREG_OPERATOR(SoftmaxGradient)
     .doc("The gradient of Softmax.")
-    .input("Y", kFloats, "The output of Softmax.")
-    .input("dY", like("Y"), "The gradient of Y.")
-    .output("dX", "The gradient of the scores.")
-    .arg("axis", 1, "As in Softmax.")
-    .allow_in_place("dY", "dX")
-    .plan(plan_softmax_gradient)
-    .cpu(OPREG_EACH(run_softmax_gradient, float, double));
+    .with(backward)
+    .plan(plan_softmax<false>);
+
+OPREG_OPERATOR(LogSoftmax)
+    .doc("The logarithm of Softmax, accurate even where Softmax itself rounds to zero.")
+    .with(forward)
+    .plan(plan_softmax<true>)
+    .gradient("LogSoftmaxGradient", {"Y", "dY"}, {"dX"});
+
+OPREG_OPERATOR(LogSoftmaxGradient)
+    .doc("The gradient of LogSoftmax.")
+    .with(backward)
+    .plan(plan_softmax<true>);
 
 }  // namespace
 }  // namespace opreg
