@@ -10,6 +10,7 @@ using namespace vec;
 
 constexpr int64_t kLinesAhead = 160;
 using Bytes = VectorOf<uint8_t, kLanes<float>>::type;
+using HalfPairs = VectorOf<uint32_t, kLanes<float> / 2>::type;
 
 // A row format says how to read a vector of elements, and what scale and bias apply to the row.
 template <class Stored, class Compute = float>
@@ -24,19 +25,26 @@ struct FloatRow {
   }
 };
 
-template <int Bits, class Parameter>
+template <int Bits>
 struct QuantizedRow {
   using Real = float;
   static constexpr int kBits = Bits;
   static constexpr bool kAffine = true;
   struct Affine {
-    Parameter scale, bias;
+    float scale, bias;
   };
 
   static OPREG_INLINE Affine affine(const char* row_end) {
-    Affine tail;
-    __builtin_memcpy(&tail, row_end - sizeof tail, sizeof tail);
-    return tail;
+    if constexpr (Bits == 8) {
+      Affine tail;
+      __builtin_memcpy(&tail, row_end - sizeof tail, sizeof tail);
+      return tail;
+    } else {
+      HalfPairs tail = {};
+      tail[0] = load_bits<uint32_t>(row_end - sizeof(uint32_t), All{});
+      const Floats both = widen((HalfBits)tail, Tag<Float16>{});
+      return {both[0], both[1]};
+    }
   }
 
   template <class N>
@@ -128,8 +136,8 @@ __attribute__((noinline)) void sum_columns(typename Row::Real* sums, const Table
       Real weight = weights ? weights[k] : 1;
       if constexpr (Row::kAffine) {
         const auto affine = Row::affine(row + reader.stride);
-        bias += weight * to_float(affine.bias);
-        weight *= to_float(affine.scale);
+        bias += weight * affine.bias;
+        weight *= affine.scale;
       }
 #pragma GCC unroll 16
       for (int v = 0; v < Vectors; ++v) {
@@ -191,10 +199,9 @@ void dot_as(void* out, const void* vectors, const Table& table, const Bags& bags
 // Both tables are in the order of Format.
 void sum(void* sums, const Table& table, const Bags& bags, int64_t first, int64_t last) {
   constexpr decltype(&sum) kByFormat[] = {
-      sum_as<FloatRow<float>>,         sum_as<FloatRow<Float16>>,
-      sum_as<FloatRow<BFloat16>>,      sum_as<FloatRow<double, double>>,
-      sum_as<QuantizedRow<8, float>>,  sum_as<QuantizedRow<4, Float16>>,
-      sum_as<QuantizedRow<2, Float16>>};
+      sum_as<FloatRow<float>>,          sum_as<FloatRow<Float16>>, sum_as<FloatRow<BFloat16>>,
+      sum_as<FloatRow<double, double>>, sum_as<QuantizedRow<8>>,   sum_as<QuantizedRow<4>>,
+      sum_as<QuantizedRow<2>>};
   kByFormat[static_cast<int>(table.format)](sums, table, bags, first, last);
 }
 
