@@ -117,6 +117,25 @@ class Sweep {
   Pieces pieces_;
 };
 
+// Global pooling of planes needs no transposing.
+template <class T>
+void sweep_planes(bool scatters, Tap tap, const ChannelwiseJob<T>& job) {
+  const int64_t pixels = job.window.input_pixels();
+  const ChannelwiseKernels<T>& kernels = simd<ChannelwiseKernels<T>>();
+  const auto reduce = tap == Tap::Max ? kernels.max_of : kernels.sum_of;
+  const T scale = job.scales ? *job.scales : 1;
+  const int64_t planes = job.window.batch * job.window.channels;
+  parallel_for(planes, grain_for(pixels), [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      if (scatters) {
+        std::fill_n(job.to + i * pixels, pixels, job.from[i] * scale);
+      } else {
+        job.to[i] = reduce(job.from + i * pixels, pixels) * scale;
+      }
+    }
+  });
+}
+
 template <class T>
 void sweep(Direction direction, Tap tap, const ChannelwiseJob<T>& job) {
   Window window = job.window;
@@ -127,8 +146,9 @@ void sweep(Direction direction, Tap tap, const ChannelwiseJob<T>& job) {
     std::fill_n(job.to, planes * pixels, tap == Tap::Max ? static_cast<T>(-__builtin_inf()) : 0);
     return;
   }
-  if (!window.channels_last && !job.weights) {  // A vector may hold planes of several images.
-    window.batch = 1;
+  if (!window.channels_last && !job.weights) {
+    if (window.is_global() && tap != Tap::AtMaximum) return sweep_planes(scatters, tap, job);
+    window.batch = 1;  // A vector may hold planes of several images.
     window.channels = planes;
   }
   const ChannelwiseKernels<T>& kernels = simd<ChannelwiseKernels<T>>();

@@ -28,6 +28,8 @@ struct ChannelwiseKernels {
   Kernel gather[4], scatter[4];
   // Adds each tap's products of `x` and `y` to `to`, which is laid out like weights.
   Kernel correlate;
+  // For windows that are whole planes, with vectors along them: the largest value, and the sum.
+  T (*max_of)(const T* plane, int64_t size), (*sum_of)(const T* plane, int64_t size);
 };
 OPREG_DECLARE_SIMD(ChannelwiseKernels<float>);
 OPREG_DECLARE_SIMD(ChannelwiseKernels<double>);

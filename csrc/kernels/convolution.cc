@@ -5,6 +5,7 @@
 
 #include "core/parallel.h"
 #include "kernels/channelwise.h"
+#include "kernels/channelwise_kernels.h"
 #include "kernels/columns.h"
 #include "kernels/slab.h"
 
@@ -44,6 +45,14 @@ struct Panels {
     });
   }
 };
+
+// Copies a tile, which has a row for each pixel, into an image.
+template <class T>
+void store(const ImageLayout& layout, T* to, MatrixView<T> tile, int64_t pixels, int64_t channels) {
+  const auto copy = simd<ConvolutionKernels<T>>().copy;
+  if (layout.channel_step == 1) return copy(to, layout.pixel_step, tile, pixels, channels);
+  copy(to, layout.channel_step, tile.transposed(), channels, pixels);
+}
 
 bool is_depthwise(const Convolution& conv) {
   return conv.group_channels() == 1 && conv.group_filters() == 1;
@@ -130,8 +139,8 @@ void gather(const Convolution& conv, const T* x, const T* w, const T* bias, T* y
       product.bias = bias ? bias + filter : nullptr;
       panels.kernels.multiply(product);
       for (int64_t n = 0; n < piece.images.size() && !window.channels_last; ++n) {
-        copy(to + n * layout.image_step, all_pixels, {&tile[n * pixels * stride], 1, stride},
-             panels.width(j), pixels);
+        store(layout, to + n * layout.image_step, row_major<T>(&tile[n * pixels * stride], stride),
+              pixels, panels.width(j));
       }
     }
   });
@@ -152,18 +161,20 @@ void scatter(const Convolution& conv, const T* y, const T* w, const T* bias, T* 
   const int64_t depth = conv.group_filters(), taps = window.taps();
   const Panels<T> panels(conv.group_channels());
   const auto copy = panels.kernels.copy;
-  const Scratch<T> packed(conv.groups * panels.padded * taps * depth);
-  const auto panel = [&](int64_t group, int64_t j) {  // [taps, filters, channels]
-    return packed.data() + (group * panels.padded + panels.first(j)) * taps * depth;
+  // A panel is [taps, filters, channels]. An odd number of filters spreads taps over the cache.
+  const int64_t tap_rows = depth | 1;
+  const Scratch<T> packed(conv.groups * panels.padded * taps * tap_rows);
+  const auto panel = [&](int64_t group, int64_t j) {
+    return packed.data() + (group * panels.padded + panels.first(j)) * taps * tap_rows;
   };
   const ImageLayout filters(last, taps, panels.columns);
   panels.share(conv.groups, 16 * taps * depth, [&](int64_t group, Interval share) {
     for (int64_t j = share.begin; j < share.end; ++j) {
       const int64_t stride = panels.stride(j), width = panels.width(j);
-      panels.clear_padding(panel(group, j), j, taps * depth);
+      panels.clear_padding(panel(group, j), j, taps * tap_rows);
       for (int64_t m = 0; m < depth; ++m) {
         const T* filter = w + filters.at(group * depth + m, 0, panels.first(j));
-        copy(panel(group, j) + m * stride, depth * stride, filters.matrix(filter), taps, width);
+        copy(panel(group, j) + m * stride, tap_rows * stride, filters.matrix(filter), taps, width);
       }
     }
   });
@@ -171,6 +182,8 @@ void scatter(const Convolution& conv, const T* y, const T* w, const T* bias, T* 
   const Pieces pieces = input_pieces(window, kPiecePixels);
   const ImageLayout in(last, window.input_pixels(), window.channels);
   const ImageLayout out(last, window.output_pixels(), conv.filters);
+  // Unless a pixel's channels are all that lies between it and the next, they are copied.
+  const bool in_place = last && conv.groups == 1;
   const Scratch<int64_t> consecutive(depth);
   for (int64_t m = 0; m < depth; ++m) consecutive[m] = m;
   const Scratch<T> zeros(panels.stride(0));
@@ -182,36 +195,36 @@ void scatter(const Convolution& conv, const T* y, const T* w, const T* bias, T* 
     const int64_t group = unit % conv.groups, images = piece.images.size();
     const int64_t pixels = band.window.input_pixels(), windows = band.window.output_pixels();
     const T* from = y + out.at(piece.images.begin, band.first_output, group * depth);
-    const Scratch<T> transposed(last ? 0 : images * windows * depth);
-    const Scratch<T> tile(last ? 0 : images * pixels * panels.stride(0));
+    const Scratch<T> copied(in_place ? 0 : images * windows * depth);
+    const Scratch<T> tile(in_place ? 0 : images * pixels * panels.stride(0));
     const Scratch<int64_t> sources(images * windows), targets(images * windows);
-    for (int64_t n = 0; n < images && !last; ++n) {
-      copy(&transposed[n * windows * depth], depth, out.matrix(from + n * out.image_step), windows,
+    for (int64_t n = 0; n < images && !in_place; ++n) {
+      copy(&copied[n * windows * depth], depth, out.matrix(from + n * out.image_step), windows,
            depth);
     }
-    const int64_t source_step = last ? conv.filters : depth, target_step = window.width.stride;
+    const int64_t target_step = window.width.stride;
     for (int64_t j = share.begin; j < share.end; ++j) {
       const int64_t channel = group * panels.columns + panels.first(j), stride = panels.stride(j);
       T* to = x + in.at(piece.images.begin, band.first_input, channel);
       GatheredProduct<T> product{0,
                                  panels.width(j),
                                  depth,
-                                 last ? from : transposed.data(),
+                                 in_place ? from : copied.data(),
                                  sources.data(),
                                  consecutive.data(),
                                  panel(group, j),
-                                 last ? to : tile.data(),
-                                 last ? window.channels : stride};
+                                 in_place ? to : tile.data(),
+                                 in_place ? window.channels : stride};
       product.c_rows = targets.data();
       product.accumulate = true;
       copy(product.c, product.c_stride, {bias ? bias + channel : zeros.data(), 0, 1},
            images * pixels, product.n);
-      for (int64_t tap = 0; tap < taps; ++tap, product.b += depth * stride) {
+      for (int64_t tap = 0; tap < taps; ++tap, product.b += tap_rows * stride) {
         int64_t pairs = 0;
         for (int64_t n = 0; n < images; ++n) {
           for_each_run(band.window, tap, [&](int64_t output, int64_t input, int64_t count) {
             for (int64_t i = 0; i < count; ++i, ++pairs) {
-              sources[pairs] = (n * windows + output + i) * source_step;
+              sources[pairs] = (n * windows + output + i) * depth;
               targets[pairs] = n * pixels + input + i * target_step;
             }
           });
@@ -219,9 +232,9 @@ void scatter(const Convolution& conv, const T* y, const T* w, const T* bias, T* 
         product.m = pairs;
         panels.kernels.multiply(product);
       }
-      for (int64_t n = 0; n < images && !last; ++n) {
-        copy(to + n * in.image_step, in.channel_step, {&tile[n * pixels * stride], 1, stride},
-             product.n, pixels);
+      for (int64_t n = 0; n < images && !in_place; ++n) {
+        store(in, to + n * in.image_step, row_major<T>(&tile[n * pixels * stride], stride), pixels,
+              product.n);
       }
     }
   });
@@ -323,20 +336,6 @@ void correlate(const Convolution& conv, const T* x, const T* y, T* w) {
   });
 }
 
-template <class T>
-T sum_of(const T* values, int64_t count) {
-  constexpr int kWays = 16;
-  T ways[kWays] = {}, total = 0;
-  int64_t i = 0;
-  for (; i + kWays <= count; i += kWays) {
-#pragma GCC unroll 16
-    for (int way = 0; way < kWays; ++way) ways[way] += values[i + way];
-  }
-  for (; i < count; ++i) total += values[i];
-  for (const T way : ways) total += way;
-  return total;
-}
-
 }  // namespace
 
 template <class T>
@@ -377,6 +376,7 @@ void bias_gradient(int64_t batch, int64_t channels, int64_t pixels, const T* y, 
   const int64_t parts =
       std::min<int64_t>(ceil_div(batch * pixels, 256), std::min<int64_t>(batch, 64));
   const Scratch<T> sums(parts * channels);
+  const auto sum_of = simd<ChannelwiseKernels<T>>().sum_of;
   parallel_for(parts, grain_for(batch / parts * channels * pixels),
                [&](int64_t begin, int64_t end) {
                  const Scratch<T> sum(

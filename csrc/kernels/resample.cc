@@ -4,72 +4,43 @@
 
 #include "core/memory.h"
 #include "core/parallel.h"
-#include "core/platform.h"
+#include "kernels/convolution_kernels.h"
 
 namespace opreg {
 namespace {
 
-// Along the last axis. Several rows go at once, to share the reading of the map.
-template <int Rows, class T>
-void map_rows(const AxisMap& map, const T* x, T* __restrict y) {
-  const int64_t inputs = map.inputs, outputs = map.outputs();
-  const AxisMap::Term *first = map.terms.data(), *term = first;
-  for (int64_t o = 0; o < outputs; ++o) {
-    T sums[Rows] = {};
-    for (const AxisMap::Term* end = first + map.ends[o]; term != end; ++term) {
-      const auto weight = static_cast<T>(term->weight);
-#pragma GCC unroll 8
-      for (int r = 0; r < Rows; ++r) sums[r] += weight * x[r * inputs + term->source];
-    }
-#pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) y[r * outputs + o] = sums[r];
-  }
-}
-
-// One output along any other axis: a weighted sum of runs of `inner` elements, two at a time.
-template <class T>
-void map_run(const AxisMap& map, int64_t o, int64_t inner, const T* x, T* __restrict y) {
-  const auto run = [&](int64_t k) { return x + map.terms[k].source * inner; };
-  const auto weight = [&](int64_t k) { return static_cast<T>(map.terms[k].weight); };
-  const int64_t first = map.begin(o), end = map.ends[o];
-  if (first == end) return std::fill(y, y + inner, T{0});
-  int64_t k = first;
-  if ((end - first) % 2 != 0) {
-    const T *a = run(k), u = weight(k);
-    for (int64_t i = 0; i < inner; ++i) y[i] = u * a[i];
-    ++k;
-  }
-  for (; k < end; k += 2) {
-    const T *a = run(k), *b = run(k + 1), u = weight(k), v = weight(k + 1);
-    if (k == first) {
-      for (int64_t i = 0; i < inner; ++i) y[i] = u * a[i] + v * b[i];
-    } else {
-      for (int64_t i = 0; i < inner; ++i) y[i] += u * a[i] + v * b[i];
-    }
-  }
-}
-
 template <class T>
 void apply(const AxisMap& map, int64_t outer, int64_t inner, const T* x, T* y) {
-  const int64_t inputs = map.inputs, outputs = map.outputs();
-  const auto terms = static_cast<int64_t>(map.terms.size());
-  if (inner == 1) {
-    parallel_for(outer, grain_for(2 * terms), [&](int64_t row, int64_t end) {
-      for (; row + 8 <= end; row += 8) map_rows<8>(map, x + row * inputs, y + row * outputs);
-      for (; row < end; ++row) map_rows<1>(map, x + row * inputs, y + row * outputs);
-    });
+  const int64_t inputs = map.inputs, outputs = map.outputs(), terms = map.starts.back();
+  const auto combine = [&](int64_t begin, int64_t end, int64_t width, const T* from, T* to) {
+    simd<ResampleKernels<T>>().combine_rows(map.terms.data(), map.starts.data(), begin, end, width,
+                                            from, to);
+  };
+  if (inner > 1) {
+    parallel_for(
+        outer * outputs, grain_for(terms / outputs * inner), [&](int64_t begin, int64_t end) {
+          for (int64_t i = begin / outputs; i * outputs < end; ++i) {
+            combine(std::max<int64_t>(begin - i * outputs, 0), std::min(end - i * outputs, outputs),
+                    inner, x + i * inputs * inner, y + i * outputs * inner);
+          }
+        });
     return;
   }
-  parallel_for(outer * outputs, grain_for(terms / outputs * inner), [&](int64_t i, int64_t end) {
-    const T* from = x + i / outputs * inputs * inner;
-    for (int64_t o = i % outputs; i < end; ++i) {
-      map_run(map, o, inner, from, y + i * inner);
-      if (++o == outputs) o = 0, from += inputs * inner;
+  // Along the last axis, rows are transposed so that vectors can run across them.
+  const auto copy = simd<ConvolutionKernels<T>>().copy;
+  const int64_t most = std::min<int64_t>(outer, 32);
+  parallel_for(ceil_div(outer, most), grain_for(terms * most), [&](int64_t begin, int64_t end) {
+    const Scratch<T> from(inputs * most), to(outputs * most);
+    for (int64_t top = begin * most; top < std::min(end * most, outer); top += most) {
+      const int64_t rows = std::min(most, outer - top);
+      copy(from.data(), rows, {x + top * inputs, 1, inputs}, inputs, rows);
+      combine(0, outputs, rows, from.data(), to.data());
+      copy(y + top * outputs, outputs, {to.data(), 1, rows}, rows, outputs);
     }
   });
 }
 
-// Shrinking goes first, and the last axis, which is not vectorized, where the data is smallest.
+// Shrinking goes first, and the last axis, which is the slowest, where the data is smallest.
 int place_in_order(const AxisMap& map) {
   return map.outputs() < map.inputs ? map.axis - kMaxRank : kMaxRank - map.axis;
 }
@@ -77,13 +48,13 @@ int place_in_order(const AxisMap& map) {
 }  // namespace
 
 AxisMap AxisMap::adjoint() const {
-  AxisMap result{axis, outputs(), std::vector<Term>(terms.size()), Ints(inputs)};
-  for (const Term& term : terms) ++result.ends[term.source];
-  int64_t total = 0;  // Each end starts as a beginning, and moves up as its terms are placed.
-  for (int64_t& end : result.ends) total += end, end = total - end;
+  AxisMap result{axis, outputs(), std::vector<RowTerm>(terms.size()), Ints(inputs + 1)};
+  for (const RowTerm& term : terms) ++result.starts[term.source + 1];
+  for (int64_t i = 0; i < inputs; ++i) result.starts[i + 1] += result.starts[i];
+  Ints next = result.starts;
   for (int64_t o = 0; o < outputs(); ++o) {
-    for (int64_t k = begin(o); k < ends[o]; ++k) {
-      result.terms[result.ends[terms[k].source]++] = {o, terms[k].weight};
+    for (int64_t k = starts[o]; k < starts[o + 1]; ++k) {
+      result.terms[next[terms[k].source]++] = {o, terms[k].weight};
     }
   }
   return result;

@@ -5,23 +5,19 @@
 #include <vector>
 
 #include "core/shape.h"
+#include "kernels/resample_kernels.h"
 
 namespace opreg {
 
-// Output `o` is the sum of terms `ends[o - 1]` up to `ends[o]`.
+// Output `o` is the sum of terms `starts[o]` up to `starts[o + 1]`.
 struct AxisMap {
-  struct Term {
-    int64_t source;
-    double weight;
-  };
   int axis;
   int64_t inputs;
-  std::vector<Term> terms = {};
-  std::vector<int64_t> ends = {};
+  std::vector<RowTerm> terms = {};
+  Ints starts = {0};
 
-  int64_t outputs() const { return static_cast<int64_t>(ends.size()); }
-  int64_t begin(int64_t o) const { return o == 0 ? 0 : ends[o - 1]; }
-  void end_output() { ends.push_back(static_cast<int64_t>(terms.size())); }
+  int64_t outputs() const { return static_cast<int64_t>(starts.size()) - 1; }
+  void end_output() { starts.push_back(static_cast<int64_t>(terms.size())); }
   AxisMap adjoint() const;
 };
 

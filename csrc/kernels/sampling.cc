@@ -21,8 +21,27 @@ int64_t pixel_outside(const Sampler& sampler, int64_t i, int64_t size) {
   return i < size ? i : period - i - edges;
 }
 
-// The pixels around one point, and their weights. `Rank` and `Taps` are 0 unless they are known to
-// be those of plain bilinear sampling, which is worth unrolling.
+// A pixel next to a point.
+template <class T>
+struct Corner {
+  int64_t offset;
+  T weight, slopes[kMaxSampledAxes];  // The weight's derivatives in the point's coordinates.
+  T dot;                              // Of the pixel and the gradient of the point's result.
+};
+
+// The corners of consecutive points, but for those that are zeros. Each is then used for a few
+// channels at a time, since all the planes of an image would compete for the same cache sets.
+template <class T>
+struct Block {
+  static constexpr int kCapacity = 1024;
+  int64_t first;
+  int points;
+  int ends[kCapacity];
+  Corner<T> corners[kCapacity];
+};
+
+// Finds corners. `Rank` and `Taps` are 0 unless they are known to be those of plain bilinear
+// sampling, which is worth unrolling.
 template <class T, int Rank, int Taps>
 class Stencil {
  public:
@@ -45,39 +64,16 @@ class Stencil {
 
   int rank() const { return Rank ? Rank : sampler_.rank; }
 
-  // Lists the corners that are not zeros, and returns how many there are.
-  OPREG_INLINE int place(int64_t point) {
-    point_ = point;
-    for (int j = 0; j < rank(); ++j) place_axis(axes_[j], samples_.points[point * rank() + j]);
-    const int taps_x = taps(), taps_y = rank() > 1 ? taps_x : 1, taps_z = rank() > 2 ? taps_x : 1;
-    int count = 0;
-    for (int z = 0; z < taps_z; ++z) {
-#pragma GCC unroll 2
-      for (int y = 0; y < taps_y; ++y) {
-#pragma GCC unroll 2
-        for (int x = 0; x < taps_x; ++x) {
-          const int64_t at_x = axes_[0].offsets[x], at_y = rank() > 1 ? axes_[1].offsets[y] : 0;
-          const int64_t at_z = rank() > 2 ? axes_[2].offsets[z] : 0;
-          if ((at_x | at_y | at_z) < 0) continue;
-          corners_[count] = {{x, y, z}};
-          offsets[count] = at_x + at_y + at_z;
-          weights[count] = weight({{x, y, z}}, {}, Rank ? 0 : samples_.direction_count);
-          ++count;
-        }
-      }
+  void fill(Block<T>& block, int64_t first, bool with_slopes) {
+    block.first = first;
+    int points = 0, used = 0;
+    while (first + points < samples_.count && points < block.kCapacity &&
+           used + kMaxCorners <= block.kCapacity) {
+      used += place(first + points, block.corners + used, with_slopes);
+      block.ends[points++] = used;
     }
-    return count;
+    block.points = points;
   }
-
-  // The derivative of a corner's weight in coordinate `j`.
-  OPREG_INLINE T slope(int corner, int j) const {
-    PerAxis orders = {};
-    orders.of[j] = 1;
-    return weight(corners_[corner], orders, Rank ? 0 : samples_.direction_count);
-  }
-
-  int64_t offsets[kMaxCorners];
-  T weights[kMaxCorners];
 
  private:
   struct PerAxis {
@@ -93,6 +89,33 @@ class Stencil {
   int taps() const {
     constexpr int kTaps[] = {2, 1, 4};
     return Taps ? Taps : kTaps[static_cast<int>(sampler_.interpolation)];
+  }
+
+  OPREG_INLINE int place(int64_t point, Corner<T>* corners, bool with_slopes) {
+    point_ = point;
+    for (int j = 0; j < rank(); ++j) place_axis(axes_[j], samples_.points[point * rank() + j]);
+    const int taps_x = taps(), taps_y = rank() > 1 ? taps_x : 1, taps_z = rank() > 2 ? taps_x : 1;
+    const int directions = Rank ? 0 : samples_.direction_count;
+    int count = 0;
+    for (int z = 0; z < taps_z; ++z) {
+#pragma GCC unroll 2
+      for (int y = 0; y < taps_y; ++y) {
+#pragma GCC unroll 2
+        for (int x = 0; x < taps_x; ++x) {
+          const int64_t at_x = axes_[0].offsets[x], at_y = rank() > 1 ? axes_[1].offsets[y] : 0;
+          const int64_t at_z = rank() > 2 ? axes_[2].offsets[z] : 0;
+          if ((at_x | at_y | at_z) < 0) continue;
+          Corner<T>& corner = corners[count++];
+          corner.offset = at_x + at_y + at_z;
+          corner.weight = weight({{x, y, z}}, {}, directions);
+          corner.dot = 0;
+          for (int j = 0; with_slopes && j < rank(); ++j) {
+            corner.slopes[j] = weight({{x, y, z}}, {{j == 0, j == 1, j == 2}}, directions);
+          }
+        }
+      }
+    }
+    return count;
   }
 
   OPREG_INLINE void place_axis(Axis& axis, T coordinate) const {
@@ -154,76 +177,107 @@ class Stencil {
   const Sampler& sampler_;
   const Samples<T>& samples_;
   Axis axes_[kMaxSampledAxes] = {};  // Derivatives that are always zero stay so.
-  PerAxis corners_[kMaxCorners];
   int64_t point_ = 0;
 };
 
-template <class T, int Rank, int Taps>
-void sample_with(const Sampler& sampler, const Samples<T> s, T* results) {
-  Stencil<T, Rank, Taps> stencil(sampler, s);
-  for (int64_t point = 0; point < s.count; ++point) {
-    const int corners = stencil.place(point);
-    const int64_t* at = stencil.offsets;
-    const T *w = stencil.weights, *x = s.image;
-    T* __restrict y = results + point * s.point_step;
-    if (Rank && corners == 4) {
-      for (int64_t c = 0; c < s.channels; ++c, x += s.channel_step) {
-        y[c * s.result_channel_step] =
-            (w[0] * x[at[0]] + w[1] * x[at[1]]) + (w[2] * x[at[2]] + w[3] * x[at[3]]);
-      }
-      continue;
+template <class T, class Body>
+void for_each_block(const Sampler& sampler, const Samples<T>& s, bool with_slopes, Body body) {
+  const bool bilinear =
+      sampler.rank == 2 && sampler.interpolation == Interpolation::Linear && s.direction_count == 0;
+  Block<T> block;
+  for (int64_t first = 0; first < s.count; first += block.points) {
+    if (bilinear) {
+      Stencil<T, 2, 2>(sampler, s).fill(block, first, with_slopes);
+    } else {
+      Stencil<T, 0, 0>(sampler, s).fill(block, first, with_slopes);
     }
-    for (int64_t c = 0; c < s.channels; ++c, x += s.channel_step) {
-      T sum = 0;
-      for (int k = 0; k < corners; ++k) sum += w[k] * x[at[k]];
-      y[c * s.result_channel_step] = sum;
-    }
+    body(block);
   }
 }
 
-template <class T, int Rank, int Taps>
-void gradient_with(const Sampler& sampler, const Samples<T> s, const T* dresults, T* dimage,
-                   T* dpoints) {
-  Stencil<T, Rank, Taps> stencil(sampler, s);
-  for (int64_t point = 0; point < s.count; ++point) {
-    const int corners = stencil.place(point);
-    const T* dy = dresults + point * s.point_step;
-    T slopes[kMaxSampledAxes] = {};
-    for (int k = 0; k < corners; ++k) {
-      const int64_t at = stencil.offsets[k];
-      const T weight = stencil.weights[k];
-      for (int64_t c = 0; dimage && c < s.channels; ++c) {
-        dimage[at + c * s.channel_step] += weight * dy[c * s.result_channel_step];
-      }
-      if (!dpoints) continue;
-      T dot = 0;
-      for (int64_t c = 0; c < s.channels; ++c) {
-        dot += s.image[at + c * s.channel_step] * dy[c * s.result_channel_step];
-      }
-      for (int j = 0; j < stencil.rank(); ++j) slopes[j] += dot * stencil.slope(k, j);
-    }
-    if (dpoints) std::copy_n(slopes, stencil.rank(), dpoints + point * stencil.rank());
-  }
-}
+// `Count` channels from `first` on. Those that are `Adjacent` in memory become vectors.
+template <class T, int Count, bool Adjacent>
+struct Channels {
+  const Samples<T>& s;
+  int64_t first;
 
-bool is_bilinear(const Sampler& sampler, int directions) {
-  return sampler.rank == 2 && sampler.interpolation == Interpolation::Linear && directions == 0;
+  template <class Body>
+  OPREG_INLINE static void each(Body body) {
+#pragma GCC unroll 8
+    for (int i = 0; i < Count; ++i) body(i);
+  }
+
+  void sample(const Block<T>& block, T* results) const {
+    const int64_t step = Adjacent ? 1 : s.channel_step,
+                  apart = Adjacent ? 1 : s.result_channel_step;
+    const T* x = s.image + first * step;
+    T* y = results + block.first * s.point_step + first * apart;
+    for (int point = 0, k = 0; point < block.points; ++point, y += s.point_step) {
+      T sums[Count] = {};
+      for (; k < block.ends[point]; ++k) {
+        const Corner<T>& corner = block.corners[k];
+        each([&](int i) { sums[i] += corner.weight * x[corner.offset + i * step]; });
+      }
+      each([&](int i) { y[i * apart] = sums[i]; });
+    }
+  }
+
+  void backward(Block<T>& block, const T* dresults, T* dimage, bool with_dots) const {
+    const int64_t step = Adjacent ? 1 : s.channel_step,
+                  apart = Adjacent ? 1 : s.result_channel_step;
+    const T* from = dresults + block.first * s.point_step + first * apart;
+    for (int point = 0, k = 0; point < block.points; ++point, from += s.point_step) {
+      T dy[Count];
+      each([&](int i) { dy[i] = from[i * apart]; });
+      for (; k < block.ends[point]; ++k) {
+        Corner<T>& corner = block.corners[k];
+        const int64_t at = corner.offset + first * step;
+        const T weight = corner.weight;
+        if (dimage) each([&](int i) { dimage[at + i * step] += weight * dy[i]; });
+        if (!with_dots) continue;
+        T dot = 0;
+        each([&](int i) { dot += s.image[at + i * step] * dy[i]; });
+        corner.dot += dot;
+      }
+    }
+  }
+};
+
+template <class T, class Body>
+void for_each_channels(const Samples<T>& s, Body body) {
+  const bool adjacent = s.channel_step == 1 && s.result_channel_step == 1;
+  int64_t c = 0;
+  for (; adjacent && c + 8 <= s.channels; c += 8) body(Channels<T, 8, true>{s, c});
+  for (; c + 3 <= s.channels; c += 3) body(Channels<T, 3, false>{s, c});
+  for (; c < s.channels; ++c) body(Channels<T, 1, false>{s, c});
 }
 
 }  // namespace
 
 template <class T>
 void sample(const Sampler& sampler, const Samples<T>& samples, T* results) {
-  const bool bilinear = is_bilinear(sampler, samples.direction_count);
-  (bilinear ? sample_with<T, 2, 2> : sample_with<T, 0, 0>)(sampler, samples, results);
+  for_each_block(sampler, samples, false, [&](const Block<T>& block) {
+    for_each_channels(samples, [&](auto channels) { channels.sample(block, results); });
+  });
 }
 
 template <class T>
 void sample_gradient(const Sampler& sampler, const Samples<T>& samples, const T* dresults,
                      T* dimage, T* dpoints) {
-  const bool bilinear = is_bilinear(sampler, samples.direction_count);
-  (bilinear ? gradient_with<T, 2, 2> : gradient_with<T, 0, 0>)(sampler, samples, dresults, dimage,
-                                                               dpoints);
+  for_each_block(sampler, samples, dpoints != nullptr, [&](Block<T>& block) {
+    for_each_channels(samples, [&](auto channels) {
+      channels.backward(block, dresults, dimage, dpoints != nullptr);
+    });
+    for (int point = 0; dpoints && point < block.points; ++point) {
+      for (int j = 0; j < sampler.rank; ++j) {
+        T sum = 0;
+        for (int k = point == 0 ? 0 : block.ends[point - 1]; k < block.ends[point]; ++k) {
+          sum += block.corners[k].dot * block.corners[k].slopes[j];
+        }
+        dpoints[(block.first + point) * sampler.rank + j] = sum;
+      }
+    }
+  });
 }
 
 template void sample(const Sampler&, const Samples<float>&, float*);

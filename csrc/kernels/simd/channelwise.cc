@@ -158,6 +158,28 @@ void correlate(const ChannelwiseJob<T>& shared) {
   });
 }
 
+template <class T>
+T max_of(const T* plane, int64_t size) {
+  constexpr auto kLowest = static_cast<T>(-__builtin_inf());
+  const auto larger = [](auto a, auto b) { return a != a ? a : a > b ? a : b; };
+  Of<T> most = splat(kLowest);
+  for_each<T>(size, [&](int64_t i, auto n) {
+    most = larger(keep_first(load(plane + i, n), n, kLowest), most);
+  });
+  return reduce(most, larger);
+}
+
+template <class T>
+T sum_of(const T* plane, int64_t size) {
+  Of<T> even = {}, odd = {};
+  for (; size >= 2 * kLanes<T>; size -= 2 * kLanes<T>, plane += 2 * kLanes<T>) {
+    even += load(plane);
+    odd += load(plane + kLanes<T>);
+  }
+  for_each<T>(size, [&](int64_t i, auto n) { even += load(plane + i, n); });
+  return sum_lanes(even + odd);
+}
+
 }  // namespace
 
 #define OPREG_DEFINE_FOR(T)                                                                   \
@@ -166,7 +188,7 @@ void correlate(const ChannelwiseJob<T>& shared) {
       {gather<T, Tap::Max>, gather<T, Tap::Sum>, gather<T, Tap::Weighted>,                    \
        gather<T, Tap::AtMaximum>},                                                            \
       {nullptr, scatter<T, Tap::Sum>, scatter<T, Tap::Weighted>, scatter<T, Tap::AtMaximum>}, \
-      correlate)
+      correlate, max_of, sum_of)
 OPREG_DEFINE_FOR(float)
 OPREG_DEFINE_FOR(double)
 

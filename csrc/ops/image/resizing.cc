@@ -109,7 +109,7 @@ void run_resizing(RunContext& c, const Resizing& r) {
     const int64_t inner = r.output.product_from(map.axis + 1);
     for (int64_t run = 0, runs = r.output.size() / inner; run < runs; ++run) {
       const int64_t o = run % map.outputs();
-      if (map.begin(o) == map.ends[o]) {
+      if (map.starts[o] == map.starts[o + 1]) {
         std::fill_n(y + run * inner, inner, static_cast<T>(r.extrapolation));
       }
     }
