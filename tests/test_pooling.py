@@ -6,7 +6,7 @@ import pytest
 import opreg
 from opreg import ops
 from opreg.testing import assert_close
-from opreg.testing.backends import ONE_THREAD, SEVERAL_THREADS
+from opreg.testing.backends import ONE_THREAD, SEVERAL_THREADS, other_instruction_sets
 from opreg.testing.reference import _windows as windows
 from opreg.testing.reference import pooling as reference
 
@@ -77,6 +77,7 @@ def test_a_huge_window_costs_only_what_it_covers():
     [
         ((2, 9, 75, 47), {"kernel": 3, "stride": 2, "pad": 1, "ceil_mode": 1}),
         ((1, 17, 90, 30), {"kernel": 2, "strides": [5, 1], "dilation": 2}),
+        ((2, 3, 10, 38), {"kernel": 2, "stride": 2}),
         ((1, 18, 3000), {"kernel": 4, "auto_pad": "SAME_LOWER"}),
         ((1, 7, 22, 13, 12), {"kernel": 2, "pad": 1}),
         ((2, 5, 40, 41), {"global_pooling": 1}),
@@ -98,6 +99,9 @@ def test_images_of_several_bands(shape, args, order):
             backward = [f(x, y, dy, **args) for f in (ops.MaxPoolGradient, ops.AveragePoolGradient)]
             return [*backward, ops.MaxPool(x, **args), ops.AveragePool(x, **args)]
 
+    for backend in other_instruction_sets():
+        for actual, wanted in zip(results(backend), expected, strict=True):
+            assert_close(actual, wanted)
     for one, several, wanted in zip(
         results(ONE_THREAD), results(SEVERAL_THREADS), expected, strict=True
     ):

@@ -136,6 +136,17 @@ void sweep_planes(bool scatters, Tap tap, const ChannelwiseJob<T>& job) {
   });
 }
 
+// A global sum with channels last is a row of scales times a matrix, which is read in order.
+template <class T>
+void sum_pixels(const ChannelwiseJob<T>& job) {
+  const int64_t pixels = job.window.input_pixels(), channels = job.window.channels;
+  const Scratch<T> scales(pixels);
+  std::fill_n(scales.data(), pixels, job.scales ? *job.scales : 1);
+  gemm(Gemm<T>{1, channels, pixels, row_major<T>(scales.data(), pixels),
+               row_major(job.from, channels), job.to, channels},
+       {job.window.batch, 0, pixels * channels, channels});
+}
+
 template <class T>
 void sweep(Direction direction, Tap tap, const ChannelwiseJob<T>& job) {
   Window window = job.window;
@@ -146,6 +157,8 @@ void sweep(Direction direction, Tap tap, const ChannelwiseJob<T>& job) {
     std::fill_n(job.to, planes * pixels, tap == Tap::Max ? static_cast<T>(-__builtin_inf()) : 0);
     return;
   }
+  if (window.channels_last && window.is_global() && tap == Tap::Sum && !scatters)
+    return sum_pixels(job);
   if (!window.channels_last && !job.weights) {
     if (window.is_global() && tap != Tap::AtMaximum) return sweep_planes(scatters, tap, job);
     window.batch = 1;  // A vector may hold planes of several images.
@@ -168,6 +181,11 @@ void sweep_weighted(Direction direction, const Window& window, const T* from, Ma
   sweep(direction, Tap::Weighted, job);
 }
 
+bool halves(const WindowAxis& a) {
+  return a.kernel == 2 && a.stride == 2 && a.dilation == 1 && a.pad_begin == 0 && a.output > 0 &&
+         a.input == 2 * a.output;
+}
+
 }  // namespace
 
 template <class T>
@@ -177,7 +195,18 @@ void max_pool(const Window& window, const T* x, T* y) {
 
 template <class T>
 void spread_to_maxima(const Window& window, const T* x, const T* y, const T* dy, T* dx) {
-  sweep<T>(Direction::Scatter, Tap::AtMaximum, {window, 0, 0, dy, dx, x, y});
+  if (window.channels_last || !window.depth.is_identity() || !halves(window.height) ||
+      !halves(window.width)) {
+    return sweep<T>(Direction::Scatter, Tap::AtMaximum, {window, 0, 0, dy, dx, x, y});
+  }
+  // The commonest pooling has too little arithmetic to repay transposing four tensors.
+  const int64_t width = window.width.output;
+  const int64_t rows = window.batch * window.channels * window.depth.output * window.height.output;
+  parallel_for(rows, grain_for(8 * width), [&](int64_t begin, int64_t end) {
+    const int64_t at = begin * width;
+    simd<ChannelwiseKernels<T>>().double_at_maxima(x + 4 * at, y + at, dy + at, dx + 4 * at,
+                                                   end - begin, width);
+  });
 }
 
 template <class T>

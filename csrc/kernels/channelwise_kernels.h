@@ -30,6 +30,8 @@ struct ChannelwiseKernels {
   Kernel correlate;
   // For windows that are whole planes, with vectors along them: the largest value, and the sum.
   T (*max_of)(const T* plane, int64_t size), (*sum_of)(const T* plane, int64_t size);
+  // Scatters to maxima where 2x2 windows tile `rows` rows of planes, `width` windows to a row.
+  void (*double_at_maxima)(const T* x, const T* y, const T* dy, T* dx, int64_t rows, int64_t width);
 };
 OPREG_DECLARE_SIMD(ChannelwiseKernels<float>);
 OPREG_DECLARE_SIMD(ChannelwiseKernels<double>);

@@ -180,6 +180,21 @@ T sum_of(const T* plane, int64_t size) {
   return sum_lanes(even + odd);
 }
 
+template <class T>
+void double_at_maxima(const T* x, const T* y, const T* dy, T* dx, int64_t rows, int64_t width) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for_each<T>(2 * width, [&](int64_t i, auto n) {
+      const int64_t window = row * width + i / 2;
+      const int count = at_most(width - i / 2, kLanes<T> / 2);
+      const Of<T> most = load(y + window, count), share = load(dy + window, count);
+      for (int64_t at = 4 * row * width + i, half = 0; half < 2; ++half, at += 2 * width) {
+        const auto wins = load(x + at, n) == interleave<0>(most, most);
+        store(dx + at, wins ? interleave<0>(share, share) : Of<T>{}, n);
+      }
+    });
+  }
+}
+
 }  // namespace
 
 #define OPREG_DEFINE_FOR(T)                                                                   \
@@ -188,7 +203,7 @@ T sum_of(const T* plane, int64_t size) {
       {gather<T, Tap::Max>, gather<T, Tap::Sum>, gather<T, Tap::Weighted>,                    \
        gather<T, Tap::AtMaximum>},                                                            \
       {nullptr, scatter<T, Tap::Sum>, scatter<T, Tap::Weighted>, scatter<T, Tap::AtMaximum>}, \
-      correlate, max_of, sum_of)
+      correlate, max_of, sum_of, double_at_maxima)
 OPREG_DEFINE_FOR(float)
 OPREG_DEFINE_FOR(double)
 
