@@ -28,8 +28,14 @@ struct Tile {
 
   // Adds the outer product of element `at` of each row of A and one row of B.
   OPREG_INLINE void add_product(const T* const (&a)[Rows], int64_t at, const T* b) {
+    add_scattered_product(a, at, [b](int column) { return b + column; });
+  }
+
+  // The same for a row whose vectors lie apart, each at `b(column)`.
+  template <class Row>
+  OPREG_INLINE void add_scattered_product(const T* const (&a)[Rows], int64_t at, Row b) {
     Of<T> right[Vectors];
-    OPREG_UNROLL for (int j = 0; j < Vectors; ++j) right[j] = load(b + j * kLanes<T>);
+    OPREG_UNROLL for (int j = 0; j < Vectors; ++j) right[j] = load(b(j * kLanes<T>));
     OPREG_UNROLL for (int i = 0; i < Rows; ++i) {
       const Of<T> left = splat(a[i][at]);
       OPREG_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] += left * right[j];

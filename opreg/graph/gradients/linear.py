@@ -1,4 +1,4 @@
-"""Gradients of matrix products. Each is linear in each factor, so its gradients are products too."""
+"""Gradients of matrix products. Each is linear in each factor, so they are products too."""
 
 from typing import Any
 

@@ -1,0 +1,306 @@
+// Convolution as a matrix product whose rows, one for each output pixel, are read straight from the
+// image through a table of pointers.
+//
+// The filter is taken a slab at a time. A slab stays in the second-level cache while all the pixels
+// go by, and meanwhile the next one is fetched: a large net's weights come from main memory.
+#include "kernels/simd/packed_conv.h"
+
+namespace opreg {
+namespace {
+
+using namespace vec;
+
+constexpr int kSlabSize = (kBytes == 64 ? 256 << 10 : 96 << 10) / sizeof(float);
+constexpr int kMaxDepth = 1024;   // Of a slab.
+constexpr int kMaxSegments = 32;  // In a slab.
+constexpr int kMaxPatch = 64;     // The longest run that spans several pixels.
+constexpr int kScratchSize = kMaxSegments * kTileRows * kMaxPatch;
+const float kZeros[kMaxDepth] = {};
+
+__attribute__((noinline)) void finish_narrow(const TileProduct& product, const float* sums) {
+  const TileProduct p = product;
+  for (int64_t i = 0; i < p.rows; ++i) {
+    for_each<float>(p.channels, [&](int64_t j, auto n) {
+      Floats sum = load(sums + i * kTileChannels + j);
+      if (p.addend) sum += load(p.addend + i * p.y_stride + j, n);
+      store(p.y + i * p.y_stride + j, clamp(sum, p.low, p.high), n);
+    });
+  }
+}
+
+template <int Rows, int Vectors>
+void multiply_tile(const TileProduct& p) {
+  constexpr int kLast = (Vectors - 1) * kFloatLanes;
+  const int64_t y_stride = p.y_stride, block_stride = p.block_stride, ahead_step = p.ahead_step;
+  float* const y = p.y;
+  const float* const addend = p.addend;
+  Tile<float, Rows, Vectors> tile = {};
+  if (const float* bias = p.bias) {
+    const Floats last = load(bias + kLast, static_cast<int>(p.channels - kLast));
+    tile.each([&](auto& sum, int, int j) { sum = j == kLast ? last : load(bias + j); });
+  }
+
+  const float* weights = p.weights;
+  const char* ahead = reinterpret_cast<const char*>(p.ahead);
+  for (int64_t segment = 0; segment < p.segments; ++segment) {
+    const float* a[Rows];
+    OPREG_UNROLL for (int i = 0; i < Rows; ++i) a[i] = p.runs[segment * kTileRows + i];
+    for (int64_t at = p.offset, end = at + p.length; at != end; ++at) {
+      __builtin_prefetch(ahead, 0, 2);
+      tile.add_scattered_product(a, at,
+                                 [&](int j) { return weights + packed_offset(j, block_stride); });
+      weights += kFilterBlock;
+      ahead += ahead_step;
+    }
+  }
+
+  if (p.channels < Vectors * kFloatLanes) {
+    alignas(kBytes) float sums[Rows * kTileChannels];
+    tile.each([&](auto& sum, int i, int j) { store(sums + i * kTileChannels + j, sum); });
+    return finish_narrow(p, sums);
+  }
+  if (addend) tile.each([&](auto& sum, int i, int j) { sum += load(addend + i * y_stride + j); });
+  if (p.low > -kInfinity) tile.each([&](auto& sum, int, int) { sum = max(splat(p.low), sum); });
+  if (p.high < kInfinity) tile.each([&](auto& sum, int, int) { sum = min(splat(p.high), sum); });
+  tile.each([&](auto& sum, int i, int j) { store(y + i * y_stride + j, sum); });
+}
+
+template <int... Is>
+OPREG_INLINE void multiply(const TileProduct& p, LaneList<Is...>) {
+  static constexpr void (*kKernels[])(const TileProduct&) = {
+      multiply_tile<Is / kTileVectors + 1, Is % kTileVectors + 1>...};
+  kKernels[(p.rows - 1) * kTileVectors + (p.channels - 1) / kFloatLanes](p);
+}
+
+void multiply(const TileProduct& p) { multiply(p, FirstLanes<kTileRows * kTileVectors>{}); }
+
+// Part of the filter: some blocks of output channels, and `length` floats from `start` on in each
+// of some segments.
+struct Slab {
+  Interval blocks, segments;
+  int64_t start, length;
+};
+
+// How a window is cut into segments, each one run of memory, and the filter into slabs. A segment
+// is a tap, or with few channels a whole row of taps.
+struct Cuts {
+  int64_t pixels_per_run, run, segments;
+  int64_t slab_segments, slab_length, slab_blocks;
+
+  explicit Cuts(const PackedConv& c) {
+    const WindowAxis& w = c.window.width;
+    const bool by_rows = c.groups == 1 && w.dilation == 1 && c.inputs < kFilterBlock &&
+                         w.kernel * c.inputs <= kMaxPatch;
+    pixels_per_run = by_rows ? w.kernel : 1;
+    run = pixels_per_run * c.inputs;
+    segments = c.window.taps() / pixels_per_run;
+    slab_length = ceil_div(run, ceil_div(run, kMaxDepth));
+    slab_segments = at_most(segments, at_most(kMaxDepth / slab_length, kMaxSegments));
+    const int64_t panel_size = slab_segments * slab_length * kPanelBlocks * kFilterBlock;
+    slab_blocks = kSlabSize / panel_size * kPanelBlocks;
+  }
+
+  Slab slab(int64_t block, int64_t last_block, int64_t segment, int64_t start) const {
+    return {{block, at_most(block + slab_blocks, last_block)},
+            {segment, at_most(segment + slab_segments, segments)},
+            start,
+            at_most(slab_length, run - start)};
+  }
+
+  // It has no blocks if `s` was the last.
+  Slab after(const Slab& s, int64_t last_block) const {
+    if (s.start + s.length < run) {
+      return slab(s.blocks.begin, last_block, s.segments.begin, s.start + s.length);
+    }
+    if (s.segments.end < segments) return slab(s.blocks.begin, last_block, s.segments.end, 0);
+    return slab(s.blocks.end, last_block, 0, 0);
+  }
+};
+
+// Walks over the output pixels, and points each tile at its runs of the image.
+class Gatherer {
+ public:
+  Gatherer(const PackedConv& c, const Cuts& cuts, const Slab& slab, const float* x, int64_t pixel,
+           float* patches)
+      : h_(c.window.height),
+        w_(c.window.width),
+        channels_(c.window.channels),
+        width_(cuts.pixels_per_run),
+        count_(slab.segments.size()),
+        x_(x + slab.start),
+        patches_(patches),
+        column_(pixel % w_.output),
+        row_(pixel / w_.output % h_.output),
+        image_(pixel / w_.output / h_.output) {
+    const int64_t per_row = w_.kernel / width_;
+    for (int64_t s = 0; s < count_; ++s) {
+      down_[s] = (slab.segments.begin + s) / per_row * h_.dilation;
+      across_[s] = (slab.segments.begin + s) % per_row * w_.dilation;
+      if (h_.span() > h_.input || w_.span() > w_.input) continue;
+      for (int64_t i = 0; i < at_most(kTileRows, w_.output); ++i) {
+        inner_[s * kTileRows + i] =
+            x_ + index(0, down_[s], across_[s] + at_most(i * w_.stride, w_.input));
+      }
+    }
+  }
+
+  // Most tiles lie in one row and clear of the padding. Their tables differ only by an offset.
+  OPREG_INLINE void next(TileProduct& p) {
+    const int64_t top = h_.position(row_), left = w_.position(column_), last = column_ + p.rows - 1;
+    if (last < w_.output && top >= 0 && top + h_.span() <= h_.input && left >= 0 &&
+        w_.position(last) + w_.span() <= w_.input) {
+      p.runs = inner_;
+      p.offset = index(image_, top, left);
+      advance(p.rows);
+      return;
+    }
+    for (int64_t i = 0; i < p.rows; ++i, advance(1)) {
+      for (int64_t s = 0; s < count_; ++s) outer_[s * kTileRows + i] = find_run(s, i);
+    }
+    p.runs = outer_;
+    p.offset = 0;
+  }
+
+ private:
+  int64_t index(int64_t image, int64_t row, int64_t column) const {
+    return ((image * h_.input + row) * w_.input + column) * channels_;
+  }
+
+  void advance(int64_t pixels) {
+    if ((column_ += pixels) < w_.output) return;
+    column_ = 0;
+    if (++row_ < h_.output) return;
+    row_ = 0;
+    ++image_;
+  }
+
+  const float* find_run(int64_t s, int64_t i) const {
+    const int64_t row = h_.position(row_) + down_[s], left = w_.position(column_) + across_[s];
+    if (row < 0 || row >= h_.input || left + width_ <= 0 || left >= w_.input) return kZeros;
+    const int64_t at = index(image_, row, left);
+    if (left >= 0 && left + width_ <= w_.input) return x_ + at;
+    float* patch = patches_ + (s * kTileRows + i) * kMaxPatch;
+    const int64_t first = -left * channels_, end = (w_.input - left) * channels_;
+    for (int64_t j = 0; j < width_ * channels_; ++j)
+      patch[j] = j >= first && j < end ? x_[at + j] : 0;
+    return patch;
+  }
+
+  const WindowAxis h_, w_;
+  const int64_t channels_, width_, count_;
+  const float* const x_;
+  float* const patches_;
+  int64_t column_, row_, image_;
+  int64_t down_[kMaxSegments], across_[kMaxSegments];
+  const float *inner_[kMaxSegments * kTileRows], *outer_[kMaxSegments * kTileRows];
+};
+
+// Deals out the lines of some blocks of memory to the tiles that will fetch them as they multiply.
+// A burst of fetches would fill the queue of cache misses, and hold up the loads of the weights.
+struct Lookahead {
+  const float* next = nullptr;
+  int64_t blocks = 0, size = 0, stride = 0;
+  int64_t step = 0, done = 0;  // Floats for each column of A; floats of the present block.
+
+  OPREG_INLINE bool hand_to(TileProduct& p) {
+    if (blocks == 0) return false;
+    p.ahead = next + done;
+    p.ahead_step = step * sizeof(float);
+    done += step * p.segments * p.length;
+    if (done >= size) {
+      done = 0;
+      if (--blocks > 0) next += stride;
+    }
+    return true;
+  }
+};
+
+// The pace at which `size` floats are fetched in `columns` steps, but at most a line in each.
+OPREG_INLINE int64_t pace(int64_t size, int64_t columns) {
+  return at_most(ceil_div(size, columns), kFilterBlock);
+}
+
+OPREG_INLINE int64_t next_width(int64_t channels_left) {
+  // Only where a vector is a whole block can a tile start at any vector.
+  const int64_t vectors = kFloatLanes == kFilterBlock
+                              ? next_piece<kTileVectors>(ceil_div(channels_left, kFloatLanes))
+                              : kTileVectors;
+  return at_most(vectors * kFloatLanes, channels_left);
+}
+
+const float* weights_of(const PackedConv& c, const Cuts& cuts, int64_t group, const Slab& s) {
+  return c.filter + ((group * c.blocks() + s.blocks.begin) * c.depth() +
+                     s.segments.begin * cuts.run + s.start) *
+                        kFilterBlock;
+}
+
+void multiply_slab(const PackedConv& c, const Cuts& cuts, int64_t group, Interval pixels,
+                   const Slab& slab, const Slab& next, float* scratch) {
+  const bool first = slab.segments.begin == 0 && slab.start == 0;
+  const bool last = next.blocks.begin != slab.blocks.begin;
+  const int64_t begin = group * c.outputs + slab.blocks.begin * kFilterBlock;
+  const int64_t width =
+      at_most(slab.blocks.end * kFilterBlock, c.outputs) - slab.blocks.begin * kFilterBlock;
+  const float *weights = weights_of(c, cuts, group, slab), *addend = first ? c.residual : c.y;
+  TileProduct p;
+  p.segments = slab.segments.size();
+  p.length = slab.length;
+  p.block_stride = c.depth() * kFilterBlock;
+  p.y_stride = c.groups * c.outputs;
+  p.low = last ? c.low : -kInfinity;
+  p.high = last ? c.high : kInfinity;
+
+  const int64_t columns =
+      p.segments * p.length * ceil_div(width, kTileChannels);  // For a row of tiles.
+  Lookahead filter;
+  if (next.blocks.size() > 0) {
+    const int64_t size = next.segments.size() * next.length * kFilterBlock;
+    const int64_t step =
+        pace(2 * size * next.blocks.size(), ceil_div(pixels.size(), kTileRows) * columns);
+    filter = {weights_of(c, cuts, group, next), next.blocks.size(), size, p.block_stride, step};
+  }
+  // With the filter fetched, the next rows follow, of whichever of X and Y is larger.
+  const bool fetch_x =
+      c.window.is_identity() && c.groups == 1 && slab.length == c.inputs && c.inputs > width;
+  const float* rows = fetch_x ? c.x : (addend ? addend : c.y) + begin;
+  const int64_t row_stride = fetch_x ? c.inputs : p.y_stride, row_size = fetch_x ? c.inputs : width;
+  const int64_t row_step = pace(kTileRows * row_size, columns);
+  const bool contiguous = row_size == row_stride;
+
+  Gatherer gatherer(c, cuts, slab, c.x + group * c.inputs, pixels.begin, scratch);
+  for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += p.rows) {
+    p.rows = next_piece<kTileRows>(pixels.end - pixel);
+    gatherer.next(p);
+    Lookahead image;
+    if (contiguous && pixel + 2 * kTileRows < pixels.end) {
+      image = {rows + (pixel + 2 * kTileRows) * row_stride, 1, kTileRows * row_size, 0, row_step};
+    }
+    for (int64_t j = 0; j < width; j += p.channels) {
+      const int64_t at = pixel * p.y_stride + begin + j;
+      p.channels = next_width(width - j);
+      p.weights = p.ahead = weights + packed_offset(j, p.block_stride);
+      p.ahead_step = 0;
+      if (!filter.hand_to(p)) image.hand_to(p);
+      p.bias = first ? c.bias + begin + j : nullptr;
+      p.addend = addend ? addend + at : nullptr;
+      p.y = c.y + at;
+      multiply(p);
+    }
+  }
+}
+
+void convolve(const PackedConv& c, int64_t group, Interval pixels, Interval blocks,
+              float* scratch) {
+  const Cuts cuts(c);
+  for (Slab slab = cuts.slab(blocks.begin, blocks.end, 0, 0); slab.blocks.size() > 0;) {
+    const Slab next = cuts.after(slab, blocks.end);
+    multiply_slab(c, cuts, group, pixels, slab, next, scratch);
+    slab = next;
+  }
+}
+
+}  // namespace
+
+OPREG_DEFINE_SIMD(DirectConvKernels, kScratchSize, multiply, convolve)
+
+}  // namespace opreg

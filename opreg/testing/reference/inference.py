@@ -1,0 +1,112 @@
+"""References for the fused operators."""
+
+from typing import Any
+
+import numpy as np
+
+from opreg.graph.passes.fusion import pack_filter
+from opreg.graph.tensors import Array
+from opreg.testing.cases import Case, Draw, Shape
+from opreg.testing.records import record
+
+
+def _unpack(w: Array, outputs: int) -> Array:
+    """Return the filter as [output, height, width, input]."""
+    grouped = np.moveaxis(w, -1, 2).reshape(len(w), -1, *w.shape[2:-1])
+    return grouped[:, : outputs // len(w)].reshape(outputs, *w.shape[2:-1])
+
+
+def _layer(d: Draw, x: Array, w: Array, result: Shape, group: int = 1, **args: object) -> Case:
+    residual = d.choice(None, result, tuple(d.choice(size, 1) for size in result), (2, *result))
+    return Case(
+        x,
+        pack_filter(w, group),
+        d.tensor(len(w), -1, 1),
+        None if residual is None else d.tensor(residual, -1, 1),
+        outputs=None,
+        wrt=None,
+        min=d.maybe(0.0),
+        max=d.maybe(1.5),
+        group=group if group > 1 else None,
+        **args,
+    )
+
+
+def _finish(y: Array, residual: Array | None, args: dict[str, float]) -> Array:
+    y = y if residual is None else y + residual
+    return np.clip(y, args.get("min", -np.inf), args.get("max", np.inf))
+
+
+def _convolution(d: Draw) -> Case:
+    group, inputs, outputs = d.choice(
+        (1, d.width(1), d.width(1)), (d.width(1), 1, 1), (d.size(1, 3), d.size(1), d.width(1))
+    )
+    kernel = d.choice((3, 3), (1, 1), (2, 3))
+    stride, dilation, pad = d.choice(1, 2), d.choice(1, 2), d.integer(0, 2)
+    spans = [(k - 1) * dilation + 1 for k in kernel]
+    sides = [max(span - 2 * pad, 1) + d.integer(0, 9) for span in spans]
+    result = [
+        (side + 2 * pad - span) // stride + 1 for side, span in zip(sides, spans, strict=True)
+    ]
+    x = d.tensor((d.size(0, 2), *sides, group * inputs), -1, 1)
+    w = d.tensor((group * outputs, *kernel, inputs), -1 / inputs, 1 / inputs)
+    args = {"stride": stride, "dilation": dilation, "pad": pad, "order": "NHWC"}
+    return _layer(d, x, w, (len(x), *result, len(w)), group, **args)
+
+
+@record("FusedConv", _convolution)
+def fused_conv(
+    x: Array,
+    w: Array,
+    b: Array,
+    residual: Array | None = None,
+    *,
+    stride: int,
+    dilation: int,
+    pad: int,
+    group: int = 1,
+    **args: float,
+) -> Array:
+    w = _unpack(w, len(b))
+    padded = np.pad(x, [(0, 0), (pad, pad), (pad, pad), (0, 0)])
+    spans = [(k - 1) * dilation + 1 for k in w.shape[1:3]]
+    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, (1, 2))
+    windows = windows[:, ::stride, ::stride, :, ::dilation, ::dilation]
+    windows = windows.reshape(*windows.shape[:3], group, w.shape[3], *w.shape[1:3])
+    y = np.einsum("nhwgcij,goijc->nhwgo", windows, w.reshape(group, -1, *w.shape[1:]))
+    return _finish(y.reshape(*y.shape[:3], len(b)) + b, residual, args)
+
+
+def _fully_connected(d: Draw) -> Case:
+    batch, inputs, outputs = (d.size(0, 9), *d.choice((), (2,))), d.width(1), d.width(1)
+    x, w = d.tensor((*batch, inputs), -1, 1), d.tensor((outputs, 1, 1, inputs), -1, 1)
+    return _layer(d, x, w, (*batch, outputs), axis=d.choice(-1, len(batch)))
+
+
+@record("FusedFC", _fully_connected)
+def fused_fc(x: Array, w: Array, b: Array, residual: Array | None = None, **args: float) -> Array:
+    return _finish(x @ _unpack(w, len(b))[:, 0, 0].T + b, residual, args)
+
+
+def _pair(d: Draw) -> Case:
+    x, wide = d.tensor((d.size(0, 2), d.size(1), d.size(1), d.size(1)), -1, 1), d.width(1)
+    w, expand_w = d.tensor((wide, 3, 3, 1), -1, 1), d.tensor((wide, 1, 1, x.shape[3]), -1, 1)
+    weights = pack_filter(w, wide), d.tensor(wide, -1, 1), pack_filter(expand_w, 1)
+    return Case(
+        x,
+        *weights,
+        d.tensor(wide, -1, 1),
+        stride=d.choice(1, 2),
+        pad=d.choice(1, 2),
+        order="NHWC",
+        max=d.maybe(1.5),
+        expand_min=d.maybe(0.0),
+    )
+
+
+@record("FusedExpandDepthwise", _pair)
+def fused_expand_depthwise(
+    x: Array, w: Array, b: Array, expand_w: Array, expand_b: Array, **args: Any
+) -> Array:
+    wide = fused_fc(x, expand_w, expand_b, min=args.get("expand_min", -np.inf))
+    return fused_conv(wide, w, b, dilation=1, group=len(b), **args)
