@@ -1,6 +1,7 @@
 import hypothesis
 import pytest
 
+import opreg
 from opreg import workspace
 
 hypothesis.settings.register_profile(
@@ -17,3 +18,20 @@ hypothesis.settings.load_profile("opreg")
 def empty_default_workspace():
     workspace.SwitchWorkspace("default")
     workspace.ResetWorkspace(".")
+
+
+@pytest.fixture(params=opreg.instruction_sets())
+def instruction_set(request):
+    """Run the test once for each instruction set that this CPU has."""
+    before = opreg.get_instruction_set()
+    opreg.set_instruction_set(request.param)
+    yield request.param
+    opreg.set_instruction_set(before)
+
+
+@pytest.fixture
+def threads():
+    """Give the test `set_num_threads`, and put the number back afterwards."""
+    before = opreg.get_num_threads()
+    yield opreg.set_num_threads
+    opreg.set_num_threads(before)

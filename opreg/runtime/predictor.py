@@ -1,81 +1,162 @@
 """Serving a model: an init net that makes the weights, and a predict net that uses them."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from opreg.errors import Error
-from opreg.graph.blobs import blob_name
+from opreg.graph.blobs import Blob, blob_name
+from opreg.graph.passes.graph import all_operators, is_transparent
+from opreg.graph.shapes import Known, TensorType, infer_operator
 from opreg.proto.caffe2_pb2 import NetDef
-from opreg.runtime.workspace import CreatedNet, Workspace
+from opreg.runtime.optimizing import check_net, net_inputs, net_outputs, rewrite, written_blobs
+from opreg.runtime.workspace import Workspace
 
 
-def net_inputs(net: NetDef) -> list[str]:
-    """Return the declared inputs, then any other blob that is read before it is written."""
-    inputs, written = dict.fromkeys(net.external_input), {""}
-    for op in net.op:
-        inputs.update(dict.fromkeys(name for name in op.input if name not in written))
-        written.update(op.output)
-    return list(inputs)
+class _Session:
+    """One thread's blobs. The weights are shared with the others, unless the net changes them."""
 
+    def __init__(self, net: NetDef, weights: Workspace) -> None:
+        self.weights, self.workspace = weights, Workspace()
+        self.overridden: set[str] = set()
+        aliased = {name for op in all_operators(net.op) if op.type == "Alias" for name in op.input}
+        self._private = written_blobs(net) | aliased
+        for name in net_inputs(net):
+            self.workspace._native.create(name)
+        for name in weights:
+            self.restore(name)
+        self.net = self.workspace.create_net(net)
 
-def net_outputs(net: NetDef) -> list[str]:
-    """Return the declared outputs, or else the blobs that nothing consumes."""
-    unread: dict[str, None] = {}
-    for op in net.op:
-        for name in op.input:
-            unread.pop(name, None)
-        unread.update(dict.fromkeys(filter(None, op.output)))
-    return list(net.external_output or unread)
+    def restore(self, name: str) -> None:
+        tensor = self.weights.tensor(name)
+        self.workspace.share(name, tensor.clone() if name in self._private else tensor)
 
 
 class Predictor:
     """Runs the init net once, and the predict net on each call.
 
     Threads may call `run` at the same time, and share one copy of the weights.
+
+    The net is optimized for the given `inputs`, or else for those of the first call: an init net
+    may fill placeholders for them, so only then is it known which blobs are weights.
     """
 
     def __init__(
-        self, init_net: NetDef, predict_net: NetDef, *, outputs: Sequence[str] | None = None
+        self,
+        init_net: NetDef,
+        predict_net: NetDef,
+        *,
+        inputs: Sequence[Blob] | None = None,
+        outputs: Sequence[Blob] | None = None,
+        optimize: bool = True,
+        winograd: bool = True,
     ) -> None:
         if not predict_net.op:
             raise Error("the predict net is empty: it has no operators")
-        self._net = predict_net
+        self._written = NetDef.FromString(predict_net.SerializeToString())
         self._weights = Workspace()
         self._weights.run(init_net)
         self._readable = net_inputs(predict_net)
-        self.inputs = [name for name in self._readable if name not in self._weights]
-        self.outputs = list(outputs or net_outputs(predict_net))
-        self._sessions = threading.local()
-        self._session()
+        used = {name for op in all_operators(predict_net.op) for name in op.input}
+        self._required = [x for x in self._readable if x in used and x not in self._weights]
+        self.inputs = self._required if inputs is None else list(map(blob_name, inputs))
+        self.outputs = list(map(blob_name, outputs or net_outputs(predict_net)))
+        self._types: dict[str, Known] = {}
+        for name in self._weights:
+            tensor = self._weights.tensor(name)
+            self._types[name] = TensorType(tensor.data_type, tensor.shape)
+        self._baked: set[str] = set()
+        self._winograd = winograd
+        self._lock, self._sessions = threading.Lock(), threading.local()
+        transparent = is_transparent(predict_net)
+        check_net(predict_net, set(self.outputs) - set(self._weights) if transparent else ())
+        self._net = None if optimize and transparent else self._written
+        if inputs is not None:
+            self._check_names(self.inputs)
+            self._prepare(self.inputs)
 
-    def _session(self) -> tuple[Workspace, CreatedNet]:
-        if not hasattr(self._sessions, "mine"):
-            workspace = Workspace()
-            written = {name for op in self._net.op for name in op.output}
-            for name in self._readable:
-                if name in self._weights:
-                    tensor = self._weights.tensor(name)
-                    workspace.share(name, tensor.clone() if name in written else tensor)
-                else:
-                    workspace._native.create(name)
-            self._sessions.mine = workspace, workspace.create_net(self._net)
-        return self._sessions.mine
+    def _prepare(self, fed: Collection[str]) -> NetDef:
+        with self._lock:
+            if self._net is None:
+                self._net, self._baked, _ = rewrite(
+                    self._written,
+                    self._weights,
+                    fed,
+                    self.outputs,
+                    winograd=self._winograd,
+                    consume=True,
+                )
+            return self._net
 
-    def _name_inputs(self, values: Sequence[Any]) -> dict[str, Any]:
-        # An init net may fill placeholders for the real inputs, which then come first.
+    @property
+    def net(self) -> NetDef:
+        """The net that runs."""
+        return self._prepare(self.inputs or self._readable[:1])
+
+    def _check_names(self, names: Collection[str]) -> None:
+        for name in names:
+            if name not in self._readable:
+                raise Error(f"the model has no input '{name}'; it takes {self.inputs}")
+        for name in self._required:
+            if name not in names:
+                raise Error(f"the input '{name}' is missing; the model takes {self._required}")
+
+    def _name_inputs(self, values: Sequence[Any] | Mapping[Any, Any]) -> dict[str, Any]:
+        if isinstance(values, Mapping):
+            return {blob_name(name): value for name, value in values.items()}
+        # Placeholders for the real inputs come first among the net's inputs.
         names = self.inputs if len(values) == len(self.inputs) else self._readable
         if not len(self.inputs) <= len(values) <= len(names):
             raise Error(f"the model takes the inputs {self.inputs}, got {len(values)} values")
         return dict(zip(names, values, strict=False))
 
+    def _feed(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> _Session:
+        named = self._name_inputs(inputs)
+        self._check_names(named)
+        session: _Session | None = getattr(self._sessions, "mine", None)
+        if session is None:
+            session = self._sessions.mine = _Session(self._prepare(named), self._weights)
+        if not self._baked.isdisjoint(named):
+            raise Error(
+                f"cannot feed '{min(self._baked.intersection(named))}': it was taken for a "
+                "weight, and built into the optimized net. Name it in Predictor's `inputs`"
+            )
+        # A value that is fed over a weight lasts for one call.
+        for name in session.overridden - named.keys():
+            if name in self._weights:
+                session.restore(name)
+        session.overridden = set(named)
+        for name, value in named.items():
+            session.workspace[name] = value
+        return session
+
+    def _raise_shape_error(self, session: _Session) -> None:
+        """Raise in terms of the net as it was written, if shapes and types explain a failure."""
+        known = dict(self._types)
+        known.update({name: session.workspace.tensor(name) for name in session.overridden})
+        for position, op in enumerate(self._written.op):
+            try:
+                results = infer_operator(op, [known.get(name) for name in op.input])
+            except Error as error:
+                cause = str(error).removeprefix(f"{op.type}: ")
+                place = f"operator {position} of net '{self._written.name}'"
+                raise Error(f"{op.type} ({place}): {cause}") from None
+            for name, result in zip(op.output, results, strict=True):
+                known.pop(name, None)
+                if result is not None:
+                    known[name] = result
+
     def run(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> list[Any]:
         """Return the outputs, for inputs given in order or by name."""
-        named = inputs if isinstance(inputs, Mapping) else self._name_inputs(inputs)
-        for name in map(blob_name, named):
-            if name not in self._readable:
-                raise Error(f"the model has no input '{name}'; it takes {self.inputs}")
-        workspace, net = self._session()
-        workspace.update(named)
-        net.run()
-        return [workspace[name] for name in self.outputs]
+        session = self._feed(inputs)
+        try:
+            session.net.run()
+        except Error:
+            if self._net is not self._written:
+                self._raise_shape_error(session)
+            raise
+        return [session.workspace[name] for name in self.outputs]
+
+    def profile(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> list[float]:
+        """Run once, and return the seconds that each operator of `net` took."""
+        return self._feed(inputs).net.profile()

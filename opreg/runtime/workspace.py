@@ -62,6 +62,7 @@ class Workspace(MutableMapping[Any, Any]):
     def _attach(self, native: _native.Workspace) -> None:
         self._native = native
         self._warned_of_fallback = False
+        self._derived: dict[str, list[Iterable[str]]] = {}
         self.nets: dict[str, CreatedNet] = {}
 
     @classmethod
@@ -97,7 +98,9 @@ class Workspace(MutableMapping[Any, Any]):
     def __delitem__(self, blob: Blob) -> None:
         if blob not in self:
             raise MissingBlob(f"the workspace has no blob '{blob_name(blob)}'")
-        self._native.erase(blob_name(blob))
+        for names in [*self._derived.pop(blob_name(blob), ()), [blob_name(blob)]]:
+            for name in names:
+                self._native.erase(name)
 
     def __contains__(self, blob: Any) -> bool:
         return self._native.has_value(blob_name(blob))
@@ -111,6 +114,7 @@ class Workspace(MutableMapping[Any, Any]):
     def clear(self) -> None:
         """Remove every blob and net."""
         self.nets.clear()
+        self._derived.clear()
         for name in self._native.names():
             self._native.erase(name)
 
@@ -141,9 +145,15 @@ class Workspace(MutableMapping[Any, Any]):
         """Store any Python object, which fetching returns as it is."""
         self._native.set(blob_name(blob), _native.Tensor.from_object(value))
 
-    def _freeze(self, blob: Blob, frozen: bool = True) -> None:
-        """Refuse writes to a blob, because something was derived from its value."""
-        self._native.freeze(blob_name(blob), frozen)
+    def _freeze(self, name: str, derived: Iterable[str]) -> None:
+        """Refuse writes to a blob until it is deleted, which deletes the `derived` ones too."""
+        if name not in self._derived:
+            # A read-only copy, so that no view, old or new, can change it.
+            value = self.tensor(name).clone().view()
+            value.flags.writeable = False
+            self.share(name, value)
+            self._native.freeze(name, True)
+        self._derived.setdefault(name, []).append(derived)
 
     @property
     def random_state(self) -> RandomState:

@@ -1,0 +1,26 @@
+"""Rewriting a net for inference. Each pass takes a valid graph and leaves a valid one."""
+
+from collections.abc import Callable
+
+from opreg.graph.passes.affine import fold_affine
+from opreg.graph.passes.buffers import reuse_buffers
+from opreg.graph.passes.fusion import fuse_depthwise, fuse_epilogues, pack_weights, products_to_fc
+from opreg.graph.passes.graph import Graph
+from opreg.graph.passes.layout import move_channels_last
+from opreg.graph.passes.simplify import drop_copies, drop_dead, fold_constants
+
+Pass = Callable[[Graph], None]
+
+PASSES: tuple[Pass, ...] = (
+    drop_copies,
+    drop_dead,
+    fold_constants,
+    products_to_fc,
+    fold_affine,
+    move_channels_last,
+    drop_dead,
+    pack_weights,
+    fuse_epilogues,
+    fuse_depthwise,
+    reuse_buffers,  # Last, because names are no longer written once after it.
+)

@@ -1,0 +1,157 @@
+"""Replacing Conv and FC by fused operators, which then take over the operators after them."""
+
+import functools
+import math
+
+import numpy as np
+
+from opreg.graph.passes.affine import has_constant_weights
+from opreg.graph.passes.graph import Graph, Node
+from opreg.graph.passes.layout import is_packable_conv
+from opreg.graph.tensors import Array
+
+BLOCK = 16  # kFilterBlock in csrc/kernels/packed_conv.h.
+FUSED = ("FusedConv", "FusedFC")
+
+
+def products_to_fc(graph: Graph) -> None:
+    """Spell each product with a constant float32 matrix as FC, which later passes know."""
+    for node in graph.nodes:
+        if node.type == "FCTransposed" and node.arg("axis_w") == 1:
+            axis, transposed = node.arg("axis"), True
+        elif node.type == "MatMul" and node.arg("axis_b") == 1 and not node.input(2):
+            axis, transposed = 1 if node.arg("axis_a") == 1 else None, not node.arg("trans_b")
+        elif node.type == "BatchMatMul" and node.arg("broadcast"):
+            axis, transposed = -1, not node.arg("trans_b")
+        else:
+            continue
+        w = graph.constants.get(node.inputs[1])
+        if axis is None or node.arg("trans_a") or w is None or not graph.is_free(node):
+            continue
+        if w.ndim == 2 and w.dtype == np.float32:
+            how = np.transpose if transposed else np.asarray
+            node.inputs[1] = graph.derive(node.inputs[1], how.__name__, how)
+            node.become("FC", axis=axis)
+    graph.set_nodes(graph.nodes)
+
+
+def pack_filter(w: Array, groups: int) -> Array:
+    """Turn [output, height, width, input] into [group, block, height, width, input, BLOCK]."""
+    if len(w) == groups and w.shape[3] == 1:  # Depthwise.
+        groups = 1
+    grouped = w.reshape(groups, -1, *w.shape[1:])
+    if missing := -grouped.shape[1] % BLOCK:
+        grouped = np.pad(grouped, [(0, 0), (0, missing), (0, 0), (0, 0), (0, 0)])
+    return np.moveaxis(grouped.reshape(groups, -1, BLOCK, *w.shape[1:]), 2, -1)
+
+
+def _pack_matrix(w: Array) -> Array:
+    return pack_filter(w.reshape(len(w), 1, 1, -1), groups=1)
+
+
+def pack_weights(graph: Graph) -> None:
+    """Make FusedConv of each channels-last Conv, and FusedFC of each FC."""
+    for node in graph.nodes:
+        if not has_constant_weights(graph, node):
+            continue
+        (x, w), b = node.inputs[:2], node.input(2)
+        outputs, dtype = len(graph.constants[w]), graph.constants[w].dtype
+        if node.channels_last and is_packable_conv(graph, node):
+            groups = node.arg("group")
+            w = graph.derive(w, f"{groups} groups", functools.partial(pack_filter, groups=groups))
+            node.become("FusedConv", winograd=None if graph.winograd else 0)
+        # With few outputs most of a block would be padding, and FC's dot products are faster.
+        elif node.type == "FC" and dtype == np.float32 and outputs >= BLOCK // 2:
+            w = graph.derive(w, "matrix", _pack_matrix)
+            node.become("FusedFC")
+        else:
+            continue
+        bias = graph.bake(b) if b else np.zeros(outputs, dtype)
+        node.inputs = [x, w, graph.add_constant(b or "bias", bias)]
+    graph.set_nodes(graph.nodes)
+
+
+def _clamp_of(node: Node) -> tuple[float, float] | None:
+    if node.type == "Relu":
+        return 0.0, math.inf
+    if node.type == "ReluN" and node.arg("n") > 0:
+        return 0.0, float(node.arg("n"))
+    if node.type == "Clip" and node.arg("min") <= node.arg("max"):
+        return float(node.arg("min")), float(node.arg("max"))
+    return None
+
+
+def _absorb(layer: Node, node: Node) -> bool:
+    """Make `layer` compute `node` too, if its epilogue can: first a sum, then a clamp."""
+    if "min" in layer.args or "max" in layer.args:
+        return False
+    if (clamp := _clamp_of(node)) is not None:
+        layer.set_args(min=clamp[0], max=clamp[1])
+    elif node.type in ("Add", "Sum") and len(node.inputs) == 2 and len(layer.inputs) == 3:
+        if node.arg("broadcast"):
+            return False
+        layer.inputs += [name for name in node.inputs if name != layer.outputs[0]]
+    else:
+        return False
+    layer.outputs = node.outputs
+    return True
+
+
+def fuse_epilogues(graph: Graph) -> None:
+    """Fuse a residual Sum or Add, and Relu, ReluN or Clip, into the fused layer before them."""
+    nodes: dict[Node, None] = {}  # In order.
+    layers: dict[str, Node] = {}  # By output, where that has a single reader.
+    for node in graph.nodes:
+        candidates = [
+            layers[name] for name in node.inputs if name in layers and graph.is_free(node)
+        ]
+        layer = next((each for each in candidates if _absorb(each, node)), node)
+        # The layer moves to the place of what it absorbed, by when a residual has been computed.
+        nodes.pop(layer, None)
+        nodes[layer] = None
+        if layer.type in FUSED and graph.is_free(layer) and graph.uses[layer.outputs[0]] == 1:
+            layers[layer.outputs[0]] = layer
+    graph.set_nodes(nodes)
+
+
+def _is_plain_conv(graph: Graph, node: Node) -> bool:
+    return (
+        node.type == "FusedConv"
+        and len(node.inputs) == 3
+        and graph.is_free(node)
+        and all(name in graph.constants for name in node.inputs[1:])
+    )
+
+
+def _is_pointwise(graph: Graph, node: Node) -> bool:
+    window = {"kernel": 1, "stride": 1, "pad": 0}
+    return (
+        node.arg("group") == 1
+        and graph.constants[node.inputs[1]].shape[2:4] == (1, 1)
+        and all(
+            np.all(np.equal(node.arg(name), value))
+            for name in node.args
+            for prefix, value in window.items()
+            if name.startswith(prefix)
+        )
+    )
+
+
+def fuse_depthwise(graph: Graph) -> None:
+    """Join a 1 x 1 convolution to a depthwise one that is its only reader."""
+    nodes: dict[Node, None] = {}
+    expansions: dict[str, Node] = {}
+    for node in graph.nodes:
+        nodes[node] = None
+        if not _is_plain_conv(graph, node):
+            continue
+        if _is_pointwise(graph, node) and graph.uses[node.outputs[0]] == 1:
+            expansions[node.outputs[0]] = node
+        elif expand := expansions.get(node.inputs[0]):
+            channels = {len(graph.constants[each.inputs[2]]) for each in (expand, node)}
+            if channels == {node.arg("group")}:
+                del nodes[expand]
+                node.inputs = [expand.inputs[0], *node.inputs[1:], *expand.inputs[1:]]
+                clamp = {f"expand_{name}": float(expand.arg(name)) for name in ("min", "max")}
+                node.become("FusedExpandDepthwise", **clamp)
+    graph.set_nodes(nodes)

@@ -1,0 +1,120 @@
+"""Keeping images channels-last, from each convolution on through whatever can follow."""
+
+import numpy as np
+
+from opreg.graph.passes.affine import (
+    ARITHMETIC,
+    CONVOLUTIONS,
+    Channels,
+    has_constant_weights,
+    per_channel_operand,
+)
+from opreg.graph.passes.graph import Graph, Node
+
+# One input, of which each element alone gives an element of the same type.
+POINTWISE = frozenset({
+    "Abs", "Clip", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "LeakyRelu", "Log", "Mish",
+    "Negative", "Relu", "ReluN", "Scale", "Selu", "Sigmoid", "Softplus", "Softsign", "Sqr", "Sqrt",
+    "Swish", "Tanh", "ThresholdedRelu",
+})  # fmt: skip
+# Input 0 and output 0 are images in the layout that `order` names; nothing else depends on it.
+_ORDERED = frozenset({
+    "AffineChannel", "AveragePool", "AveragePool2D", "ChannelShuffle", "GroupNorm", "InstanceNorm",
+    "LpPool", "LRN", "MaxPool", "MaxPool2D", "PadImage", "PRelu", "ResizeNearest", "SpatialBN",
+})  # fmt: skip
+_AXES = (0, 3, 1, 2)  # Where each axis of NCHW goes.
+
+
+def is_packable_conv(graph: Graph, node: Node) -> bool:
+    if node.type not in CONVOLUTIONS or not has_constant_weights(graph, node):
+        return False
+    w = graph.constants[node.inputs[1]]
+    return w.ndim == 4 and w.dtype == np.float32
+
+
+class _Layout:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.nodes: list[Node] = []
+        self.twins: dict[str, str] = {}  # The channels-last form of a 4-D value.
+        self.born_last: set[str] = set()  # The values whose twin came first.
+
+    def visit(self, node: Node) -> None:
+        if not self.graph.is_free(node) or not (self._convolve(node) or self._follow(node)):
+            self.nodes.append(node)
+            return
+        # Each result is also converted back. Where nothing reads that, it is dead code.
+        plain = node.outputs[0]
+        node.outputs[0] = self.twins[plain] = self.graph.new_name(plain)
+        self.born_last.add(plain)
+        self.nodes += [node, Node("NHWC2NCHW", node.outputs[:1], [plain], {}, node.source)]
+
+    def _convolve(self, node: Node) -> bool:
+        if node.arg("order") != "NCHW" or not is_packable_conv(self.graph, node):
+            return False
+        x, w = node.inputs[:2]
+        if x not in self.twins:
+            self.twins[x] = self.graph.new_name(x)
+            self.nodes.append(Node("NCHW2NHWC", [x], [self.twins[x]], {}, node.source))
+        moved = self.graph.derive(w, "channels last", lambda w: w.transpose(0, 2, 3, 1))
+        node.inputs[:2] = self.twins[x], moved
+        node.set_args(order="NHWC")
+        return True
+
+    def _follow(self, node: Node) -> bool:
+        """Convert an operator that reads a channels-last value, if it has such a form."""
+        if self.born_last.isdisjoint(node.inputs):
+            return False
+        if node.type in _ORDERED:
+            return self._follow_ordered(node)
+        if node.type in ARITHMETIC and self._follow_constant(node):
+            return True
+        if not all(name in self.twins for name in node.inputs):
+            return False
+        if node.type == "Concat":
+            axis = node.arg("axis") if "axis" in node.args else 3 if node.channels_last else 1
+            if node.arg("add_axis") or not -4 <= axis < 4:
+                return False
+            node.set_args(axis=_AXES[axis], order=None)
+        elif node.type == "ReduceMean":
+            axes = node.arg("axes")
+            if not (axes and node.arg("keepdims") and all(-4 <= axis < 4 for axis in axes)):
+                return False
+            node.set_args(axes=sorted(_AXES[axis] for axis in axes))
+        elif node.type in (*ARITHMETIC, "Sum", "Max", "Min"):
+            if node.arg("broadcast"):
+                return False
+        elif node.type not in POINTWISE or len(node.inputs) != 1:
+            return False
+        node.inputs = [self.twins[name] for name in node.inputs]
+        return True
+
+    def _follow_ordered(self, node: Node) -> bool:
+        others = [self.graph.constants.get(name) for name in node.inputs[1:]]
+        if (
+            node.arg("order") != "NCHW"
+            or node.arg("axes")
+            or any(value is None or value.ndim > 1 for value in others)
+            or any(self.graph.uses[name] for name in node.outputs[1:])
+        ):
+            return False
+        node.inputs[0] = self.twins[node.inputs[0]]
+        node.set_args(order="NHWC")
+        return True
+
+    def _follow_constant(self, node: Node) -> bool:
+        x = next(name for name in node.inputs if name in self.born_last)
+        if (i := per_channel_operand(self.graph, node, x, Channels(4, 1))) is None:
+            return False
+        node.inputs[i] = self.graph.derive(node.inputs[i], "flat", np.ravel)
+        node.inputs[1 - i] = self.twins[x]
+        node.set_args(broadcast=None, axis=None)
+        return True
+
+
+def move_channels_last(graph: Graph) -> None:
+    """Run 2-D float32 convolutions in NHWC, and convert back only where NCHW is needed."""
+    layout = _Layout(graph)
+    for node in graph.nodes:
+        layout.visit(node)
+    graph.set_nodes(layout.nodes)

@@ -1,0 +1,120 @@
+"""Optimizing a net against the weights in a workspace."""
+
+from collections.abc import Collection, Sequence
+
+from opreg.errors import Error
+from opreg.graph.blobs import Blob, blob_name
+from opreg.graph.net import Net
+from opreg.graph.passes import PASSES, Pass
+from opreg.graph.passes.graph import Graph, all_operators, is_transparent
+from opreg.graph.passes.simplify import numeric_view
+from opreg.proto.caffe2_pb2 import NetDef
+from opreg.runtime.current import current_workspace
+from opreg.runtime.workspace import Workspace
+
+
+def net_inputs(net: NetDef) -> list[str]:
+    """Return the declared inputs, then any other blob that is read before it is written."""
+    inputs, written = dict.fromkeys(net.external_input), {""}
+    for op in net.op:
+        inputs.update(dict.fromkeys(name for name in op.input if name not in written))
+        written.update(op.output)
+    return list(inputs)
+
+
+def net_outputs(net: NetDef) -> list[str]:
+    """Return the declared outputs, or else the blobs that nothing consumes."""
+    unread: dict[str, None] = {}
+    for op in net.op:
+        for name in op.input:
+            unread.pop(name, None)
+        unread.update(dict.fromkeys(filter(None, op.output)))
+    return list(net.external_output or unread)
+
+
+def written_blobs(net: NetDef) -> set[str]:
+    return {name for op in all_operators(net.op) for name in op.output if name}
+
+
+def check_net(net: NetDef, keep: Collection[str]) -> None:
+    """Fail as creating the net would, so that errors are about the net as it was written."""
+    scratch = Workspace()
+    for name in net_inputs(net):
+        scratch._native.create(name)
+    scratch.create_net(net)
+    for name in keep:
+        if not scratch._native.contains(name):
+            raise Error(f"the net neither reads nor writes '{name}', so it cannot be an output")
+
+
+def rewrite(
+    net: NetDef,
+    workspace: Workspace,
+    fed: Collection[str],
+    keep: Collection[str],
+    *,
+    winograd: bool = True,
+    consume: bool = False,
+    passes: Sequence[Pass] = PASSES,
+) -> tuple[NetDef, set[str], set[str]]:
+    """Return the new net, the weights that were baked into it, and the blobs made from them.
+
+    The net has been checked, and is transparent. With `consume`, each weight leaves the workspace
+    once it is no longer needed, so that no two copies of the model exist at once.
+    """
+    weights = {}
+    for name in net_inputs(net):
+        if name in workspace and (value := numeric_view(workspace.tensor(name))) is not None:
+            weights[name] = value
+    graph = Graph(net, weights, fed, keep, winograd)
+    originals = set(weights)
+    for name in originals if consume else ():
+        del workspace[name]
+    for run_pass in passes:
+        run_pass(graph)
+    derived = graph.constants.keys() - originals
+    for name in graph.constants if consume else derived:
+        workspace.share(name, graph.constants[name])
+    result = graph.to_proto()
+    read = net_inputs(result)
+    result.external_input.extend(
+        [*(n for n in fed if n in read), *(n for n in read if n not in fed)]
+    )
+    result.external_output.extend(keep)
+    return result, graph.baked & originals, derived
+
+
+def optimize(
+    net: Net | NetDef,
+    workspace: Workspace | None = None,
+    *,
+    inputs: Sequence[Blob] | None = None,
+    keep: Sequence[Blob] | None = None,
+    winograd: bool = True,
+) -> NetDef:
+    """Return a faster net for inference, to be run in `workspace`, by default the current one.
+
+    `inputs` are the blobs that you will feed: by default those that the workspace lacks, or else
+    the net's first. `keep` are those that you will fetch: by default the net's outputs. Any other
+    blob that the net would have written is removed from the workspace.
+
+    Packed weights are added to the workspace, and those that they were made from are frozen.
+    Deleting a frozen weight thaws it, and stops the optimized net from running.
+    """
+    net = net.Proto() if isinstance(net, Net) else net
+    workspace = current_workspace() if workspace is None else workspace
+    read = net_inputs(net)
+    fed = [name for name in read if name not in workspace] or read[:1]
+    fed = fed if inputs is None else list(map(blob_name, inputs))
+    kept = net_outputs(net) if keep is None else list(map(blob_name, keep))
+    if unknown := [name for name in fed if name not in read]:
+        raise Error(f"the net has no input '{unknown[0]}'")
+    if not is_transparent(net):
+        return NetDef.FromString(net.SerializeToString())
+    check_net(net, kept)
+    result, baked, derived = rewrite(net, workspace, fed, kept, winograd=winograd)
+    for name in written_blobs(net) - written_blobs(result) - set(read):
+        workspace._native.erase(name)
+    for name in baked:
+        workspace._freeze(name, derived)
+    return result

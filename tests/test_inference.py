@@ -1,0 +1,245 @@
+"""The fused kernels at sizes that reach every path, `optimize`, and Predictor."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import opreg
+from opreg import core
+
+rng = np.random.default_rng(0)
+
+
+def uniform(*shape):
+    return rng.uniform(-1, 1, shape).astype(np.float32)
+
+
+def types(net):
+    return [op.type for op in net.op]
+
+
+def run(net, blobs, **options):
+    """Return y, of the optimized net if there are options for that."""
+    ws = opreg.Workspace(blobs)
+    ws.run(opreg.optimize(net, ws, inputs=["x"], **options) if options else net)
+    return ws["y"]
+
+
+# X, the filter, and arguments.
+CONVOLUTIONS = {
+    "rows of taps": ((1, 3, 37, 41), (40, 3, 7, 7), {"stride": 2, "pad": 3}),
+    "pointwise": ((2, 70, 9, 11), (150, 70, 1, 1), {}),
+    "strided pointwise": ((2, 32, 9, 20), (48, 32, 1, 1), {"stride": 2}),
+    "a run in several slabs": ((1, 1100, 4, 5), (90, 1100, 1, 2), {}),
+    "taps in several slabs": ((1, 130, 9, 20), (80, 130, 3, 3), {"stride": 2, "pad": 1}),
+    "many taps": ((1, 16, 9, 15), (5, 16, 7, 7), {"pad": 2}),
+    "dilated groups": ((1, 18, 12, 23), (51, 6, 3, 3), {"group": 3, "dilation": 2, "pad": 1}),
+    "windows in the padding": ((1, 4, 2, 3), (9, 4, 2, 2), {"pads": [3, 0, 1, 4]}),
+    "negative padding": ((1, 4, 12, 24), (9, 4, 1, 1), {"stride": 4, "legacy_pad": 2}),
+    "depthwise": ((2, 83, 9, 17), (83, 1, 3, 3), {"group": 83, "pad": 1}),
+    "wide depthwise": ((1, 40, 3, 30), (40, 1, 5, 5), {"group": 40, "stride": 2, "pad": 5}),
+    "winograd": ((2, 70, 22, 27), (83, 70, 3, 3), {"pad": 1}),
+    "winograd without padding": ((1, 32, 18, 13), (32, 32, 3, 3), {}),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_fused_convolution(instruction_set, threads, name):
+    x, w, args = CONVOLUTIONS[name]
+    blobs = {"x": uniform(*x), "w": uniform(*w), "w2": uniform(*w), "b": uniform(w[0])}
+    net = core.Net("net")
+    both = net.Sum([net.Conv(["x", "w", "b"], **args), net.Conv(["x", "w2"], **args)])
+    net.Clip(both, "y", min=-2.0, max=30.0)
+    expected = run(net, {key: value.astype(np.float64) for key, value in blobs.items()})
+    results = []
+    for count in (1, 3):
+        threads(count)
+        results.append(run(net, blobs, keep=["y"]))
+    np.testing.assert_array_equal(*results)
+    np.testing.assert_allclose(results[0], expected, rtol=0, atol=2e-5 * np.sqrt(np.prod(w[1:])))
+
+
+@pytest.mark.parametrize(
+    "window",
+    [{"pad": 1}, {"stride": 2, "pads": [0, 0, 1, 1]}, {"dilation": 2, "pad": 30}, {"stride": 5}],
+)
+def test_expansion_by_strips_changes_no_bit(threads, window):
+    blobs = {"x": uniform(2, 5, 47, 60), "w": uniform(83, 5, 1, 1), "dw": uniform(83, 1, 3, 3)}
+    net = core.Net("net")
+    net.Conv([net.Relu(net.Conv(["x", "w"]), "wide"), "dw"], "y", group=83, **window)
+    assert "FusedExpandDepthwise" in types(
+        opreg.optimize(net, opreg.Workspace(blobs), inputs=["x"])
+    )
+    apart = run(net, blobs, keep=["wide", "y"])
+    for count in (1, 3, 8):
+        threads(count)
+        np.testing.assert_array_equal(run(net, blobs, keep=["y"]), apart)
+
+
+@pytest.mark.parametrize("channels", [16, 256])
+def test_winograd_keeps_its_error_bound_and_can_be_turned_off(channels):
+    blobs = {
+        "x": rng.integers(-99, 100, (1, channels, 16, 16)),
+        "w": rng.integers(-9, 10, (32, channels, 3, 3)),
+    }
+    blobs = {name: value.astype(np.float32) for name, value in blobs.items()}
+    net = core.Net("net")
+    net.Conv(["x", "w"], "y", pad=1)
+    exact = run(net, blobs)  # Sums of small whole numbers.
+    np.testing.assert_array_equal(run(net, blobs, winograd=False), exact)
+    assert 0 < np.abs(run(net, blobs, winograd=True) - exact).max() < 1e-5 * np.abs(exact).max()
+
+
+def test_nan_passes_through_a_fused_relu():
+    net = core.Net("net")
+    net.Relu(net.FC(["x", "w"]), "y")
+    blobs = {"x": np.float32([[np.nan, 1], [1, 1]]), "w": uniform(20, 2)}
+    np.testing.assert_allclose(run(net, blobs, keep=["y"]), run(net, blobs), atol=1e-6)
+
+
+def block():
+    """Return a residual block with a classifier, and its weights."""
+    net = core.Net("block")
+    y = net.Conv(["x", "w"], "conv", pad=1)
+    y = net.Relu(net.SpatialBN([y, "gain", "shift", "mean", "variance"], "bn", is_test=1), "bn")
+    y = net.Add([net.Conv([y, "w"], "conv2", pad=1), "x"], "sum")
+    y = net.MaxPool(net.Relu(y, y), "pool", global_pooling=1)
+    net.AddExternalOutput(net.FC([y, "fc_w", "fc_b"], "y"))
+    weights = {name: uniform(8) + 2 for name in ("gain", "shift", "mean", "variance")}
+    return net, {**weights, "w": uniform(8, 8, 3, 3), "fc_w": uniform(10, 8), "fc_b": uniform(10)}
+
+
+def test_a_block_is_fused_and_converted_once_each_way():
+    net, weights = block()
+    fused = opreg.optimize(net, opreg.Workspace(weights))
+    assert types(fused) == [
+        "NCHW2NHWC",
+        "FusedConv",
+        "FusedConv",
+        "MaxPool",
+        "NHWC2NCHW",
+        "FusedFC",
+    ]
+    assert fused.op[2].output[0] == fused.op[2].input[3]
+    assert fused.external_input[0] == "x"
+    assert list(fused.external_output) == ["y"]
+
+
+def test_a_blob_that_was_optimized_away_is_never_stale():
+    net, weights = block()
+    ws = opreg.Workspace({**weights, "x": uniform(1, 8, 5, 5)})
+    ws.run(net)
+    ws.run(opreg.optimize(net, ws, keep=["y", "bn"]))
+    assert ws["bn"].shape == (1, 8, 5, 5)
+    with pytest.raises(opreg.Error, match="no blob 'conv'"):
+        ws["conv"]
+
+
+def test_a_change_to_a_baked_weight_is_refused():
+    net, weights = block()
+    ws = opreg.Workspace({**weights, "x": uniform(1, 8, 5, 5)})
+    old_view = ws.view("w")
+    fused = ws.create_net(opreg.optimize(net, ws))
+    with pytest.raises(opreg.Error, match="'mean' is frozen"):
+        ws["mean"] = uniform(8)
+    with pytest.raises(opreg.Error, match="'w' is frozen"):
+        ws.run(core.CreateOperator("Relu", ["w"], ["w"]))
+    with pytest.raises(ValueError, match="read-only"):
+        ws.view("w")[...] = 0
+    old_view[...] = 0
+    np.testing.assert_array_equal(ws["w"], weights["w"])
+
+    del ws["w"]
+    ws["w"] = weights["w"] = uniform(8, 8, 3, 3)
+    with pytest.raises(opreg.Error, match="no value"):
+        fused.run()
+    ws.run(opreg.optimize(net, ws))
+    np.testing.assert_allclose(ws["y"], run(net, {**weights, "x": ws["x"]}), rtol=1e-4, atol=1e-3)
+
+
+def test_a_change_to_any_other_weight_takes_effect():
+    net = core.Net("net")
+    net.Mul(["x", "w"], "y")
+    ws = opreg.Workspace({"x": np.float32([2]), "w": np.float32([3])})
+    optimized = opreg.optimize(net, ws)
+    ws["w"] = np.float32([5])
+    ws.run(optimized)
+    assert ws["y"] == 10
+
+
+def test_a_net_that_may_touch_any_blob_is_left_alone():
+    net, weights = block()
+    net.Python(lambda inputs, outputs: None)(["y"], [])
+    assert opreg.optimize(net, opreg.Workspace(weights)) == net.Proto()
+
+
+def test_names_that_the_net_lacks_are_refused():
+    net, weights = block()
+    with pytest.raises(opreg.Error, match="no input 'image'"):
+        opreg.optimize(net, opreg.Workspace(weights), inputs=["image"])
+    with pytest.raises(opreg.Error, match="neither reads nor writes 'z'"):
+        opreg.optimize(net, opreg.Workspace(weights), keep=["z"])
+
+
+def predictor_of(net, weights, **options):
+    init = core.Net("init")
+    for name, value in weights.items():
+        init.GivenTensorFill([], name, shape=value.shape, values=value)
+    return opreg.Predictor(init, net, **options)
+
+
+def test_one_predictor_serves_threads_and_shapes():
+    net, weights = block()
+    predictor = predictor_of(net, weights)
+    images = [uniform(n % 3, 8, 3 + n, 20 - n) for n in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: predictor.run([x])[0], images * 3))
+    assert "FusedConv" in types(predictor.net)
+    for x, y in zip(images * 3, results, strict=True):
+        np.testing.assert_allclose(y, run(net, {**weights, "x": x}), rtol=1e-4, atol=1e-2)
+
+
+def test_threads_share_one_copy_of_the_weights():
+    predictor = predictor_of(*block())
+
+    def address():
+        workspace = predictor._feed([uniform(1, 8, 3, 3)]).workspace
+        return workspace, workspace.view(predictor.net.op[1].input[1]).ctypes.data
+
+    with ThreadPoolExecutor(1) as pool:
+        theirs, mine = pool.submit(address).result(), address()
+    assert theirs[0] is not mine[0]
+    assert theirs[1] == mine[1]
+
+
+def test_placeholders_are_not_taken_for_weights():
+    net = core.Net("net")
+    net.Add([net.Negative("a"), net.Negative("b")], "y")
+    one = np.ones(1, np.float32)
+    assert predictor_of(net, {"a": one, "b": one}).run([2 * one, 3 * one]) == [-5]
+
+    predictor = predictor_of(net, {"a": one, "b": one})
+    assert predictor.run([2 * one]) == [-3]
+    with pytest.raises(opreg.Error, match=r"cannot feed 'b'.*`inputs`"):
+        predictor.run([2 * one, 3 * one])
+
+    predictor = predictor_of(net, {"a": one, "b": one}, inputs=["a", "b"])
+    assert predictor.run({"b": 3 * one}) == [-4]
+    assert predictor.run({"a": 2 * one}) == [-3]
+
+
+def test_a_predictor_reports_errors_in_terms_of_the_net_as_written():
+    predictor = predictor_of(*block())
+    with pytest.raises(opreg.Error, match=r"^Conv \(operator 0 of net 'block.*'x'"):
+        predictor.run([uniform(1, 7, 5, 5)])
+    with pytest.raises(opreg.Error, match="'x' is missing"):
+        predictor.run({})
+
+
+def test_optimizing_can_be_turned_off():
+    net, weights = block()
+    predictor = predictor_of(net, weights, optimize=False)
+    x = uniform(1, 8, 5, 5)
+    np.testing.assert_array_equal(predictor.run([x])[0], run(net, {**weights, "x": x}))
+    assert len(predictor.profile([x])) == len(net.Proto().op)
