@@ -1,4 +1,4 @@
-// The inner loop of StridedCopy for short contiguous rows, where calls of memcpy fall behind.
+// Copying contiguous rows, on one thread. For short ones, calls of memcpy fall behind a loop.
 #pragma once
 
 #include <cstdint>
@@ -8,10 +8,14 @@
 namespace opreg {
 
 struct CopyKernels {
-  static constexpr int64_t kLeastBytes = 64;
+  // A row is at least a vector long.
   void (*rows)(char* to, int64_t to_stride, const char* from, int64_t from_stride, int64_t count,
                int64_t bytes);
 };
 OPREG_DECLARE_SIMD(CopyKernels);
+
+// Strides are in bytes.
+void copy_rows(void* to, int64_t to_stride, const void* from, int64_t from_stride, int64_t count,
+               int64_t bytes);
 
 }  // namespace opreg

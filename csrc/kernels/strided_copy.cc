@@ -36,13 +36,7 @@ void move_strided(char* to, const char* from, Axis rows, Axis columns) {
 }
 
 void move_contiguous(char* to, const char* from, Axis rows, Axis columns) {
-  const int64_t bytes = columns.size * columns.to;
-  if (bytes >= CopyKernels::kLeastBytes && bytes <= 2048) {
-    return simd<CopyKernels>().rows(to, rows.to, from, rows.from, rows.size, bytes);
-  }
-  for (int64_t r = 0; r < rows.size; ++r) {
-    std::memcpy(to + r * rows.to, from + r * rows.from, bytes);
-  }
+  copy_rows(to, rows.to, from, rows.from, rows.size, columns.size * columns.to);
 }
 
 void move_strings(char* to, const char* from, Axis rows, Axis columns) {
@@ -146,6 +140,16 @@ std::vector<Axis> merged_axes(const View& to, const View& from, int64_t element)
 }
 
 }  // namespace
+
+void copy_rows(void* to, int64_t to_stride, const void* from, int64_t from_stride, int64_t count,
+               int64_t bytes) {
+  char* out = static_cast<char*>(to);
+  const char* in = static_cast<const char*>(from);
+  if (bytes >= 64 && bytes <= 2048) {
+    return simd<CopyKernels>().rows(out, to_stride, in, from_stride, count, bytes);
+  }
+  for (int64_t r = 0; r < count; ++r) std::memcpy(out + r * to_stride, in + r * from_stride, bytes);
+}
 
 View::View(const Shape& shape) {
   const Shape strides = shape.strides();

@@ -1,4 +1,5 @@
 // Padding, which crops where it is negative.
+#include "kernels/copy_rows.h"
 #include "ops/shape/moves.h"
 
 namespace opreg {
@@ -7,6 +8,15 @@ namespace {
 enum class Mode { Constant, Reflect, Edge, Wrap };
 
 constexpr int64_t kMaxPad = int64_t{1} << 48;
+
+// `count` elements in each of `height` consecutive rows. `plain` is negative for the constant.
+struct Patch {
+  int64_t padded, plain, count, height;
+};
+
+struct Band {
+  int64_t source, height;  // The source is a row, or -1 for the constant.
+};
 
 // The padded tensor is walked as rows along the last padded axis. Each position of a row is a
 // block of `inner` elements, and `outer` counts the leading slabs, which no padding mixes.
@@ -27,52 +37,52 @@ struct Padding {
     return phase < size ? phase : period - phase;
   }
 
-  // Calls `run(padded_at, plain_at, count)` for runs of elements that cover rows [begin, end) of
-  // the padded tensor. `plain_at` is negative for the constant.
+  // Calls `run(patch)` for patches that cover rows [begin, end) of the padded tensor.
   template <class Run>
-  __attribute__((flatten)) void for_each_run(int64_t begin, int64_t end, Run run) const {
+  void for_each_patch(int64_t begin, int64_t end, const Run& run) const {
+    if (begin == end) return;
     const int last = plain.rank() - 1;
     const int64_t width = padded[last];
     const int64_t left = std::clamp<int64_t>(before[last], 0, width);
     const int64_t right = std::clamp<int64_t>(before[last] + plain[last], left, width);
-    const bool copies = mode != Mode::Constant && begin < end;
-    const Scratch<int64_t> border_sources(copies ? left + width - right : 0);
-    for (int64_t k = 0; copies && k < left + width - right; ++k) {
-      border_sources[k] = source(last, k < left ? k : k - left + right);
-    }
-    const Shape strides = plain.strides();
-    const int64_t slab_size = plain.size();
-    Shape index = padded;
-    int64_t slab = begin;
-    for (int axis = last - 1; axis >= 0 && begin < end; --axis) {
-      index[axis] = slab % padded[axis];
-      slab /= padded[axis];
-    }
-    for (int64_t row = begin; row < end; ++row) {
-      int64_t from = slab * slab_size;
-      bool constant = false, carry = true;
-      for (int axis = last - 1; axis >= 0; --axis) {
-        const int64_t i = source(axis, index[axis]);
-        constant |= i < 0;
-        from += i * strides[axis];
-        if (carry && (carry = ++index[axis] == padded[axis])) index[axis] = 0;
-      }
-      slab += carry;
-      const auto emit = [&, inner = inner](int64_t at, int64_t i, int64_t count) {
-        if (count) run((row * width + at) * inner, i < 0 ? -1 : (from + i) * inner, count * inner);
+    for (int64_t row = begin; row < end;) {
+      const Band band = band_at(row, end);
+      const auto emit = [&](int64_t at, int64_t i, int64_t count) {
+        const int64_t from = i < 0 ? -1 : (band.source * plain[last] + i) * inner;
+        if (count) run(Patch{(row * width + at) * inner, from, count * inner, band.height});
       };
-      const auto border = [&](int64_t first, int64_t stop, const int64_t* sources) {
-        if (!copies) return emit(first, -1, stop - first);
-        for (int64_t at = first; at < stop; ++at) emit(at, *sources++, 1);
+      const auto border = [&](int64_t first, int64_t stop) {
+        if (mode == Mode::Constant) return emit(first, -1, stop - first);
+        for (int64_t at = first; at < stop; ++at) emit(at, source(last, at), 1);
       };
-      if (constant) {
+      if (band.source < 0) {
         emit(0, -1, width);
       } else {
-        border(0, left, border_sources.data());
         emit(left, left - before[last], right - left);
-        border(right, width, border_sources.data() + (copies ? left : 0));
+        border(0, left);
+        border(right, width);
       }
+      row += band.height;
     }
+  }
+
+  // The rows from `row` on that come from consecutive rows, or as many as stay in cache.
+  Band band_at(int64_t row, int64_t end) const {
+    const int up = plain.rank() - 2;
+    const int64_t most = std::min(end - row, grain_for(16 * padded.back() * inner));
+    Band band{0, up < 0 ? most : 1};
+    int64_t stride = 1;
+    for (int axis = up; axis >= 0; stride *= plain[axis--]) {
+      const int64_t at = row % padded[axis], i = source(axis, at);
+      if (i < 0) return {-1, band.height};
+      if (axis == up && i == at - before[up]) {
+        band.height = std::min({most, plain[up] - i, padded[up] - at});
+      }
+      band.source += i * stride;
+      row /= padded[axis];
+    }
+    band.source += row * stride;
+    return band;
   }
 
   int64_t rows_per_slab() const { return padded.product(0, padded.rank() - 1); }
@@ -125,18 +135,20 @@ template <class T>
 void pad(void* padded, const void* plain, const void* constant, const Padding& plan) {
   T* y = static_cast<T*>(padded);
   const T *x = static_cast<const T*>(plain), value = *static_cast<const T*>(constant);
-  const int64_t grain = grain_for(plan.padded.back() * plan.inner + 32);
-  parallel_for(plan.outer * plan.rows_per_slab(), grain, [&](int64_t begin, int64_t end) {
-    plan.for_each_run(begin, end, [=](int64_t to, int64_t from, int64_t count) {
-      if (count == 1) {
-        y[to] = from < 0 ? value : x[from];
-      } else if (from < 0) {
-        std::fill_n(y + to, count, value);
-      } else {
-        std::memcpy(y + to, x + from, count * sizeof(T));
-      }
-    });
-  });
+  const int64_t y_row = plan.padded.back() * plan.inner, x_row = plan.plain.back() * plan.inner;
+  const auto write = [=](Patch p) {
+    T* to = y + p.padded;
+    const int64_t bytes = p.count * sizeof(T);
+    if (p.plain < 0) {
+      for (int64_t r = 0; r < p.height; ++r) std::fill_n(to + r * y_row, p.count, value);
+    } else if (p.count == 1) {
+      for (int64_t r = 0; r < p.height; ++r) to[r * y_row] = x[p.plain + r * x_row];
+    } else {
+      copy_rows(to, y_row * sizeof(T), x + p.plain, x_row * sizeof(T), p.height, bytes);
+    }
+  };
+  parallel_for(plan.outer * plan.rows_per_slab(), grain_for(y_row),
+               [&](int64_t begin, int64_t end) { plan.for_each_patch(begin, end, write); });
 }
 
 void run_pad(RunContext& c, const Padding& plan) {
@@ -155,15 +167,19 @@ void run_pad_gradient(RunContext& c, const Padding& plan) {
   if (c.output(0).size() == 0) return;
   const int64_t slab = plan.plain.size() * plan.inner;
   const int64_t rows = c.input(0).size() ? plan.rows_per_slab() : 0;
+  const int64_t y_row = plan.padded.back() * plan.inner, x_row = plan.plain.back() * plan.inner;
+  const auto add = [=](Patch p) {
+    for (int64_t r = 0; r < p.height && p.plain >= 0; ++r) {
+      for (int64_t i = 0; i < p.count; ++i)
+        dx[p.plain + r * x_row + i] += dy[p.padded + r * y_row + i];
+    }
+  };
   const int64_t batch = grain_for(8 * slab);  // Slabs that stay in cache once they are zeroed.
   parallel_for(plan.outer, grain_for(2 * slab), [&](int64_t begin, int64_t end) {
     for (int64_t k = begin; k < end; k += batch) {
       const int64_t stop = std::min(k + batch, end);
       std::fill(dx + k * slab, dx + stop * slab, T{0});
-      plan.for_each_run(k * rows, stop * rows, [&](int64_t from, int64_t to, int64_t count) {
-        if (to < 0) return;
-        for (int64_t i = 0; i < count; ++i) dx[to + i] += dy[from + i];
-      });
+      plan.for_each_patch(k * rows, stop * rows, add);
     }
   });
 }
