@@ -1,10 +1,9 @@
-"""What surrounds a model's layers: input, counting steps, weight decay and control flow."""
+"""What surrounds a model's layers: input, counting steps and control flow."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from opreg.errors import Error
-from opreg.graph.blobs import Blob, BlobReference, Blobs, GradientSlice
+from opreg.graph.blobs import Blob, BlobReference, Blobs
 from opreg.graph.net import Net
 from opreg.graph.operators import DataType
 from opreg.train.layers.common import add, output
@@ -23,21 +22,6 @@ def iter(model: ModelHelper, blob_out: Blob, **kwargs: Any) -> BlobReference:
     out = output(model, blob_out)
     model.param_init_net.ConstantFill([], out, shape=[1], value=0, dtype=DataType.INT64)
     return add(model, "Iter", out, out, **kwargs)
-
-
-def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
-    """Add `weight_decay * w` to the gradient of each weight. Biases do not decay."""
-    gradients = model.get_param_to_grad(model.weights)
-    if weight_decay <= 0:
-        return
-    init = model.param_init_net
-    one = init.ConstantFill([], init.NextScopedBlob("ONE"), shape=[1], value=1.0)
-    rate = weight_decay * model.loss_scale
-    decay = init.ConstantFill([], init.NextScopedBlob("wd"), shape=[1], value=float(rate))
-    for weight, gradient in gradients.items():
-        if isinstance(gradient, GradientSlice):
-            raise Error(f"'{weight}' has a sparse gradient: give its optimizer `weight_decay`")
-        model.net.WeightedSum([gradient, one, weight, decay], gradient)
 
 
 def _add_control(
