@@ -1,6 +1,7 @@
 """Train a DLRM (Naumov et al. 2019) on made-up click data, with float16 tables.
 
-    python examples/dlrm.py [--steps N] [--rows N]
+    python examples/dlrm.py [--steps N] [--rows N] [--batch N]
+    mpiexec -n 2 python examples/dlrm.py
 
 Dense features go through one MLP, each list of ids is pooled from its own table, and a second MLP
 scores the pairwise inner products of all those vectors.
@@ -13,20 +14,21 @@ from itertools import pairwise
 import numpy as np
 
 import opreg
-from opreg import core, optimizer
+from opreg import core, distributed, optimizer
 from opreg.initializers import He, Initializer
 from opreg.model_helper import ExtractPredictorNet, ModelHelper
 
-FEATURES, TABLES, WIDTH, BATCH = 13, 8, 32, 256
+FEATURES, TABLES, WIDTH = 13, 8, 32
 
 
 class Clicks:
     """Samples whose label depends on the dense features and on a hidden score for each id."""
 
     def __init__(self, rows: int) -> None:
-        self.rng = np.random.default_rng(0)
-        self.slopes = self.rng.normal(0, 0.2, FEATURES)
-        self.scores = self.rng.normal(0, 0.7, (TABLES, rows))
+        truth = np.random.default_rng(0)
+        self.slopes = truth.normal(0, 0.2, FEATURES)
+        self.scores = truth.normal(0, 0.7, (TABLES, rows))
+        self.rng = np.random.default_rng(1 + distributed.rank())
 
     def batch(self, size: int) -> dict[str, np.ndarray]:
         blobs = {"dense": self.rng.normal(size=(size, FEATURES)).astype(np.float32)}
@@ -67,35 +69,40 @@ def main(argv: list[str] | None = None) -> float:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--rows", type=int, default=100_000, help="in each table")
+    parser.add_argument("--batch", type=int, default=1024, help="samples per step on each rank")
     args = parser.parse_args(argv)
+    report = print if distributed.rank() == 0 else lambda text: None
 
     model = ModelHelper("dlrm")
     logits = add_dlrm(model, args.rows)
+    predict_net, _ = ExtractPredictorNet(model.Proto(), [], [logits])
     loss = model.AveragedLoss(model.SigmoidCrossEntropyWithLogits([logits, "labels"]), "loss")
     model.AddGradientOperators([loss])
     # The tables get row-wise Adagrad, fused with their lookups' gradients; the layers get Adagrad.
     optimizer.build_adagrad(model, 0.03, rowWise=True, stochastic_rounding=True)
+    if distributed.size() > 1:
+        distributed.parallelize(model).convert(predict_net)
 
     clicks = Clicks(args.rows)
-    workspace = opreg.Workspace(clicks.batch(BATCH), seed=0)
+    workspace = opreg.Workspace(clicks.batch(args.batch), seed=0)
     workspace.run(model.param_init_net)
     step = workspace.create_net(model.net)
     seconds = 0.0
     for done in range(1, args.steps + 1):
-        workspace.update(clicks.batch(BATCH))
+        workspace.update(clicks.batch(args.batch))
         start = time.perf_counter()
         step.run()
         seconds += time.perf_counter() - start
         if done % 100 == 0:
-            print(f"step {done}: loss {workspace[loss]:.3f}, {seconds / done * 1e3:.2f} ms a step")
+            report(f"step {done}: loss {workspace[loss]:.3f}")
+    rate = args.steps * args.batch * distributed.size() / seconds
+    table_bytes = sum(workspace.view(f"table{t}").nbytes for t in range(TABLES))
+    report(f"{rate:.0f} samples/s, not counting making them; {table_bytes / 1e6:.1f} MB of tables")
 
-    test = clicks.batch(4096)
-    labels = test.pop("labels")
-    predict_net, _ = ExtractPredictorNet(model.Proto(), list(test), [logits])
-    workspace.update(test)
+    workspace.update(clicks.batch(4096))
     workspace.run(predict_net)
-    accuracy = float(np.mean((workspace[logits] > 0) == labels))
-    print(f"accuracy {accuracy:.3f}")
+    accuracy = float(np.mean((workspace[logits] > 0) == workspace["labels"]))
+    report(f"accuracy {accuracy:.3f}")
     return accuracy
 
 

@@ -16,6 +16,7 @@ from opreg.runtime.settings import (
     set_num_threads,
 )
 from opreg.runtime.workspace import Workspace
+from opreg.train import distributed as _collectives  # noqa: F401  (It registers operators too.)
 
 __version__ = "0.1.0"
 

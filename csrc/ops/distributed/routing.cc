@@ -160,7 +160,8 @@ OPREG_OPERATOR(PackByRank)
 
 void plan_unpack(PlanContext& c) {
   const int tensors = c.num_inputs() - 2;
-  OPREG_CHECK(c.num_outputs() == 2 * tensors, "expected ", 2 * tensors, " outputs, got ", c.num_outputs());
+  OPREG_CHECK(c.num_outputs() == 2 * tensors, "expected ", 2 * tensors, " outputs, got ",
+              c.num_outputs());
   for (int k = 0; k < tensors; ++k) {
     c.defer_output(2 * k, c.expect_min_rank(k + 2, 1).dtype);
     c.set_output(2 * k + 1, DType::Int64, c.expect_rank(1, 1).shape);
@@ -206,7 +207,9 @@ void run_unpack(RunContext& c) {
 }
 
 OPREG_OPERATOR(UnpackByRank)
-    .doc("Splits the messages of PackByRank into tensors again, with rows in the order of the ranks.")
+    .doc(
+        "Splits the messages of PackByRank into tensors again, with rows in the order of the "
+        "ranks.")
     .input("messages", DType::UInt8, "Bytes.")
     .input("sizes", kIndices, "The bytes from each rank.")
     .variadic_input("like", kPlain, "For each tensor, one with its type and the shape of its rows.")

@@ -18,14 +18,18 @@ _RESULTS = Port("outputs", "One for each tensor, in place if it has its name.", 
 _TYPES = (*(number for number, name in DTYPE_NAMES.items() if name != "object"), OBJECT)
 
 
-def _collective(name: str, inputs: str, outputs: Sequence[Port], *parameters: Parameter, least: int = 1) -> Callable[[Body], Body]:
+def _collective(
+    name: str, inputs: str, outputs: Sequence[Port], *parameters: Parameter, least: int = 1
+) -> Callable[[Body], Body]:
     """Register `body(world, call, arrays)`, which returns the outputs."""
 
     def register(body: Body) -> Body:
         def run(call: Call) -> None:
             values = [call.workspace.view(blob) for blob in call.inputs]
             skip = int(bool(values) and isinstance(values[0], World))
-            if len(values) - skip < least or not all(isinstance(x, np.ndarray) for x in values[skip:]):
+            if len(values) - skip < least or not all(
+                isinstance(x, np.ndarray) for x in values[skip:]
+            ):
                 raise Error(f"expected at least {least} tensors, after an optional common world")
             results = body(world(), call._replace(inputs=call.inputs[skip:]), values[skip:])
             for blob, result in zip(call.outputs, results, strict=False):
@@ -77,7 +81,9 @@ def _split(here: World, arrays: list[Array]) -> tuple[Array, Array]:
     counts = given[0].tolist()
     valid = given[0].dtype.kind == "i" and given[0].shape == (here.size,)
     if not valid or min(counts) < 0 or sum(counts) != len(x):
-        raise Error(f"the counts must be {here.size} integers that add up to {len(x)}, got {given[0]}")
+        raise Error(
+            f"the counts must be {here.size} integers that add up to {len(x)}, got {given[0]}"
+        )
     return x, given[0].astype(np.int64, copy=False)
 
 
@@ -101,7 +107,12 @@ def _barrier(here: World, call: Call, arrays: list[Array]) -> list[Array]:
     return []
 
 
-@_collective("Broadcast", "Tensors, alike on all ranks.", [_RESULTS], Parameter("root", "The rank that sends.", "int", 0))
+@_collective(
+    "Broadcast",
+    "Tensors, alike on all ranks.",
+    [_RESULTS],
+    Parameter("root", "The rank that sends.", "int", 0),
+)
 def _broadcast(here: World, call: Call, arrays: list[Array]) -> list[Array]:
     """Gives every rank the tensors of one rank."""
     root, results = call.args["root"], _writable(call, arrays)
@@ -139,7 +150,9 @@ def _allgather(here: World, call: Call, arrays: list[Array]) -> list[Array]:
     return [here.allgather(x, here.meet(f"Allgather of rows of {_described([x], 1)}", len(x)))]
 
 
-_COUNTED = "A tensor, and optionally how many of its rows belong to each rank: by default, equal shares."
+_COUNTED = (
+    "A tensor, and optionally how many of its rows belong to each rank: by default, equal shares."
+)
 
 
 @_collective("ReduceScatter", _COUNTED, [Port("Y", "This rank's rows of the sum.")])
@@ -154,7 +167,10 @@ def _reduce_scatter(here: World, call: Call, arrays: list[Array]) -> list[Array]
 @_collective(
     "Alltoall",
     _COUNTED,
-    [Port("Y", "The rows that came, in the order of the ranks."), Port("counts", "How many came from each.", "optional", 0)],
+    [
+        Port("Y", "The rows that came, in the order of the ranks."),
+        Port("counts", "How many came from each.", "optional", 0),
+    ],
 )
 def _alltoall(here: World, call: Call, arrays: list[Array]) -> list[Array]:
     """Sends each rank its share of the rows."""
@@ -167,7 +183,12 @@ def _alltoall(here: World, call: Call, arrays: list[Array]) -> list[Array]:
     "AllreduceInBuckets",
     "Tensors of any types and shapes.",
     [_RESULTS],
-    Parameter("bucket_bytes", "Smaller tensors are joined into messages of up to this size.", "int", 1 << 22),
+    Parameter(
+        "bucket_bytes",
+        "Smaller tensors are joined into messages of up to this size.",
+        "int",
+        1 << 22,
+    ),
 )
 def _allreduce_in_buckets(here: World, call: Call, arrays: list[Array]) -> list[Array]:
     """Sums each tensor over the ranks, with small ones sharing a message."""
@@ -190,7 +211,12 @@ def _allreduce_in_buckets(here: World, call: Call, arrays: list[Array]) -> list[
     return results
 
 
-@_collective("ScaleByBatchShare", "A float tensor, then one with a row for each sample.", [Port("Y", "The product.")], least=2)
+@_collective(
+    "ScaleByBatchShare",
+    "A float tensor, then one with a row for each sample.",
+    [Port("Y", "The product.")],
+    least=2,
+)
 def _scale_by_batch_share(here: World, call: Call, arrays: list[Array]) -> list[Array]:
     """Multiplies by this rank's share of all ranks' samples.
 

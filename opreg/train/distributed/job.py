@@ -1,5 +1,6 @@
 """Turning a model for one process into one for many."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,7 +66,9 @@ def parallelize(
     """
     init, net = (model.param_init_net, model.net) if isinstance(model, ModelHelper) else model
     ops, fills = net.Proto().op[:], init.Proto().op[:]
-    if not any(op.is_gradient_op for op in ops) or any(op.type in ("AllreduceInBuckets", "RouteIds") for op in ops):
+    if not any(op.is_gradient_op for op in ops) or any(
+        op.type in ("AllreduceInBuckets", "RouteIds") for op in ops
+    ):
         raise Error(f"net '{net}' must have its gradients and updates, and not be distributed yet")
     job = Job(_find_tables(ops, fills), list(dict.fromkeys(y for op in fills for y in op.output)))
     steps = job._sharded(net, _sum_gradients(_weigh_losses(ops, batch), bucket_bytes))
@@ -83,20 +86,28 @@ def _replace_ops(net: Net, ops: Sequence[OperatorDef]) -> None:
 
 def _find_tables(ops: Sequence[OperatorDef], fills: Sequence[OperatorDef]) -> dict[str, int]:
     first_writers = {y: op for op in reversed(fills) for y in op.output}
-    writers = {y: op for op in ops for y in op.output if not is_sparse_update(op)}
-    tables = {}
+    touching = defaultdict(list)
+    for op in ops:
+        if not op.is_gradient_op and not is_sparse_update(op):
+            for name in (*op.input, *op.output):
+                touching[name].append(op.type)
+    tables: dict[str, int] = {}
     for op in filter(is_sparse_update, ops):
         ports = ports_of(op)
-        table, source = ports["param"], writers.get(ports["grad"])
-        shape = argument_values(first_writers[table].arg).get("shape") if table in first_writers else None
+        table = ports["param"]
+        shape = (
+            argument_values(first_writers[table].arg).get("shape")
+            if table in first_writers
+            else None
+        )
         if not shape:
             raise Error(f"cannot shard '{table}': the init net must fill it, with a `shape`")
         if op.type.startswith(_WHOLE_TENSOR_RULES):
             raise Error(f"cannot shard '{table}': {op.type} needs the norm of its whole gradient")
-        if source is not None and not source.is_gradient_op:
+        for other in touching[ports["grad"]]:
             raise Error(
-                f"cannot shard '{table}': {source.type} changes its gradient before the update, "
-                "and would see one rank's part only; sparse gradients cannot be clipped or deduplicated"
+                f"cannot shard '{table}': {other} would see only one rank's part of its gradient; "
+                "sparse gradients cannot be clipped or deduplicated"
             )
         tables |= {y: shape[0] for y in op.output if y in op.input and y != ports["grad"]}
     return tables
@@ -114,15 +125,21 @@ def _initialize(op: OperatorDef, tables: dict[str, int]) -> list[OperatorDef]:
     shape, values = args["shape"], args.get("values")
     args["shape"] = [len(range(here.rank, shape[0], here.size)), *shape[1:]]
     if isinstance(values, TensorProto):
-        args["values"] = array_to_proto(proto_to_array(values).reshape(shape)[here.rank :: here.size])
+        args["values"] = array_to_proto(
+            proto_to_array(values).reshape(shape)[here.rank :: here.size]
+        )
     elif values is not None:
         args["values"] = np.reshape(values, shape)[here.rank :: here.size]
-    shard = OperatorDef(type=op.type, output=[name], arg=[make_argument(*each) for each in args.items()])
+    shard = OperatorDef(
+        type=op.type, output=[name], arg=[make_argument(*each) for each in args.items()]
+    )
     if not is_random:
         return [shard]
     # Random numbers follow the seed or else the blob's name, and each rank needs its own.
     if op.device_option.HasField("random_seed"):
-        shard.device_option.random_seed = (op.device_option.random_seed + here.rank * 0x9E3779B9) % 2**32
+        shard.device_option.random_seed = (
+            op.device_option.random_seed + here.rank * 0x9E3779B9
+        ) % 2**32
     shard.output[0] = own = f"{name}/rank{here.rank}"
     return [shard, make_operator("Alias", [own], [name]), make_operator("Free", [own], [own])]
 
@@ -135,7 +152,9 @@ def _weigh_losses(ops: Sequence[OperatorDef], batch: Blob | None) -> list[Operat
         if op.is_gradient_op and op.type == "ConstantFill" and "_autogen_grad" in op.output[0]:
             samples = blob_name(batch) if batch else _averaged_input(op.input[0], writers)
             if samples:
-                result.append(make_operator("ScaleByBatchShare", [op.output[0], samples], op.output))
+                result.append(
+                    make_operator("ScaleByBatchShare", [op.output[0], samples], op.output)
+                )
                 result[-1].is_gradient_op = True
         writers.update((y, op) for y in op.output if y not in op.input)
     return result
@@ -158,7 +177,9 @@ def _sum_gradients(ops: list[OperatorDef], bucket_bytes: int) -> list[OperatorDe
     for op in ops[end:]:
         read = [] if is_sparse_update(op) else [x for x in op.input if x in gradients]
         if read and op.type.startswith(("Scatter", "Sparse")):
-            raise Error(f"cannot distribute {op.type}: update '{op.input[0]}' with a sparse optimizer")
+            raise Error(
+                f"cannot distribute {op.type}: update '{op.input[0]}' with a sparse optimizer"
+            )
         dense |= dict.fromkeys(read)
     total = [make_operator("AllreduceInBuckets", dense, dense, bucket_bytes=bucket_bytes)]
     return [*ops[:end], *(total if dense else []), *ops[end:]]

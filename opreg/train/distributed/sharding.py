@@ -20,14 +20,18 @@ _LOOKUPS = ("Gather", "SparseLengthsSum", "SparseLengthsMean", "SparseLengthsWei
 
 def ports_of(op: OperatorDef) -> dict[str, str]:
     """Return an operator's inputs by the names of its ports, in lower case."""
-    return {port.name.lower(): x for port, x in zip(schema_of(op.type).inputs, op.input, strict=False)}
+    return {
+        port.name.lower(): x for port, x in zip(schema_of(op.type).inputs, op.input, strict=False)
+    }
 
 
 def is_sparse_update(op: OperatorDef) -> bool:
     return {"param", "indices", "grad"} <= ports_of(op).keys()
 
 
-def make_operator(op_type: str, inputs: Iterable[str], outputs: Iterable[str], **args: Any) -> OperatorDef:
+def make_operator(
+    op_type: str, inputs: Iterable[str], outputs: Iterable[str], **args: Any
+) -> OperatorDef:
     return CreateOperator(op_type, map(BlobReference, inputs), map(BlobReference, outputs), **args)
 
 
@@ -69,7 +73,10 @@ class _Exchange:
 
     def finish(self) -> None:
         if self._inputs:
-            packed, arrived = (self._sharder.blobs(self._inputs[0], f"{way}_bytes", f"{way}_sizes") for way in ("out", "in"))
+            packed, arrived = (
+                self._sharder.blobs(self._inputs[0], f"{way}_bytes", f"{way}_sizes")
+                for way in ("out", "in")
+            )
             self._sharder.add("PackByRank", self._inputs, packed)
             self._sharder.add("Alltoall", packed, arrived)
             self._sharder.add("UnpackByRank", [*arrived, *self._inputs[::2]], self._outputs)
@@ -107,7 +114,9 @@ class Sharder:
                 self._ops.append(op)
             done.update(group)
             written = {y for i in group for y in ops[i].output}
-            self._routes = {key: route for key, route in self._routes.items() if written.isdisjoint(key)}
+            self._routes = {
+                key: route for key, route in self._routes.items() if written.isdisjoint(key)
+            }
         return self._ops
 
     def _is_lookup(self, op: OperatorDef) -> bool:
@@ -124,12 +133,21 @@ class Sharder:
     def _route(self, op: OperatorDef, table: str, exchange: _Exchange) -> _Route:
         ports = ports_of(op)
         weights = ports.get("weights") or ports.get("scalars", "")
-        key = _Request(ports["indices"], ports.get("lengths", ""), weights, "Mean" in op.type, self._tables[table])
+        key = _Request(
+            ports["indices"],
+            ports.get("lengths", ""),
+            weights,
+            "Mean" in op.type,
+            self._tables[table],
+        )
         if key not in self._routes:
             ids, id_counts, lengths, parts, bags, positions, scales = self.blobs(
                 key.ids, "local", "id_counts", "lengths", "parts", "bags", "positions", "weights"
             )
-            positions, scales = "" if key.lengths else positions, scales if key.mean or weights else ""
+            positions, scales = (
+                "" if key.lengths else positions,
+                scales if key.mean or weights else "",
+            )
             outputs = [ids, id_counts, lengths, parts, bags, positions, scales]
             self.add("RouteIds", key[:3], outputs, ranks=self._ranks, rows=key.rows, mean=key.mean)
             ids, received = exchange.send(ids, id_counts)
@@ -148,14 +166,20 @@ class Sharder:
             if not route.lengths:
                 self.add("Gather", [table, route.ids], partial)
             elif route.weights:
-                self.add("SparseLengthsWeightedSum", [table, route.weights, route.ids, route.lengths], partial)
+                self.add(
+                    "SparseLengthsWeightedSum",
+                    [table, route.weights, route.ids, route.lengths],
+                    partial,
+                )
             else:
                 self.add("SparseLengthsSum", [table, route.ids, route.lengths], partial)
             arrived.append(replies.send(partial[0], route.received_parts)[0])
         replies.finish()
         for op, route, parts in zip(ops, routes, arrived, strict=True):
             if route.lengths:
-                self.add("SparseToDense", [route.part_bags, parts, ports_of(op)["lengths"]], op.output)
+                self.add(
+                    "SparseToDense", [route.part_bags, parts, ports_of(op)["lengths"]], op.output
+                )
             else:
                 self.add("Gather", [parts, route.positions], op.output)
 
@@ -173,17 +197,25 @@ class Sharder:
             ports |= {"grad": exchange.send(for_parts, route.sent_parts)[0], **local}
             op_type = op.type.replace("LengthsMean", "LengthsWeightedSum")
             inputs = [ports.get(port.name.lower(), "") for port in schema_of(op_type).inputs]
-            updates.append(OperatorDef(type=op_type, input=filter(None, inputs), output=op.output, arg=op.arg))
+            updates.append(
+                OperatorDef(type=op_type, input=filter(None, inputs), output=op.output, arg=op.arg)
+            )
         exchange.finish()
         self._ops += updates
 
 
-def _movable(ops: Sequence[OperatorDef], first: int, wanted: Callable[[OperatorDef], bool]) -> list[int]:
-    """Return the wanted operators that may run beside the one at `first`, and share its messages."""
+def _movable(
+    ops: Sequence[OperatorDef], first: int, wanted: Callable[[OperatorDef], bool]
+) -> list[int]:
+    """Return the wanted operators that may move up to `first`, and share its messages."""
     group, read, written = [first], set(ops[first].input), set(ops[first].output)
     for position in range(first + 1, len(ops)):
         op = ops[position]
-        if wanted(op) and written.isdisjoint(op.input) and all(y not in read and y not in written for y in op.output):
+        if (
+            wanted(op)
+            and written.isdisjoint(op.input)
+            and all(y not in read and y not in written for y in op.output)
+        ):
             group.append(position)
         read.update(op.input)
         written.update(op.output)

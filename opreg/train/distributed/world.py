@@ -87,7 +87,9 @@ class MpiWorld(World):
             settings.set_num_threads(max(settings.get_num_threads() // neighbours.Get_size(), 1))
         neighbours.Free()
 
-    def _on_exception(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    def _on_exception(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
         self._show_exception(kind, error, trace)
         self._leave(f"{_FAILED}{error}", _PATIENCE)
 
@@ -122,7 +124,8 @@ class MpiWorld(World):
             message = f"rank {stopped[0]} {intents[stopped[0]]}"
         else:
             other = next(r for r, each in enumerate(intents) if each != intents[0])
-            message = f"the ranks disagree: rank 0 is at {intents[0]}, and rank {other} at {intents[other]}"
+            message = f"the ranks disagree: rank 0 is at {intents[0]}, "
+            message += f"and rank {other} at {intents[other]}"
         if any(code % 2 for code in codes):
             self._departure = message
         raise Error(message)
@@ -144,7 +147,9 @@ class MpiWorld(World):
 
     def _rows(self, like: Array, count: int) -> tuple[Array, int]:
         """Return an array of `count` rows, and the elements in one."""
-        return np.empty((count, *like.shape[1:]), like.dtype), int(np.prod(like.shape[1:])) if like.ndim > 1 else 1
+        return np.empty((count, *like.shape[1:]), like.dtype), int(
+            np.prod(like.shape[1:])
+        ) if like.ndim > 1 else 1
 
     def reduce_scatter(self, array: Array, counts: Array) -> Array:
         result, width = self._rows(array, counts[self.rank])
@@ -154,13 +159,17 @@ class MpiWorld(World):
 
     def allgather(self, array: Array, counts: Array) -> Array:
         result, width = self._rows(array, counts.sum())
-        self._comm.Allgatherv(_bytes(array), [_bytes(result), (counts * (width * array.itemsize)).tolist()])
+        self._comm.Allgatherv(
+            _bytes(array), [_bytes(result), (counts * (width * array.itemsize)).tolist()]
+        )
         self.bytes_sent += array.nbytes * (self.size - 1)
         return result
 
     def alltoall(self, array: Array, sent: Array, received: Array) -> Array:
         result, width = self._rows(array, sum(received.tolist()))
-        out, back = ([n * width * array.itemsize for n in each.tolist()] for each in (sent, received))
+        out, back = (
+            [n * width * array.itemsize for n in each.tolist()] for each in (sent, received)
+        )
         self._comm.Alltoallv([_bytes(array), out], [_bytes(result), back])
         self.bytes_sent += array.nbytes - out[self.rank]
         return result
