@@ -5,7 +5,7 @@ A layer's other keywords become its operator's arguments. Defaults come from the
 """
 
 from opreg.train import gradients
-from opreg.train.layers import dense, normalization, simple, training, windows
+from opreg.train.layers import dense, normalization, recurrent, sampling, simple, training, windows
 from opreg.train.layers.defaults import Layer, arg_scope, with_defaults
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "arg_scope",
     "average_pool",
     "batch_mat_mul",
+    "batch_renorm",
     "concat",
     "cond",
     "conv",
@@ -29,19 +30,23 @@ __all__ = [
     "elementwise_linear",
     "fc",
     "group_conv",
+    "gru",
     "has_helper",
     "instance_norm",
     "iter",
     "layer_norm",
     "loop",
     "lrn",
+    "lstm",
     "mat_mul",
     "max_pool",
     "max_pool_with_index",
     "maxout",
+    "negative_sampling",
     "prelu",
     "reduce_sum",
     "relu",
+    "rnn",
     "softmax",
     "spatial_bn",
     "spatial_gn",
@@ -68,11 +73,18 @@ max_pool_with_index = with_defaults(windows.max_pool_with_index)
 spatial_transformer = with_defaults(windows.spatial_transformer)
 unpool = with_defaults(windows.unpool)
 
+batch_renorm = with_defaults(normalization.batch_renorm)
 instance_norm = with_defaults(normalization.instance_norm)
 layer_norm = with_defaults(normalization.layer_norm)
 lrn = with_defaults(normalization.lrn)
 spatial_bn = with_defaults(normalization.spatial_bn)
 spatial_gn = with_defaults(normalization.spatial_gn)
+
+gru = with_defaults(recurrent.gru)
+lstm = with_defaults(recurrent.lstm)
+rnn = with_defaults(recurrent.rnn)
+
+negative_sampling = with_defaults(sampling.negative_sampling)
 
 accuracy = with_defaults(simple.accuracy)
 arg_min = with_defaults(simple.arg_min)

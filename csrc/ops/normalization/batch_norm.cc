@@ -10,7 +10,7 @@ enum Output { kY, kRunningMean, kRunningVar, kSavedMean, kSavedRstd, kRatio, kSh
 struct BatchNorm {
   Grouping grouping;
   double epsilon;
-  bool is_test = false;
+  bool is_test;
   double batches = 1;  // That the given sums cover.
   double momentum = 0, variance_factor = 1;
   double max_ratio = 1, max_shift = 0;
@@ -21,7 +21,6 @@ struct BatchNorm {
 
 // Inputs 5 and 6, of the operator and of its gradient, are sums over several batches.
 void plan_modes(const PlanContext& c, BatchNorm& plan) {
-  plan.is_test = c.bool_arg("is_test");
   const int64_t batches = c.int_arg("num_batches", 1);
   const bool summed = batches > 1 && !plan.is_test;
   OPREG_CHECK(c.has_input(5) == c.has_input(6) && (c.has_input(5) || !summed),
@@ -30,7 +29,7 @@ void plan_modes(const PlanContext& c, BatchNorm& plan) {
 }
 
 BatchNorm plan_forward(PlanContext& c) {
-  BatchNorm plan{group_by_channel(c, kX), epsilon_arg(c)};
+  BatchNorm plan{group_by_channel(c, kX), epsilon_arg(c), c.bool_arg("is_test")};
   expect_parameters(c, kX, {kScale, kBias, kMean, kVar, kSums, kSquareSums}, plan.channels());
   plan.momentum = c.float_arg("momentum");
   OPREG_CHECK(plan.momentum >= 0 && plan.momentum <= 1, "momentum must be in [0, 1], got ",
@@ -122,6 +121,7 @@ void forward_ports(Schema& s) {
       .optional_output("saved_rstd", "1 / sqrt(the batch's variance + epsilon).")
       .with(channel_arguments)
       .arg("epsilon", 1e-5, "Added to the variance.")
+      .arg("is_test", 0, "Use the running statistics, and leave them as they are.")
       .arg("momentum", 0.9, "The share of the running statistics that is kept.")
       .arg("unbiased", 1, "Whether the running variance takes in n / (n - 1) times the batch's.")
       .allow_in_place("X", "Y")
@@ -136,14 +136,13 @@ OPREG_OPERATOR(SpatialBN)
     .with(forward_ports)
     .optional_input("sums", kFloats, "Each channel's sum over `num_batches` batches.")
     .optional_input("square_sums", kFloats, "The same for the squares.")
-    .arg("is_test", 0, "Use the running statistics, and leave them as they are.")
     .arg("num_batches", 1, "Above 1, the statistics come from `sums` and `square_sums`.")
     .ignore_args({"spatial", "consumed_inputs"})
     .plan(plan_batch_norm)
     .cpu(OPREG_EACH(run_batch_norm, float, double));
 
 BatchNorm plan_gradient(PlanContext& c) {
-  BatchNorm plan{group_by_channel(c, 0), epsilon_arg(c)};
+  BatchNorm plan{group_by_channel(c, 0), epsilon_arg(c), c.bool_arg("is_test")};
   plan_modes(c, plan);
   c.expect_same_shape(2, 0);
   expect_parameters(c, 0, {1, 3, 4, 5, 6}, plan.channels());
@@ -210,6 +209,7 @@ OPREG_OPERATOR(SpatialBNGradient)
 BatchNorm plan_renorm(PlanContext& c) {
   BatchNorm plan = plan_forward(c);
   plan_variance(c, plan);
+  OPREG_CHECK(!plan.is_test || c.num_outputs() <= kRatio, "with is_test there is no r or d");
   plan.max_ratio = c.float_arg("rmax");
   plan.max_shift = c.float_arg("dmax");
   OPREG_CHECK(plan.max_ratio >= 1, "rmax must be at least 1, got ", plan.max_ratio);
@@ -219,6 +219,7 @@ BatchNorm plan_renorm(PlanContext& c) {
 
 template <class T>
 void run_renorm(RunContext& c, const BatchNorm& plan) {
+  if (plan.is_test) return run_batch_norm<T>(c, plan);
   const ChannelLayout& layout = plan.grouping.layout;
   const T *scale = c.input<T>(kScale), *bias = c.input<T>(kBias);
   const T *mean = c.input<T>(kMean), *var = c.input<T>(kVar);
@@ -246,7 +247,7 @@ OPREG_OPERATOR(BatchRenorm)
     .doc(
         "Batch renormalization (Ioffe 2017): X is normalized by the batch's statistics, then "
         "multiplied by r and shifted by d toward what the running ones would give. Gradients "
-        "treat r and d as constants. For inference, use SpatialBN with `is_test`.")
+        "treat r and d as constants. With `is_test` it is SpatialBN.")
     .with(forward_ports)
     .optional_output("r", "The batch's standard deviation over the running one, clipped.")
     .optional_output("d", "The batch's mean, normalized by the running statistics and clipped.")

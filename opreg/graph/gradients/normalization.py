@@ -129,6 +129,8 @@ def spatial_bn_gradient(g: Builder, op: Op) -> Outputs:
 
 @gradient("BatchRenorm")
 def batch_renorm(g: Builder, op: Op) -> Gradients:
+    if op.arg("is_test"):
+        return spatial_bn(g, op)
     x, scale = op.inputs[:2]
     mean, rstd, *corrections = _all_outputs(g, op, 7)[3:]
     r, d = (g.StopGradient(each) for each in corrections)

@@ -84,7 +84,7 @@ def batch_case(d: Draw, is_test: bool = False) -> Case:
     return Case(*inputs, epsilon=epsilon(d), is_test=int(is_test) or None, **args)
 
 
-@record("SpatialBN", lambda d: batch_case(d, is_test=True), wrt=[0, 1, 2])
+@record(["SpatialBN", "BatchRenorm"], lambda d: batch_case(d, is_test=True), wrt=[0, 1, 2])
 def frozen_batch_norm(
     x: Array, scale: Array, bias: Array, mean: Array, var: Array, epsilon: float, **args: Any
 ) -> Array:

@@ -53,6 +53,32 @@ def spatial_bn(
     return out
 
 
+def batch_renorm(
+    model: ModelHelper,
+    blob_in: Blob,
+    blob_out: Blob | None,
+    dim_in: int,
+    *,
+    rmax: float = 3.0,
+    dmax: float = 5.0,
+    is_test: bool = False,
+    **kwargs: Any,
+) -> BlobReference:
+    """Add batch renormalization. It has the blobs of `spatial_bn`, which it is in testing."""
+    if is_test:
+        return spatial_bn(model, blob_in, blob_out, dim_in, is_test=True, **kwargs)
+    out = output(model, blob_out)
+    scale = parameter(model, out + "_s", [dim_in], constant(1))
+    shift = bias(model, out + "_b", [dim_in])
+    running = [
+        _statistic(model, out + "_rm", dim_in, 0),
+        _statistic(model, out + "_riv", dim_in, 1),
+    ]
+    outputs = [out, *running, out + "_sm", out + "_siv", hidden(out, "r"), hidden(out, "d")]
+    inputs = [blob_in, scale, shift, *running]
+    return add(model, "BatchRenorm", inputs, outputs, rmax=rmax, dmax=dmax, **kwargs)[0]
+
+
 def spatial_gn(
     model: ModelHelper,
     blob_in: Blob,

@@ -1,0 +1,337 @@
+#include "kernels/recurrent.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/memory.h"
+#include "core/parallel.h"
+#include "kernels/gemm.h"
+#include "kernels/recurrent_cells.h"
+#include "kernels/strided_copy.h"
+
+namespace opreg::cells {
+namespace {
+
+template <class T>
+void multiply(const Gemm<T>& product) {
+  gemm(product);
+}
+
+// Three real products, by the product rule.
+void multiply(const Gemm<Dual>& p) {
+  const auto split = [](const Scratch<double>& to, MatrixView<Dual> from, int64_t m, int64_t n) {
+    for (int64_t i = 0; i < m * n; ++i) {
+      const Dual element = *from.from(i / n, i % n).data;
+      to[i] = element.value;
+      to[m * n + i] = element.tangent;
+    }
+  };
+  const Scratch<double> a(2 * p.m * p.k), b(2 * p.k * p.n), c(2 * p.m * p.n);
+  split(a, p.a, p.m, p.k);
+  split(b, p.b, p.k, p.n);
+  for (const auto& [i, j] : {std::pair{0, 0}, {0, 1}, {1, 0}}) {
+    gemm(Gemm<double>{p.m, p.n, p.k, row_major(a.data() + i * p.m * p.k, p.k),
+                      row_major(b.data() + j * p.k * p.n, p.n), c.data() + (i + j) * p.m * p.n, p.n,
+                      1, static_cast<double>(i)});
+  }
+  for (int64_t i = 0; i < p.m * p.n; ++i) {
+    Dual& out = p.c[i / p.n * p.c_stride + i % p.n];
+    out = (p.beta.value != 0 ? out : Dual(0)) + Dual(c[i], c[p.m * p.n + i]);
+    if (p.column_bias) out += p.column_bias[i % p.n];
+  }
+}
+
+template <class S>
+void copy_or_clear(S* to, const S* from, int64_t count) {
+  from ? void(std::copy_n(from, count, to)) : void(std::fill_n(to, count, S(0)));
+}
+
+template <class S>
+S* offset(S* data, int64_t by) {
+  return data ? data + by : nullptr;
+}
+
+// Sequences sorted longest first, so that those still running at a step are the first few. Each
+// step's rows follow the last one's, and padding has none: it is never read or computed on.
+struct Packing {
+  const int64_t* lengths;
+  Ints order;   // The sequence in each slot.
+  Ints starts;  // Each step's first row, and then the number of rows.
+
+  Packing(int64_t batch, const int64_t* lengths) : lengths(lengths), order(batch), starts{0} {
+    std::iota(order.begin(), order.end(), 0);
+    std::sort(order.begin(), order.end(), [&](int64_t a, int64_t b) {
+      return lengths[a] != lengths[b] ? lengths[a] > lengths[b] : a < b;
+    });
+    for (int64_t active = batch; active > 0;) {
+      if (lengths[order[active - 1]] > steps()) {
+        starts.push_back(rows() + active);
+      } else {
+        --active;
+      }
+    }
+  }
+  int64_t steps() const { return static_cast<int64_t>(starts.size()) - 1; }
+  int64_t rows() const { return starts.back(); }
+  int64_t active(int64_t step) const { return starts[step + 1] - starts[step]; }
+};
+
+// One direction of a layer. It keeps every step's activations, for `backward`.
+template <class S>
+class Pass {
+ public:
+  Pass(const Recurrence& layer, const Packing& packing, const RecurrentInputs<const S>& all,
+       int64_t direction)
+      : layer_(layer),
+        packing_(packing),
+        direction_(direction),
+        n_(layer.hidden),
+        width_(layer.gates() * n_),
+        rows_(packing.rows()),
+        in_(select(all)),
+        x_(rows_ * layer.input_size),
+        gates_(rows_ * width_),
+        h_before_(rows_ * n_),
+        c_before_(lstm() ? rows_ * n_ : 0),
+        kept_(layer.gates() > 1 ? rows_ * n_ : 0),
+        h_(layer.batch * n_),
+        c_(layer.batch * n_) {}
+
+  void forward(const RecurrentOutputs<S>& out) {
+    project_inputs();
+    load_states(in_.h, in_.c);
+    // Worth making once: a product packs a transposed operand more slowly, at every step.
+    constexpr bool kReal = !std::is_same_v<S, Dual>;
+    const bool transpose = kReal && packing_.steps() > 2;
+    const Scratch<S> transposed(transpose ? width_ * n_ : 0);
+    if (transpose) transposition(dtype_of<S>, 1, width_, n_)(transposed.data(), in_.r);
+    const MatrixView<S> r =
+        transpose ? row_major(transposed.data(), width_) : row_major(in_.r, n_).transposed();
+    for (int64_t t = 0; t < packing_.steps(); ++t) advance(t, r, out.y);
+    store_states(offset(out.h, state_offset()), offset(out.c, state_offset()));
+  }
+
+  void backward(const RecurrentOutputs<const S>& seeds, const RecurrentInputs<S>& all) {
+    const RecurrentInputs<S> d = select(all);
+    load_states(offset(seeds.h, state_offset()), offset(seeds.c, state_offset()));
+    for (int64_t t = packing_.steps() - 1; t >= 0; --t) retreat(t, seeds.y);
+    store_states(d.h, d.c);
+    parameter_gradients(d);
+    if (!d.x) return;
+    const int64_t size = layer_.input_size;
+    multiply(Gemm<S>{rows_, size, width_, row_major(gates_.data(), width_), row_major(in_.w, size),
+                     x_.data(), size});
+    for_each_row([&](int64_t row, int64_t position) {
+      for (int64_t k = 0; k < size; ++k) d.x[position * size + k] += x_[row * size + k];
+    });
+  }
+
+ private:
+  bool lstm() const { return layer_.cell == Cell::Lstm; }
+  bool gru() const { return layer_.gates() == 3; }
+  bool reset_after() const { return layer_.cell == Cell::GruResetAfter; }
+  // How many of the gates take the hidden state as it is.
+  int64_t direct_width() const { return gru() ? 2 * n_ : width_; }
+  int64_t state_offset() const { return direction_ * layer_.batch * n_; }
+
+  template <class U>
+  RecurrentInputs<U> select(const RecurrentInputs<U>& all) const {
+    const int64_t gates = direction_ * width_;
+    return {all.x,
+            offset(all.w, gates * layer_.input_size),
+            offset(all.r, gates * n_),
+            offset(all.bias, 2 * gates),
+            offset(all.h, state_offset()),
+            offset(all.c, state_offset()),
+            offset(all.peepholes, direction_ * 3 * n_)};
+  }
+
+  // Where a slot's step lies in [steps, batch].
+  int64_t position(int64_t t, int64_t slot) const {
+    const int64_t sequence = packing_.order[slot];
+    const bool reverse = layer_.reverse && direction_ == layer_.directions - 1;
+    return (reverse ? packing_.lengths[sequence] - 1 - t : t) * layer_.batch + sequence;
+  }
+  int64_t y_offset(int64_t t, int64_t slot) const {
+    return (position(t, slot) * layer_.directions + direction_) * n_;
+  }
+
+  template <class Visit>
+  void for_each_row(const Visit& visit) const {
+    const int64_t grain = grain_for(layer_.batch * layer_.input_size);
+    parallel_for(packing_.steps(), grain, [&](int64_t begin, int64_t end) {
+      for (int64_t t = begin; t < end; ++t) {
+        for (int64_t slot = 0; slot < packing_.active(t); ++slot) {
+          visit(packing_.starts[t] + slot, position(t, slot));
+        }
+      }
+    });
+  }
+
+  template <class Visit>
+  void for_each_slot(int64_t t, const Visit& visit) const {
+    parallel_for(packing_.active(t), grain_for(8 * width_), [&](int64_t begin, int64_t end) {
+      for (int64_t slot = begin; slot < end; ++slot) {
+        const int64_t row = packing_.starts[t] + slot;
+        visit(slot, Step<S>{n_, &gates_[row * width_], &h_[slot * n_], &c_[slot * n_],
+                            &h_before_[row * n_], lstm() ? &c_before_[row * n_] : nullptr,
+                            width_ > n_ ? &kept_[row * n_] : nullptr, in_.peepholes});
+      }
+    });
+  }
+
+  void load_states(const S* h, const S* c) const {
+    for (int64_t slot = 0; slot < layer_.batch; ++slot) {
+      copy_or_clear(&h_[slot * n_], offset(h, packing_.order[slot] * n_), n_);
+      copy_or_clear(&c_[slot * n_], offset(c, packing_.order[slot] * n_), n_);
+    }
+  }
+
+  void store_states(S* h, S* c) const {
+    for (int64_t slot = 0; slot < layer_.batch; ++slot) {
+      if (h) std::copy_n(&h_[slot * n_], n_, h + packing_.order[slot] * n_);
+      if (c) std::copy_n(&c_[slot * n_], n_, c + packing_.order[slot] * n_);
+    }
+  }
+
+  // The inputs' share of the gates, for all steps in one product.
+  void project_inputs() const {
+    const int64_t size = layer_.input_size;
+    for_each_row([&](int64_t row, int64_t position) {
+      std::copy_n(in_.x + position * size, size, &x_[row * size]);
+    });
+    const Scratch<S> bias(width_);
+    copy_or_clear(bias.data(), in_.bias, width_);
+    const int64_t merged = !in_.bias ? 0 : reset_after() ? 2 * n_ : width_;
+    for (int64_t k = 0; k < merged; ++k) bias[k] += in_.bias[width_ + k];
+    multiply(Gemm<S>{rows_, width_, size, row_major(x_.data(), size),
+                     row_major(in_.w, size).transposed(), gates_.data(), width_, 1, 0, nullptr,
+                     bias.data()});
+  }
+
+  void advance(int64_t t, MatrixView<S> r, S* y) const {
+    const int64_t first = packing_.starts[t], m = packing_.active(t);
+    const MatrixView<S> h = row_major(h_.data(), n_);
+    S* gates = &gates_[first * width_];
+    multiply(Gemm<S>{m, direct_width(), n_, h, r, gates, width_, 1, 1});
+    if (reset_after()) {
+      multiply(Gemm<S>{m, n_, n_, h, r.from(0, 2 * n_), &kept_[first * n_], n_, 1, 0, nullptr,
+                       offset(in_.bias, width_ + 2 * n_)});
+    } else if (gru()) {
+      for_each_slot(t, [](int64_t, const Step<S>& step) { step.gru_open_gates(false); });
+      multiply(Gemm<S>{m, n_, n_, row_major(&kept_[first * n_], n_), r.from(0, 2 * n_),
+                       gates + 2 * n_, width_, 1, 1});
+    }
+    for_each_slot(t, [&](int64_t slot, const Step<S>& step) {
+      std::copy_n(step.h, n_, &h_before_[(first + slot) * n_]);
+      if (lstm()) {
+        std::copy_n(step.c, n_, &c_before_[(first + slot) * n_]);
+        step.lstm_forward();
+      } else if (gru()) {
+        if (reset_after()) step.gru_open_gates(true);
+        step.gru_update();
+      } else {
+        step.simple_forward(layer_.cell == Cell::Relu);
+      }
+      if (y) std::copy_n(step.h, n_, y + y_offset(t, slot));
+    });
+  }
+
+  void retreat(int64_t t, const S* dy) const {
+    for_each_slot(t, [&](int64_t slot, const Step<S>& step) {
+      const S* seed = offset(dy, y_offset(t, slot));
+      for (int64_t k = 0; seed && k < step.n; ++k) step.h[k] += seed[k];
+      if (lstm()) return step.lstm_backward();
+      if (gru()) return step.gru_update_backward(reset_after());
+      step.simple_backward(layer_.cell == Cell::Relu);
+    });
+    const int64_t first = packing_.starts[t], m = packing_.active(t);
+    const MatrixView<S> gates = row_major(&gates_[first * width_], width_),
+                        r = row_major(in_.r, n_);
+    if (reset_after()) {
+      multiply(Gemm<S>{m, n_, n_, row_major(&kept_[first * n_], n_), r.from(2 * n_, 0), h_.data(),
+                       n_, 1, 1});
+    } else if (gru()) {
+      multiply(Gemm<S>{m, n_, n_, gates.from(0, 2 * n_), r.from(2 * n_, 0), c_.data(), n_});
+      for_each_slot(t, [](int64_t, const Step<S>& step) { step.gru_reset_backward(); });
+    }
+    multiply(Gemm<S>{m, n_, direct_width(), gates, r, h_.data(), n_, 1, S(gru() ? 1 : 0)});
+  }
+
+  // Sums `count` columns over all rows, each element times that of `factors`, if given.
+  void sum_columns(S* sums, int64_t count, MatrixView<S> values, const S* factors = nullptr) const {
+    parallel_for(count, std::max<int64_t>(64, grain_for(rows_)), [&](int64_t begin, int64_t end) {
+      std::fill(sums + begin, sums + end, S(0));
+      for (int64_t row = 0; row < rows_; ++row) {
+        const S* from = values.from(row, 0).data;
+        if (factors)
+          add_product(sums + begin, from + begin, factors + row * n_ + begin, end - begin);
+        for (int64_t k = begin; !factors && k < end; ++k) sums[k] += from[k];
+      }
+    });
+  }
+
+  void parameter_gradients(const RecurrentInputs<S>& d) const {
+    const MatrixView<S> gates = row_major(gates_.data(), width_),
+                        kept = row_major(kept_.data(), n_);
+    const MatrixView<S> h = row_major(h_before_.data(), n_);
+    const int64_t size = layer_.input_size;
+    if (d.w) {
+      multiply(
+          Gemm<S>{width_, size, rows_, gates.transposed(), row_major(x_.data(), size), d.w, size});
+    }
+    if (d.r) multiply(Gemm<S>{direct_width(), n_, rows_, gates.transposed(), h, d.r, n_});
+    if (d.r && gru()) {
+      multiply(Gemm<S>{n_, n_, rows_, (reset_after() ? kept : gates.from(0, 2 * n_)).transposed(),
+                       reset_after() ? h : kept, d.r + 2 * n_ * n_, n_});
+    }
+    if (d.bias) {
+      sum_columns(d.bias, width_, gates);
+      std::copy_n(d.bias, width_, d.bias + width_);
+      if (reset_after()) sum_columns(d.bias + width_ + 2 * n_, n_, kept);
+    }
+    for (int64_t gate = 0; d.peepholes && gate < 3; ++gate) {
+      sum_columns(d.peepholes + gate * n_, n_, gates.from(0, gate * n_),
+                  gate == 1 ? kept_.data() : c_before_.data());
+    }
+  }
+
+  const Recurrence& layer_;
+  const Packing& packing_;
+  const int64_t direction_, n_, width_, rows_;
+  const RecurrentInputs<const S> in_;
+  const Scratch<S> x_, gates_, h_before_, c_before_, kept_;  // By row.
+  const Scratch<S> h_, c_;                                   // By slot.
+};
+
+}  // namespace
+}  // namespace opreg::cells
+
+namespace opreg {
+
+template <class S>
+void recur(const Recurrence& layer, const int64_t* lengths, const RecurrentInputs<const S>& inputs,
+           const RecurrentOutputs<S>& outputs, const RecurrentOutputs<const S>& seeds,
+           const RecurrentInputs<S>* gradients) {
+  const cells::Packing packing(layer.batch, lengths);
+  const int64_t positions = layer.steps * layer.batch;
+  if (outputs.y && packing.rows() < positions) {
+    std::fill_n(outputs.y, positions * layer.directions * layer.hidden, S(0));
+  }
+  if (gradients && gradients->x) std::fill_n(gradients->x, positions * layer.input_size, S(0));
+  for (int64_t direction = 0; direction < layer.directions; ++direction) {
+    cells::Pass<S> pass(layer, packing, inputs, direction);
+    pass.forward(outputs);
+    if (gradients) pass.backward(seeds, *gradients);
+  }
+}
+
+#define OPREG_INSTANTIATE(S)                                                              \
+  template void recur(const Recurrence&, const int64_t*, const RecurrentInputs<const S>&, \
+                      const RecurrentOutputs<S>&, const RecurrentOutputs<const S>&,       \
+                      const RecurrentInputs<S>*)
+OPREG_INSTANTIATE(float);
+OPREG_INSTANTIATE(double);
+OPREG_INSTANTIATE(Dual);
+
+}  // namespace opreg

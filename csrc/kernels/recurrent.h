@@ -1,0 +1,46 @@
+// One recurrent layer over padded sequences, and its gradient by backpropagation through time.
+#pragma once
+
+#include <cstdint>
+
+namespace opreg {
+
+enum class Cell { Tanh, Relu, Gru, GruResetAfter, Lstm };
+
+struct Recurrence {
+  Cell cell;
+  int64_t steps, batch, input_size, hidden, directions;
+  bool reverse;  // Whether the last direction runs from the end.
+
+  int64_t gates() const { return cell == Cell::Lstm ? 4 : cell >= Cell::Gru ? 3 : 1; }
+};
+
+// A number and its derivative along one direction. The same code run on these gives the
+// derivative of the gradient, so there is no second-order formula to write for each cell.
+struct Dual {
+  double value, tangent;
+
+  Dual() = default;
+  Dual(double value, double tangent = 0) : value(value), tangent(tangent) {}
+};
+
+// Laid out as the RNN, GRU and LSTM operators document. Any but `x`, `w` and `r` may be null, and
+// among gradients those too.
+template <class S>
+struct RecurrentInputs {
+  S *x, *w, *r, *bias, *h, *c, *peepholes;
+};
+
+template <class S>
+struct RecurrentOutputs {
+  S *y, *h, *c;
+};
+
+// `lengths` are in [0, steps]. Given `gradients`, it fills them from the outputs' `seeds`.
+// S is float, double or Dual.
+template <class S>
+void recur(const Recurrence& layer, const int64_t* lengths, const RecurrentInputs<const S>& inputs,
+           const RecurrentOutputs<S>& outputs, const RecurrentOutputs<const S>& seeds = {},
+           const RecurrentInputs<S>* gradients = nullptr);
+
+}  // namespace opreg
