@@ -3,6 +3,15 @@
 #include <numeric>
 
 namespace opreg {
+namespace {
+
+Shape without_leading_ones(const Shape& shape) {
+  int first = 0;
+  while (first < shape.rank() && shape[first] == 1) ++first;
+  return shape.from(first);
+}
+
+}  // namespace
 
 Map::Operands operands(const PlanContext& c) {
   Map::Operands all;
@@ -117,8 +126,15 @@ void Program::run_steps(RunContext& c, const void* supplied) const {
 void run_program(RunContext& c, const Program& program) { program.run(c); }
 
 Program plan_pointwise_with(PlanContext& c, Function function) {
-  for (int i = 1; i < c.num_inputs(); ++i) c.expect_same_shape(i, 0);
-  return {c, Map(function, operands(c), parameters(c))};
+  Map::Operands all = operands(c);
+  for (int i = 1; i < c.num_inputs(); ++i) {
+    // Leading 1s may differ, as Caffe2 allowed.
+    if (without_leading_ones(all[i].shape) != without_leading_ones(all[0].shape)) {
+      c.expect_same_shape(i, 0);
+    }
+    all[i] = all[i].reshaped(all[0].shape);
+  }
+  return {c, Map(function, all, parameters(c))};
 }
 
 }  // namespace opreg
