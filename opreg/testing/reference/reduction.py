@@ -36,7 +36,9 @@ def maximum(x: Array, **how: Any) -> Any:
 def chosen_axes(d: Draw, low: float | None = None, high: float | None = None, **args: Any) -> Case:
     x = d.tensor(low=low, high=high)
     args["keepdims"] = d.maybe(0)
-    axes = [int(axis) - x.ndim * d.flag() for axis in d.rng.permutation(x.ndim)[: d.choice(1, 2, 0)]]
+    axes = [
+        int(axis) - x.ndim * d.flag() for axis in d.rng.permutation(x.ndim)[: d.choice(1, 2, 0)]
+    ]
     style = d.choice("argument", "input", "from_axis")
     if style == "from_axis":
         return Case(x, from_axis=d.integer(-x.ndim, x.ndim), **args)
@@ -239,7 +241,9 @@ def cumulative(d: Draw) -> Case:
     return scan(d, x, exclusive=d.flag())
 
 
-def recurrence(a: Array, x: Array, axis: Any, reverse: bool, initial: int, exclusive: bool) -> Array:
+def recurrence(
+    a: Array, x: Array, axis: Any, reverse: bool, initial: int, exclusive: bool
+) -> Array:
     y = np.empty_like(x)
     a, x, results = (np.moveaxis(each, int(axis), 0) for each in (a, x, y))
     state = np.full(x.shape[1:], initial, x.dtype)
