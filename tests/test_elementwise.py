@@ -150,6 +150,11 @@ def test_pow_of_mixed_types_has_the_type_of_its_base():
     assert run("Pow", np.float32([-1.5]), np.uint64([3])).tolist() == [-3.375]
 
 
+def test_cast_of_floats_beyond_int32_wraps():
+    x = np.float32([-2.9, 2**32 + 512, np.nan])
+    assert run("Cast", x, to="int32").tolist() == [-2, 512, 0]
+
+
 def test_axis_str_names_a_dimension():
     x, bias = np.zeros((2, 3, 4, 3)), np.arange(3.0)
     assert (run("Add", x, bias, broadcast=1, axis_str="C") == bias[:, None, None]).all()
@@ -170,7 +175,11 @@ def test_cast_through_strings_loses_nothing(x):
 
 @pytest.mark.parametrize(
     ("op_type", "dtype", "factor"),
-    [("NegateGradient", "float32", -1), ("FloatToHalf", "float32", 1), ("HalfToFloat", "float16", 1)],
+    [
+        ("NegateGradient", "float32", -1),
+        ("FloatToHalf", "float32", 1),
+        ("HalfToFloat", "float16", 1),
+    ],
 )
 def test_gradients_that_finite_differences_cannot_check(op_type, dtype, factor):
     net = core.Net("net")

@@ -3,7 +3,9 @@
 from benchmarks.harness import uniform
 from benchmarks.workloads.elementwise import IMAGES, beside_torch
 
-beside_torch("sum_rows", "ReduceSum", lambda: [uniform(4096, 1000)], lambda _, x: x.sum(1), axes=[1])
+beside_torch(
+    "sum_rows", "ReduceSum", lambda: [uniform(4096, 1000)], lambda _, x: x.sum(1), axes=[1]
+)
 beside_torch(
     "max_columns", "ReduceMax", lambda: [uniform(4096, 1000)], lambda _, x: x.amax(0), axes=[0]
 )

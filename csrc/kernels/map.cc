@@ -16,9 +16,12 @@ constexpr int64_t kTile = 1024;
 constexpr int64_t kLongRow = 256;
 constexpr int64_t kGrain = 1 << 14;
 
+// Runs of one value are written in whole strokes, the last of which may overshoot.
+constexpr int64_t kStrokeBytes = 64;
+
 struct alignas(64) Tile {
   Tile() {}  // Leaves the bytes uninitialised.
-  char bytes[kTile * sizeof(int64_t)];
+  char bytes[kTile * sizeof(int64_t) + kStrokeBytes];
 };
 
 const void* advanced(const void* data, DType dtype, int64_t count) {
@@ -47,12 +50,17 @@ struct Cursor {
 
   int64_t left_in_row() const { return dims[last] - index[last]; }
 
-  void next_row() {
+  // How many rows, from this one on, are evenly spaced, and by how much.
+  int64_t rows_in_step() const { return last == 0 ? 1 : dims[last - 1] - index[last - 1]; }
+  int64_t row_stride() const { return last == 0 ? 0 : strides[last - 1]; }
+
+  // To the start of a later row, at most `rows_in_step` on.
+  void skip_rows(int64_t count) {
     offset -= index[last] * strides[last];
     index[last] = 0;
-    for (int axis = last - 1; axis >= 0; --axis) {
-      offset += strides[axis];
-      if (++index[axis] < dims[axis]) return;
+    for (int axis = last - 1; axis >= 0; --axis, count = 1) {
+      offset += count * strides[axis];
+      if ((index[axis] += count) < dims[axis]) return;
       offset -= dims[axis] * strides[axis];
       index[axis] = 0;
     }
@@ -64,24 +72,40 @@ struct Cursor {
   int64_t offset = 0;
 };
 
+template <class T>
+void gather_row(T* to, const T* from, int64_t stride, int64_t count) {
+  constexpr int64_t kStroke = kStrokeBytes / sizeof(T);
+  if (stride == 0) {
+    const T value = *from;
+    for (int64_t i = 0; i < count; i += kStroke) {
+#pragma GCC unroll 16
+      for (int64_t k = 0; k < kStroke; ++k) to[i + k] = value;
+    }
+  } else if (stride == 1) {
+    std::memcpy(to, from, count * sizeof(T));
+  } else {
+    for (int64_t i = 0; i < count; ++i) to[i] = from[i * stride];
+  }
+}
+
+void gather_row(const std::string** to, const std::string* from, int64_t stride, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) to[i] = from + i * stride;
+}
+
 // Strings are gathered as their addresses.
 template <class T>
 void gather(void* tile, const void* data, Cursor& cursor, int64_t count) {
-  constexpr bool kByAddress = std::is_same_v<T, std::string>;
-  auto* to = static_cast<std::conditional_t<kByAddress, const T*, T>*>(tile);
-  const int64_t stride = cursor.strides[cursor.last];
-  for (int64_t n; count > 0; to += n, count -= n, cursor.next_row()) {
-    n = std::min(count, cursor.left_in_row());
+  auto* to = static_cast<std::conditional_t<std::is_same_v<T, std::string>, const T*, T>*>(tile);
+  const int64_t stride = cursor.strides[cursor.last], row_stride = cursor.row_stride();
+  while (count > 0) {
+    const int64_t n = std::min(count, cursor.left_in_row());
+    const int64_t rows = n < cursor.dims.back() ? 1 : std::min(count / n, cursor.rows_in_step());
     const T* from = static_cast<const T*>(data) + cursor.offset;
-    if constexpr (kByAddress) {
-      for (int64_t i = 0; i < n; ++i) to[i] = from + i * stride;
-    } else if (stride == 0) {
-      std::fill_n(to, n, T{*from});
-    } else if (stride == 1) {
-      std::memcpy(to, from, n * sizeof(T));
-    } else {
-      for (int64_t i = 0; i < n; ++i) to[i] = from[i * stride];
+    for (int64_t row = 0; row < rows; ++row, to += n) {
+      gather_row(to, from + row * row_stride, stride, n);
     }
+    count -= rows * n;
+    cursor.skip_rows(rows);
   }
 }
 

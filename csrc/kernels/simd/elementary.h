@@ -16,6 +16,13 @@ OPREG_INLINE Floats copysign(Floats magnitude, Floats sign) {
   return (Floats)(((Int32s)magnitude & INT32_MAX) | ((Int32s)sign & INT32_MIN));
 }
 
+#if defined(__AVX512F__)
+OPREG_INLINE Floats rint(Floats x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT); }
+OPREG_INLINE Floats floor(Floats x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEG_INF); }
+#elif defined(__AVX2__)
+OPREG_INLINE Floats rint(Floats x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT); }
+OPREG_INLINE Floats floor(Floats x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEG_INF); }
+#else
 // From 2^23 up floats have no fraction, so adding it rounds, ties to even.
 OPREG_INLINE Floats rint(Floats x) {
   return abs(x) < 0x1p23f ? copysign(abs(x) + 0x1p23f - 0x1p23f, x) : x;
@@ -25,6 +32,7 @@ OPREG_INLINE Floats floor(Floats x) {
   const Floats nearest = rint(x);
   return nearest > x ? nearest - 1.f : nearest;
 }
+#endif
 
 OPREG_INLINE Floats ceil(Floats x) { return -floor(-x); }
 

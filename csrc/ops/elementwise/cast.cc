@@ -30,11 +30,32 @@ void parse(RunContext& c) {
   convert_elements(c.output(0).dtype(), c.output(0).raw(), dtype_of<T>, values.data(), from.size());
 }
 
+// Blocks whose values all fit skip the saturation that keeps the general conversion scalar.
+void truncate_floats(int32_t* to, const float* from, int64_t count) {
+  constexpr int64_t kBlock = 1024;
+  parallel_for(count, grain_for(1), [=](int64_t begin, int64_t end) {
+    for (int64_t at = begin; at < end; at += kBlock) {
+      const int64_t last = std::min(end, at + kBlock);
+      int misfits = 0;
+      for (int64_t i = at; i < last; ++i) misfits += !(std::abs(from[i]) < 0x1p31f);
+      if (misfits > 0) {
+        convert_elements(DType::Int32, to + at, DType::Float32, from + at, last - at);
+      } else {
+        for (int64_t i = at; i < last; ++i) to[i] = static_cast<int32_t>(from[i]);
+      }
+    }
+  });
+}
+
 void run_cast(RunContext& c) {
   const Tensor& from = c.input(0);
   Tensor& to = c.output(0);
-  if ((from.dtype() == DType::String) == (to.dtype() == DType::String)) {
-    convert_elements(to.dtype(), to.raw(), from.dtype(), from.raw(), from.size());
+  if (from.dtype() == DType::Float32 && to.dtype() == DType::Int32) {
+    truncate_floats(to.data<int32_t>(), from.data<float>(), from.size());
+  } else if ((from.dtype() == DType::String) == (to.dtype() == DType::String)) {
+    // Compilers vectorize loads of bytes, but not of bools.
+    const DType source = from.dtype() == DType::Bool ? DType::UInt8 : from.dtype();
+    convert_elements(to.dtype(), to.raw(), source, from.raw(), from.size());
   } else if (to.dtype() == DType::String) {
     visit_dtype<float, double, int64_t, uint64_t>(widened(from.dtype()), [&](auto tag) {
       print<typename decltype(tag)::type>(to.data<std::string>(), from);

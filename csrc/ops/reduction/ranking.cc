@@ -25,6 +25,14 @@ void run_arg_extremum(RunContext& c, const Search& search) {
   lines.for_each_strip([&](int64_t o, int64_t first, int64_t count) {
     const T* x = c.input<T>(0) + o * lines.length * lines.inner + first;
     int64_t* positions = c.output<int64_t>(0) + o * lines.inner + first;
+    if (lines.inner == 1) {  // Apart, so that the best stays in a register.
+      const int64_t length = lines.length;
+      T best = x[*positions = start];
+      for (int64_t k = 1, at = start + step; k < length; ++k, at += step) {
+        if (OPREG_UNLIKELY(beats(x[at], best))) best = x[*positions = at];
+      }
+      return;
+    }
     T best[Lines::kStrip];
     std::copy_n(x + start * lines.inner, count, best);
     std::fill_n(positions, count, start);
@@ -113,15 +121,16 @@ void select_best(Candidate* pool, int64_t k, const T* x, const Selection& select
   const uint64_t flip = selection.largest ? 0 : UINT64_MAX;
   const int64_t length = selection.lines.length, stride = selection.lines.inner;
   int64_t size = 0;
-  uint64_t bar = 0;
   for (int64_t at = 0; at < length; ++at) {
-    const uint64_t key = order_key(x[at * stride]) ^ flip;
-    if (key < bar) continue;
-    pool[size++] = {key, at};
+    if (at >= 2 * k) {
+      const T bar = x[pool[k - 1].position * stride];
+      while (at < length && (flip ? x[at * stride] >= bar : x[at * stride] <= bar)) ++at;
+      if (at == length) break;
+    }
+    pool[size++] = {order_key(x[at * stride]) ^ flip, at};
     if (size < 2 * k) continue;
     std::nth_element(pool, pool + k - 1, pool + size);
     size = k;
-    bar = pool[k - 1].key + (pool[k - 1].key < UINT64_MAX);
   }
   std::nth_element(pool, pool + k - 1, pool + size);
   std::sort(pool, pool + k);
