@@ -115,6 +115,12 @@ def test_broadcasting_across_tiles(a, b, dtype, backend):
         np.testing.assert_array_equal(run("Where", b > 0, b, a), np.where(b > 0, b, a))
 
 
+def test_clip_gradient_stops_at_limits_that_float16_cannot_hold():
+    x, limits = np.float16([-1, 0, 1]), {"min": -0.1, "max": 0.1}
+    dx = run("ClipGradient", run("Clip", x, **limits), np.ones_like(x), **limits)
+    assert dx.tolist() == [0, 1, 0]
+
+
 def test_sum_of_halves_rounds_once():
     parts = [np.float16([2048])] + [np.float16([1])] * 4
     assert run("Sum", *parts) == 2052

@@ -27,7 +27,7 @@ beside_torch("add", "Add", lambda: (uniform(*IMAGES), uniform(*IMAGES)), lambda 
 beside_torch(
     "add_float16",
     "Add",
-    lambda: [uniform(*IMAGES).astype("float16")] * 2,
+    lambda: [uniform(*IMAGES, seed=seed).astype("float16") for seed in range(2)],
     lambda _, a, b: a + b,
 )
 beside_torch(

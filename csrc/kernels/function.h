@@ -45,9 +45,9 @@ struct Instance<F, T, Result (F<T>::*)(Operands...) const> {
 
   static Loop loop() {
     Loop loop{nullptr, sizeof...(Operands), {Element<Operands>::kType...}, Element<Result>::kType};
-    constexpr int kPosition = fn::Vectorized::position<F>();
-    if constexpr (std::is_same_v<T, float> && kPosition < fn::Vectorized::kSize) {
-      loop.run = simd<MapLoops>().each[kPosition];
+    constexpr int kPosition = fn::Vectorized<T>::template position<F>();
+    if constexpr (kPosition < fn::Vectorized<T>::kSize) {
+      loop.run = simd<MapLoops<T>>().each[kPosition];
     } else {
       loop.run = scalar_loop;
     }

@@ -151,6 +151,11 @@ class Map::Reader {
       if (view.dtype == dtype) return data;
       convert_elements(dtype, &tile_, view.dtype, data, count);
       held_ = {};
+      // The hardware stops fetching ahead while the loop works on the tile.
+      const int64_t bytes = count * element_size(view.dtype);
+      for (int64_t at = bytes; at < 2 * bytes; at += 64) {
+        __builtin_prefetch(static_cast<const char*>(data) + at);
+      }
       return &tile_;
     }
     // A scalar, a bias or a channel's factor gives the same tile many times in a row.
@@ -238,6 +243,10 @@ void Map::evaluate(DType dtype, void* out, Slots slots, int64_t begin, int64_t e
   if (raw_bits_) dtype = loop_.result;
   const bool convert = dtype != loop_.result;
   const size_t size = element_size(dtype);
+  if (const View& view = views_[0]; !loop_.run && view.contiguous()) {
+    const void* from = advanced(slots[view.slot], view.dtype, view.offset + begin);
+    return convert_elements(dtype, out, view.dtype, from, end - begin);
+  }
   Reader readers[3];
   Tile result;
   for (int64_t at = begin, n; at < end; at += n) {

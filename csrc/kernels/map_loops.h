@@ -27,8 +27,10 @@ struct List {
   }
 };
 
-// These run on float32 as SIMD vectors. Any other functor, or type, gets a portable scalar loop.
-using Vectorized =
+// These run as SIMD vectors. Any other functor, or type, gets a portable scalar loop.
+using OnDoubleVectors = List<Add, Sub, Mul, Div, Negative, Max, Min, Sqr, Scale, DivideBy,
+                             SquaredDifference, Sqrt, Relu, ReluGradient>;
+using OnFloatVectors =
     List<Add, Sub, Mul, Div, Negative, Pow, PowBy, Max, Min, Abs, AbsGradient, Sign, Sqr, Cube,
          CubeGradient, Reciprocal, ReciprocalGradient, Floor, Ceil, Round, Scale, DivideBy,
          DivisorGradient, SquaredDifference, MomentsGradient, ExtremumGradient, NormGradient,
@@ -43,11 +45,18 @@ using Vectorized =
          Softsign, SoftsignGradient, Glu, Swish, SwishGradient, Mish, MishGradient, Gelu,
          GeluGradient, FastGelu, FastGeluGradient, ReplaceNaN>;
 
+template <class T>
+using Vectorized =
+    std::conditional_t<std::is_same_v<T, float>, OnFloatVectors,
+                       std::conditional_t<std::is_same_v<T, double>, OnDoubleVectors, List<>>>;
+
 }  // namespace fn
 
+template <class T>
 struct MapLoops {
-  MapLoop each[fn::Vectorized::kSize];
+  MapLoop each[fn::Vectorized<T>::kSize];
 };
-OPREG_DECLARE_SIMD(MapLoops);
+OPREG_DECLARE_SIMD(MapLoops<float>);
+OPREG_DECLARE_SIMD(MapLoops<double>);
 
 }  // namespace opreg

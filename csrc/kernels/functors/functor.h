@@ -34,7 +34,7 @@ OPREG_INLINE V constant(double x) {
   if constexpr (std::is_arithmetic_v<V>) {
     return static_cast<V>(x);
   } else {
-    return static_cast<float>(x) - V{};
+    return static_cast<decltype(+V{}[0])>(x) - V{};
   }
 }
 

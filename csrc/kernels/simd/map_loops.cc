@@ -4,19 +4,54 @@ namespace opreg {
 namespace {
 
 using namespace vec;
+using vec::load, vec::store;
 
-template <template <class> class F>
+#ifdef __AVX512F__
+// A masked load stalls until the store that it reads has retired, which dominates a chain of small
+// operators. So the rest goes by half vectors, which need no mask when they are full.
+struct Half {
+  int lanes;
+};
+
+template <class T>
+OPREG_INLINE Of<T> load(const T* from, Half n) {
+  if (n.lanes < kLanes<T> / 2) return load(from, n.lanes);
+  return (Of<T>)_mm512_zextps256_ps512(_mm256_loadu_ps(reinterpret_cast<const float*>(from)));
+}
+
+template <class T>
+OPREG_INLINE void store(T* to, Of<T> v, Half n) {
+  if (n.lanes < kLanes<T> / 2) return store(to, v, n.lanes);
+  _mm256_storeu_ps(reinterpret_cast<float*>(to), _mm512_castps512_ps256((Floats)v));
+}
+
+template <class T, class Body>
+OPREG_INLINE void for_each_part(int64_t count, Body body) {
+  int64_t i = 0;
+  for (; i + kLanes<T> <= count; i += kLanes<T>) body(i, All{});
+#pragma GCC unroll 1
+  for (; i < count; i += kLanes<T> / 2) body(i, Half{static_cast<int>(count - i)});
+}
+#else
+template <class T, class Body>
+OPREG_INLINE void for_each_part(int64_t count, Body body) {
+  for_each<T>(count, body);
+}
+#endif
+
+template <template <class> class F, class T>
 void loop(void* out, const void* a, const void* b, const void* c, int64_t count,
           const fn::Parameters& parameters) {
-  const auto f = fn::make<F, Floats>(parameters);
-  for_each<float>(count, [&](int64_t i, auto n) __attribute__((always_inline)) {
-    const auto at = [&](const void* operand) {
-      return load(static_cast<const float*>(operand) + i, n);
+  using V = Of<T>;
+  const auto f = fn::make<F, V>(parameters);
+  for_each_part<T>(count, [&](int64_t i, auto n) __attribute__((always_inline)) {
+    const auto at = [&](const void* operand) __attribute__((always_inline)) {
+      return load(static_cast<const T*>(operand) + i, n);
     };
-    float* to = static_cast<float*>(out) + i;
-    if constexpr (std::is_invocable_v<F<Floats>, Floats>) {
+    T* to = static_cast<T*>(out) + i;
+    if constexpr (std::is_invocable_v<F<V>, V>) {
       store(to, f(at(a)), n);
-    } else if constexpr (std::is_invocable_v<F<Floats>, Floats, Floats>) {
+    } else if constexpr (std::is_invocable_v<F<V>, V, V>) {
       store(to, f(at(a), at(b)), n);
     } else {
       store(to, f(at(a), at(b), at(c)), n);
@@ -24,13 +59,14 @@ void loop(void* out, const void* a, const void* b, const void* c, int64_t count,
   });
 }
 
-template <template <class> class... Fs>
-constexpr MapLoops loops_for(fn::List<Fs...>) {
-  return {{loop<Fs>...}};
+template <class T, template <class> class... Fs>
+constexpr MapLoops<T> loops_for(fn::List<Fs...>) {
+  return {{loop<Fs, T>...}};
 }
 
 }  // namespace
 
-OPREG_DEFINE_SIMD(MapLoops, loops_for(fn::Vectorized{}))
+OPREG_DEFINE_SIMD(MapLoops<float>, loops_for<float>(fn::Vectorized<float>{}))
+OPREG_DEFINE_SIMD(MapLoops<double>, loops_for<double>(fn::Vectorized<double>{}))
 
 }  // namespace opreg

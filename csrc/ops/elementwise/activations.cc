@@ -10,15 +10,29 @@ Program plan_gelu(PlanContext& c) {
   return plan_pointwise_with(c, c.bool_arg("fast_gelu") ? Fast : Exact);
 }
 
+// Y shows where a limit was reached only against that limit as Y's type rounds it.
+template <Function F>
+Program plan_limited_gradient(PlanContext& c) {
+  const DType dtype = c.input(0).dtype;
+  fn::Parameters limits = parameters(c);
+  for (double* limit : {&limits.first, &limits.second}) {
+    alignas(double) char stored[sizeof(double)];
+    convert_elements(dtype, stored, DType::Float64, limit, 1);
+    convert_elements(DType::Float64, limit, dtype, stored, 1);
+  }
+  c.expect_same_shape(1, 0);
+  return {c, Map(F, operands(c), limits)};
+}
+
 OPREG_DECLARATIONS {
   gradient<fn::ReluGradient>({"Y", "dY"}, numeric_unary<fn::Relu>("Relu", "max(X, 0)."));
-  gradient<fn::ReluNGradient>(
-      {"Y", "dY"}, unary<fn::ReluN>("ReluN", "min(max(X, 0), n).").arg("n", 6.0, "The ceiling."));
-  gradient<fn::ClipGradient>(
-      {"Y", "dY"},
+  declare_gradient(unary<fn::ReluN>("ReluN", "min(max(X, 0), n).").arg("n", 6.0, "The ceiling."),
+                   {"Y", "dY"}, plan_limited_gradient<on_floats<fn::ReluNGradient>>);
+  declare_gradient(
       unary<fn::Clip>("Clip", "Raises X to at least `min`, then lowers it to at most `max`.")
           .arg("min", -kInfinity, "The lower limit.")
-          .arg("max", kInfinity, "The upper limit."));
+          .arg("max", kInfinity, "The upper limit."),
+      {"Y", "dY"}, plan_limited_gradient<on_floats<fn::ClipGradient>>);
   gradient<fn::ThresholdedReluGradient>(
       {"Y", "dY"},
       unary<fn::ThresholdedRelu>("ThresholdedRelu", "X where it exceeds `alpha`, and else 0.")

@@ -22,12 +22,13 @@ class _Axes:
         return self._g.call(f"Reduce{statistic}", terms, *self._axes, **self._args)
 
 
-@gradient("ReduceSumGradient", "ReduceMeanGradient")
-def linear_gradient(g: Builder, op: Op) -> Gradients:
-    return [g.call(op.type.removesuffix("Gradient"), op.grad(), *op.inputs[3:], **op.args)]
+@gradient("ReduceSumGradient")
+def sum_gradient(g: Builder, op: Op) -> Gradients:
+    return [g.ReduceSum(op.grad(), *op.inputs[3:], **op.args)]
 
 
-@gradient("ReduceMaxGradient", "ReduceMinGradient", "ReduceL1Gradient")
+# A mean is a weighted sum here, because over no elements its adjoint is 0 and not NaN.
+@gradient("ReduceMeanGradient", "ReduceMaxGradient", "ReduceMinGradient", "ReduceL1Gradient")
 def piecewise_linear_gradient(g: Builder, op: Op) -> Gradients:
     dy, x, y, *axes = op.inputs
     slopes = g.call(op.type, g.fill(dy, 1), x, y, *axes, **op.args)
@@ -83,16 +84,17 @@ def moments_gradient(g: Builder, op: Op) -> Outputs:
     return [axes.spread(dmean, "Mean") + 2 * centred * axes.spread(dvariance, "Mean")]
 
 
-@gradient(*(f"Reduce{end}{kind}Gradient" for end in ("Front", "Back") for kind in ("Sum", "Mean")))
-def end_gradient(g: Builder, op: Op) -> Gradients:
+@gradient("ReduceFrontSumGradient", "ReduceBackSumGradient")
+def end_sum_gradient(g: Builder, op: Op) -> Gradients:
     return [g.call(op.type.removesuffix("Gradient"), op.grad(), *op.inputs[2:], **op.args)]
 
 
-@gradient("ReduceFrontMaxGradient", "ReduceBackMaxGradient")
-def end_max_gradient(g: Builder, op: Op) -> Gradients:
+@gradient(*(f"Reduce{end}{kind}Gradient" for end in ("Front", "Back") for kind in ("Mean", "Max")))
+def end_weighted_gradient(g: Builder, op: Op) -> Gradients:
     dy, *others = op.inputs
     slopes = g.call(op.type, g.fill(dy, 1), *others, **op.args)
-    return [g.call(op.type.replace("MaxGradient", "Sum"), op.grad() * slopes, **op.args)]
+    total = "ReduceFrontSum" if "Front" in op.type else "ReduceBackSum"
+    return [g.call(total, op.grad() * slopes, **op.args)]
 
 
 @gradient("ColwiseMaxGradient", "RowwiseMaxGradient")

@@ -87,12 +87,12 @@ over_axes(
 
 
 @record("Mellowmax", lambda d: chosen_axes(d, -2, 2, omega=d.choice(2.5, -1.5, None)))
-def mellowmax(x: Array, *axes: Array, omega: float = 1, **args: Any) -> Any:
+def mellowmax(x: Array, *axes: Any, omega: float = 1, **args: Any) -> Any:
     return np.log(mean(np.exp(omega * x), **numpy_axes(x, *axes, **args))) / omega
 
 
 @record("Moments", lambda d: chosen_axes(d, -2, 2), gradient_outputs=(0, 1))
-def moments(x: Array, *axes: Array, **args: Any) -> Any:
+def moments(x: Array, *axes: Any, **args: Any) -> Any:
     how = numpy_axes(x, *axes, **args)
     return mean(x, **how), mean((x - mean(x, axis=how["axis"], keepdims=True)) ** 2, **how)
 

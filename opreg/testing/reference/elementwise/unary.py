@@ -105,10 +105,7 @@ def replace_nan(x: Array, value: float = 0) -> Array:
     return np.where(np.isnan(x), value, x)
 
 
-# Limits that every float type holds exactly: the gradient compares the rounded result with them.
-@record(
-    "Clip", lambda d: Case(d.tensor(), min=d.choice(-0.75, 0.5, None), max=d.choice(1.25, None))
-)
+@record("Clip", within(min=(-1.5, 0.5), max=(0, 1.5)))
 def clip(x: Array, min: float = -np.inf, max: float = np.inf) -> Any:
     return np.minimum(np.maximum(x, min), max)
 
