@@ -11,6 +11,13 @@ from opreg.graph.operators import (
     IsGPUDeviceType,
     IsOperatorWithEngine,
 )
+from opreg.graph.plans import (
+    ExecutionStep,
+    Plan,
+    execution_step,
+    scoped_execution_step,
+    to_execution_step,
+)
 from opreg.graph.schema import is_operator as IsOperator
 from opreg.graph.scope import DeviceScope, NameScope
 from opreg.runtime.python_net_operator import CreatePythonOperator
@@ -24,6 +31,7 @@ __all__ = [
     "DataType",
     "DeviceOption",
     "DeviceScope",
+    "ExecutionStep",
     "GlobalInit",
     "GradientRegistry",
     "GradientSlice",
@@ -32,6 +40,10 @@ __all__ = [
     "IsOperatorWithEngine",
     "NameScope",
     "Net",
+    "Plan",
     "ScopedBlobReference",
     "ScopedName",
+    "execution_step",
+    "scoped_execution_step",
+    "to_execution_step",
 ]

@@ -12,16 +12,27 @@ from opreg import _import_c_extension as C
 from opreg.errors import Error, warn
 from opreg.graph.blobs import Blob, blob_name
 from opreg.graph.net import Net
+from opreg.graph.plans import ExecutionStep, Plan
 from opreg.graph.schema import operator_names as RegisteredOperators
 from opreg.graph.shapes import Known, TensorType, infer_types
+from opreg.io.blobs import deserialize_blob, install, serialize_blob
+from opreg.io.messages import load_plan
 from opreg.io.models import Predictor, load_net
-from opreg.proto.caffe2_pb2 import PROTO_CUDA, DeviceOption, NetDef, OperatorDef, TensorProto
+from opreg.proto.caffe2_pb2 import (
+    PROTO_CUDA,
+    DeviceOption,
+    NetDef,
+    OperatorDef,
+    PlanDef,
+    TensorProto,
+)
 from opreg.runtime import current
 from opreg.runtime.current import current_name as CurrentWorkspace
 from opreg.runtime.current import current_workspace
 from opreg.runtime.current import switch as SwitchWorkspace
 from opreg.runtime.current import using as WorkspaceGuard
 from opreg.runtime.handles import BlobHandle
+from opreg.runtime.plans import run_plan
 from opreg.runtime.settings import set_num_threads
 
 __all__ = [
@@ -31,6 +42,7 @@ __all__ = [
     "CreateBlob",
     "CreateNet",
     "CurrentWorkspace",
+    "DeserializeBlob",
     "FeedBlob",
     "FetchBlob",
     "FetchBlobs",
@@ -54,6 +66,8 @@ __all__ = [
     "RunOperatorMultiple",
     "RunOperatorOnce",
     "RunOperatorsOnce",
+    "RunPlan",
+    "SerializeBlob",
     "SwitchWorkspace",
     "WorkspaceGuard",
     "Workspaces",
@@ -150,6 +164,15 @@ def FetchBlobs(names: Iterable[Blob]) -> list[Any]:
     return [FetchBlob(name) for name in names]
 
 
+def SerializeBlob(name: Blob) -> bytes:
+    """Return a blob as a serialized BlobProto."""
+    return serialize_blob(blob_name(name), current_workspace().view(name))
+
+
+def DeserializeBlob(name: Blob, serialized: bytes) -> None:
+    install(current_workspace(), {blob_name(name): deserialize_blob(serialized)})
+
+
 def RunOperatorOnce(operator: OperatorDef | bytes) -> bool:
     return RunOperatorsOnce([operator])
 
@@ -232,6 +255,12 @@ def RunNet(name: str | Net | NetDef, num_iter: int = 1, allow_fail: bool = False
             raise
         warn(str(error))
         return False
+    return True
+
+
+def RunPlan(plan_or_step: Plan | ExecutionStep | PlanDef | bytes) -> bool:
+    plan = Plan(plan_or_step) if isinstance(plan_or_step, ExecutionStep) else plan_or_step
+    run_plan(current_workspace(), load_plan(plan))
     return True
 
 

@@ -21,9 +21,9 @@ class ExecutionStep:
         self._nets: dict[str, Net] = {}
         self._substeps: list[ExecutionStep] = []
         self._is_used = False
-        if nets is not None:
-            for net in [nets] if isinstance(nets, Net) else nets:
-                self.AddNet(net)
+        listed: Any = [nets] if isinstance(nets, Net) else nets
+        for net in listed or ():
+            self.AddNet(net)
 
     def __str__(self) -> str:
         return self._step.name

@@ -117,10 +117,13 @@ def proto_values(proto: TensorProto) -> Array:
         return np.array(list(proto.string_data), dtype=object)
     if proto.HasField("raw_data"):
         narrowed = proto.data_format == TensorProto.FMT_BFLOAT16
-        raw = numpy_dtype(TensorProto.BFLOAT16) if narrowed else dtype
+        raw = np.dtype(np.uint16) if narrowed else dtype
         if len(proto.raw_data) % raw.itemsize:
             raise Error(f"{len(proto.raw_data)} bytes are not a whole number of {raw} values")
-        return np.frombuffer(proto.raw_data, raw).astype(dtype)
+        values = np.frombuffer(proto.raw_data, raw)
+        if narrowed:
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        return values.astype(dtype)
     if proto.HasField("byte_data") and dtype.itemsize <= 2:
         usable = len(proto.byte_data) // dtype.itemsize
         return np.frombuffer(proto.byte_data, dtype, usable).copy()

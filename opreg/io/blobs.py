@@ -15,7 +15,6 @@ from opreg.graph.tensors import (
     array_to_proto,
     as_tensor_array,
     data_type_of,
-    numpy_dtype,
     proto_values,
 )
 from opreg.io import wire
@@ -87,12 +86,19 @@ def _encode_values(chunk: Array, as_bfloat16: bool) -> tuple[TensorProto, list[w
     number = _VERBATIM_FIELDS.get(chunk.dtype.name, _BYTE_DATA if chunk.itemsize <= 2 else None)
     if as_bfloat16 and chunk.dtype == np.float32:
         tensor.data_format = TensorProto.FMT_BFLOAT16
-        chunk, number = chunk.astype(numpy_dtype(TensorProto.BFLOAT16)), _RAW_DATA
+        chunk, number = _bfloat16_bits(chunk), _RAW_DATA
     if number is not None:
         return tensor, wire.delimited(number, chunk.view(np.uint8).data)
     tensor = array_to_proto(chunk)
     tensor.ClearField("dims")
     return tensor, []
+
+
+def _bfloat16_bits(floats: Array) -> Array:
+    """Return each float32's upper half, rounded to nearest even. A NaN stays one."""
+    bits = floats.view(np.uint32)
+    rounded = np.where(np.isnan(floats), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1))
+    return (rounded >> 16).astype(np.uint16)
 
 
 def serialize_blob(name: str, value: Any) -> bytes:
@@ -136,7 +142,7 @@ class Assembly:
             proto = BlobProto.FromString(record)
         except (DecodeError, UnicodeDecodeError):
             proto = BlobProto()
-        if not proto.type:
+        if not proto.type or not isinstance(proto.type, str):
             raise Error(f"it is damaged, or not a checkpoint: record '{name}' is not a blob")
         try:
             if name in self._values and (proto.type != "Tensor" or name not in self._segments):

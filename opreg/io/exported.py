@@ -59,7 +59,7 @@ def exported_nets(meta: MetaNetDef) -> tuple[NetDef, NetDef]:
     predict.external_input[:] = list(dict.fromkeys([*inputs, *predict.external_input]))
     predict.external_output[:] = outputs
 
-    setup = NetDef()
+    setup = NetDef(external_input=inputs)
     only_written = set(outputs).difference(predict.external_input)
     for key in Keys.GLOBAL_INIT_NET_TYPE, Keys.PREDICT_INIT_NET_TYPE:
         for op in (lookup(meta.nets, key + suffix) or NetDef()).op:

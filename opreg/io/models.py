@@ -1,7 +1,7 @@
 """Whole models: the one place that turns files into an init net and a predict net."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,20 @@ class Model(NamedTuple):
 
     init_net: NetDef
     predict_net: NetDef
+
+    def inputs(self, given: Collection[str] = ()) -> list[str]:
+        """Return the blobs that a caller feeds, which include those that one has `given`.
+
+        They are those that the init net does not make, or marks as its own inputs. If that leaves
+        none, it has filled a placeholder, which by Caffe2's custom is the first external input.
+        """
+        needed = dict.fromkeys(blobs_needed(self.predict_net.op))
+        readable = dict.fromkeys(self.predict_net.external_input) | needed
+        made = {y for op in self.init_net.op for y in op.output} - {*self.init_net.external_input}
+        inputs = [x for x in readable if x in given or (x in needed and x not in made)]
+        if unknown := [name for name in given if name not in readable]:
+            raise Error(f"the model has no input '{unknown[0]}'; it takes {self.inputs()}")
+        return inputs or list(readable)[:1]
 
     def missing_operators(self) -> list[str]:
         """Return the operator types that are not registered."""
@@ -84,7 +98,7 @@ def exported_model(blobs: Mapping[str, Array]) -> Model:
     check_names(setup)
     check_names(predict_net)
     init_net = weights_to_net(blobs)
-    init_net.op.extend(setup.op)
+    init_net.MergeFrom(setup)
     return Model(init_net, predict_net)
 
 

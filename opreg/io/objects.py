@@ -4,7 +4,7 @@ A native object is read and rebuilt by its own operators, in a scratch workspace
 """
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from opreg import _native
 from opreg.errors import Error
@@ -25,11 +25,17 @@ _INDEX_MAKERS = {
 }
 
 
+class Foreign(NamedTuple):
+    """A blob of a type that opreg lacks. It need not keep the rest from loading, nor be lost."""
+
+    proto: BlobProto
+
+
 def kind_of(value: object) -> str:
     """Return a short name for what an object blob holds."""
     if isinstance(value, _native.Tensor):
         return repr(value).removeprefix("<opreg ").removesuffix(">")
-    return type(value).__name__
+    return str(value.proto.type) if isinstance(value, Foreign) else type(value).__name__
 
 
 def _run(scratch: Workspace, op_type: str, inputs: str, outputs: str, **args: Any) -> None:
@@ -44,6 +50,9 @@ def object_to_proto(name: str, value: object) -> BlobProto:
         return BlobProto(name=name, type=_STRING, content=value)
     if isinstance(value, DBReader):
         return BlobProto(name=name, type=_READER, content=value.serialize(name))
+    if isinstance(value, Foreign):
+        known = {field.name: each for field, each in value.proto.ListFields()}
+        return BlobProto(**known | {"name": name})
     kind = kind_of(value)
     if isinstance(value, _native.Tensor) and kind == "mutex":
         return BlobProto(name=name, type=_MUTEX, content=b"")
@@ -58,7 +67,7 @@ def object_to_proto(name: str, value: object) -> BlobProto:
 
 
 def proto_to_object(proto: BlobProto) -> Any:
-    """Return a string as a 0-d array, a DBReader, or a handle on a native object."""
+    """Return a string as a 0-d array, a handle on a native object, or a Python object."""
     if proto.type == _STRING:
         return as_tensor_array(proto.content)
     if proto.type == _READER:
@@ -76,5 +85,5 @@ def proto_to_object(proto: BlobProto) -> Any:
         if int(settings[2]):
             _run(scratch, "IndexFreeze", "made", "made")
     else:
-        raise Error(f"opreg has no blobs of the type {proto.type!r}")
+        return Foreign(proto)
     return scratch.tensor("made")

@@ -24,14 +24,17 @@ def load_weights(path: FilePath) -> dict[str, Array]:
 
     Blobs of a checkpoint that are not arrays, such as database readers, are left out.
     """
+    return {name: blob for name, blob in load_blobs(path).items() if isinstance(blob, np.ndarray)}
+
+
+def load_blobs(path: FilePath) -> dict[str, Any]:
     with about(path):
         found = identify_file(path)
         if found is Format.ZIP:
             return _read_npz(path)
         if found is Format.SAFETENSORS:
             return _read_safetensors(path)
-        blobs = read_checkpoint(path).blobs
-        return {name: value for name, value in blobs.items() if isinstance(value, np.ndarray)}
+        return read_checkpoint(path).blobs
 
 
 def format_for(path: FilePath) -> str | None:
@@ -65,6 +68,11 @@ def load_array(path: FilePath) -> Array:
             raise Error(f"it is {found.value + ', ' if found else ''}not a .npy file")
         with open(path, "rb") as stream:
             return _read_npy(stream, "the array")
+
+
+def save_array(value: Any, path: FilePath) -> None:
+    with about(path, "write"), atomic_write(path) as stream:
+        np.lib.format.write_array(stream, _for_npy("array", _checked("array", value)))
 
 
 def _checked(name: object, value: Any) -> Array:

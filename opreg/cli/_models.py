@@ -1,0 +1,136 @@
+"""The options of the commands that take a model."""
+
+import argparse
+import re
+from collections.abc import Collection, Iterable
+from typing import TypeVar
+
+from opreg.errors import Error, warn
+from opreg.graph.shapes import Known, TensorType
+from opreg.graph.tensors import DTYPE_NAMES, Array, data_type_of
+from opreg.io.models import Model, Predictor, load_model
+from opreg.io.summary import Summary, summarize
+from opreg.io.weights import load_array
+from opreg.runtime.settings import set_num_threads
+from opreg.runtime.workspace import Workspace
+
+T = TypeVar("T")
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="a predict net and its init net or weights, in either order; or an exported predictor",
+    )
+    parser.add_argument(
+        "--output",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="a blob to take as an output, in place of the net's own",
+    )
+
+
+def add_inputs(parser: argparse.ArgumentParser, shapes: bool = True) -> None:
+    parser.add_argument(
+        "--input",
+        action="extend",
+        nargs="+",
+        default=[],
+        type=_input,
+        metavar="NAME=FILE.npy",
+        help="the value of an input",
+    )
+    if shapes:
+        parser.add_argument(
+            "--shape",
+            action="extend",
+            nargs="+",
+            default=[],
+            type=_shape,
+            metavar="NAME=DIMS[:DTYPE]",
+            help="the shape of an input, as in data=1,3,224,224 or ids=32:int64",
+        )
+
+
+def add_running(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=int, metavar="N", help="how many threads to use")
+    parser.add_argument("--no-optimize", action="store_true", help="run the net as it is written")
+    parser.add_argument(
+        "--allow-external",
+        action="store_true",
+        help="let the model use operators that read or write files",
+    )
+
+
+def _input(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not name or not path:
+        raise argparse.ArgumentTypeError(f"expected NAME=FILE.npy, got {text!r}")
+    return name, path
+
+
+def _shape(text: str) -> tuple[str, TensorType]:
+    match = re.fullmatch(r"(.+)=(\d{1,18}(?:[,x]\d{1,18})*)?(?::(\w+))?", text, re.ASCII)
+    if not match or (match[3] or "float32") not in DTYPE_NAMES.values():
+        raise argparse.ArgumentTypeError(
+            f"expected such as data=1,3,8,8 or i=4:int64, got {text!r}"
+        )
+    dims = tuple(map(int, re.findall(r"\d+", match[2] or "")))
+    return match[1], TensorType(data_type_of(match[3] or "float32"), dims)
+
+
+def _by_name(model: Model, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+    named: dict[str, T] = {}
+    for name, value in pairs:
+        if name in named:
+            raise Error(f"the input '{name}' is given twice")
+        named[name] = value
+    model.inputs(named)
+    return named
+
+
+def open_model(args: argparse.Namespace) -> Model:
+    model = load_model(*args.files)
+    net = model.predict_net
+    if not net.op:
+        raise Error("the predict net is empty: it has no operators")
+    if args.output:
+        blobs = {name for op in net.op for name in (*op.input, *op.output)}
+        if unknown := [name for name in args.output if name not in blobs]:
+            raise Error(f"the net has no blob '{unknown[0]}'; `opreg inspect` lists its blobs")
+        net.external_output[:] = list(dict.fromkeys(args.output))
+    return model
+
+
+def input_arrays(model: Model, args: argparse.Namespace) -> dict[str, Array]:
+    return {name: load_array(path) for name, path in _by_name(model, args.input).items()}
+
+
+def input_types(model: Model, args: argparse.Namespace) -> dict[str, TensorType]:
+    _by_name(model, [*args.input, *args.shape])
+    return dict(args.shape)
+
+
+def open_summary(model: Model, args: argparse.Namespace) -> Summary:
+    given: dict[str, Known] = dict(input_types(model, args))
+    values = Workspace(input_arrays(model, args))
+    given.update((name, values.tensor(name)) for name in values)
+    summary = summarize(model, given)
+    if summary.problem:
+        hint = "" if given else " (--shape gives the shape of an input)"
+        warn(f"some shapes are unknown{hint}: {summary.problem}")
+    return summary
+
+
+def open_predictor(model: Model, args: argparse.Namespace, fed: Collection[str]) -> Predictor:
+    if args.threads is not None:
+        if not 0 < args.threads < 2**31:
+            raise Error(f"--threads must be positive, got {args.threads}")
+        set_num_threads(args.threads)
+    return Predictor(
+        *model, inputs=list(fed), optimize=not args.no_optimize, allow_external=args.allow_external
+    )

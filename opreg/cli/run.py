@@ -1,0 +1,40 @@
+"""Run a model on arrays from .npy files.
+
+The outputs are printed, or with -o written to an .npz, .npy or .safetensors file.
+"""
+
+import argparse
+
+import numpy as np
+
+from opreg.cli import _models
+from opreg.errors import Error
+from opreg.io.drawing import printable
+from opreg.io.weights import format_for, save_array, save_weights
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _models.add_model(parser)
+    _models.add_inputs(parser, shapes=False)
+    parser.add_argument("-o", dest="target", metavar="OUT.npz", help="where to write the outputs")
+    _models.add_running(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    model = _models.open_model(args)
+    model.check(args.allow_external)
+    inputs = _models.input_arrays(model, args)
+    if missing := [name for name in model.inputs(inputs) if name not in inputs]:
+        raise Error(f"the model needs {' '.join(f'--input {name}=FILE.npy' for name in missing)}")
+    predictor = _models.open_predictor(model, args, inputs)
+    outputs = dict(zip(predictor.outputs, predictor.run(inputs), strict=True))
+    if args.target is None:
+        for name, value in outputs.items():
+            array = np.asarray(value)
+            print(f"{printable(name)}: {array.dtype}{list(array.shape)}\n{array}")
+    elif not args.target.lower().endswith(".npy"):
+        save_weights(outputs, args.target, format_for(args.target) or "npz")
+    elif len(outputs) == 1:
+        save_array(outputs.popitem()[1], args.target)
+    else:
+        raise Error(f"a .npy file holds one array: choose among {list(outputs)} with --output")

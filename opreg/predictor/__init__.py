@@ -1,0 +1,1 @@
+"""Exporting trained models, under Caffe2's names. `opreg.Predictor` runs them."""
