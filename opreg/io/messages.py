@@ -3,10 +3,11 @@
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
+import numpy as np
 from google.protobuf.message import DecodeError, EncodeError
 
 from opreg.errors import Error, warn
@@ -22,6 +23,10 @@ NetSource = Net | NetDef | bytes | FilePath
 M = TypeVar("M", NetDef, PlanDef)
 
 TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txt", ".textproto", ".txtpb")
+
+_LARGE = 1 << 20
+_FLOATS = 5  # The field of an Argument.
+_TAGGED_FLOAT = np.dtype([("tag", "u1"), ("bits", "<u4")])
 
 _CAFFE_1 = "it is a Caffe 1 model, which Caffe2's caffe_translator must convert first"
 # Strings and comments are matched so as to be passed over.
@@ -126,11 +131,36 @@ def _is_binary_caffe_1(data: bytes) -> bool:
 
 def _parse_binary(data: bytes) -> NetDef | PlanDef | None:
     # A plan's nets can pass for operators, but then lack a type.
-    net = _decode(NetDef, data)
+    net = _decode(NetDef, b"".join(_pack_floats(data)) if len(data) > _LARGE else data)
     if net is not None and all(op.type for op in net.op):
         return net
     plan = _decode(PlanDef, data)
     return plan if plan is not None and (plan.execution_step or _operators(plan)) else net
+
+
+def _pack_floats(message: wire.Buffer, path: Sequence[int] = (2, 5)) -> list[wire.Buffer]:
+    """Return a NetDef's bytes with long lists of floats packed. `path` leads to the arguments.
+
+    Caffe2 tags each float, so the parser cannot know how many follow. It doubles the list as it
+    goes and keeps every outgrown copy, which takes up to four times the memory.
+    """
+    data, start = memoryview(message), 0
+    pieces: list[wire.Buffer] = []
+    for field in wire.fields(data):
+        if not path and field[:2] == (_FLOATS, wire.FIXED32):
+            run = np.frombuffer(data, _TAGGED_FLOAT, (len(data) - start) // 5, start)
+            if (run["tag"] == _FLOATS << 3 | wire.FIXED32).all():
+                pieces += wire.delimited(_FLOATS, run["bits"].copy().view(np.uint8).data)
+                start += run.nbytes
+            break
+        if path and field[:2] == (path[0], wire.DELIMITED) and len(field.payload) > _LARGE:
+            pieces += wire.delimited(field.number, *_pack_floats(field.payload, path[1:]))
+        elif path or not pieces:
+            pieces.append(data[start : field.end])
+        else:
+            break
+        start = field.end
+    return [*pieces, data[start:]]
 
 
 def _decode(kind: type[M], data: bytes) -> M | None:
