@@ -97,6 +97,8 @@ def decode(value: Any) -> Any:
 def _read_floats(argument: Argument) -> Array:
     """Read long lists from their encoding, where each is a tag and four bytes."""
     count = len(argument.floats)
+    if count > 256 and hasattr(argument.floats, "__array__"):  # From protobuf 7.
+        return np.asarray(argument.floats, np.float32)
     if count > 256:
         data, start = argument.SerializeToString(), Argument(name=argument.name).ByteSize()
         if len(data) == start + count * _FLOAT_RECORD.itemsize:
