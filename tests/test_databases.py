@@ -1,0 +1,143 @@
+import os
+
+import numpy as np
+import pytest
+
+import opreg
+from opreg import brew, core, model_helper, optimizer, workspace
+from opreg.core import C, CreateOperator
+from opreg.graph.tensors import array_to_proto
+from opreg.io import load_net, save_net
+from opreg.proto.caffe2_pb2 import TensorProto, TensorProtos
+
+both_types = pytest.mark.parametrize("db_type", ["minidb", "lmdb"])
+
+
+@pytest.fixture(autouse=True)
+def in_a_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(db_type, examples, mode=C.Mode.new, start=0):
+    transaction = C.create_db(db_type, "data", mode).new_transaction()
+    for i, example in enumerate(examples, start):
+        protos = [x if isinstance(x, TensorProto) else array_to_proto(x) for x in example]
+        transaction.put(f"{i:05}", TensorProtos(protos=protos).SerializeToString())
+
+
+def numbers(count):
+    return [[np.int32(i)] for i in range(count)]
+
+
+def opened(**args):
+    ws = opreg.Workspace()
+    ws.run(CreateOperator("CreateDB", [], "reader", db="data", **args))
+    return ws
+
+
+def batch(ws, size):
+    ws.run(CreateOperator("TensorProtosDBInput", "reader", "x", batch_size=size))
+    return ws["x"].tolist()
+
+
+@both_types
+def test_a_dropped_transaction_is_committed_and_write_mode_adds(db_type):
+    write(db_type, numbers(5))
+    write(db_type, numbers(2))
+    write(db_type, numbers(1), C.Mode.write, start=2)
+    cursor, keys = C.create_db(db_type, "data", C.Mode.read).new_cursor(), []
+    while cursor.valid():
+        keys.append(cursor.key())
+        cursor.next()
+    assert keys == [b"00000", b"00001", b"00002"]
+    with pytest.raises(opreg.Error, match="past the last record"):
+        cursor.value()
+    cursor.seek_to_first()
+    assert TensorProtos.FromString(cursor.value()).protos[0].int32_data == [0]
+
+
+def test_misuse_of_a_database():
+    db = C.create_db("minidb", "data", C.Mode.new)
+    transaction = db.new_transaction()
+    with pytest.raises(opreg.Error, match="a key has from 1"):
+        transaction.put("", b"value")
+    db.close()
+    with pytest.raises(opreg.Error, match="closed"):
+        transaction.put("key", b"value")
+    with pytest.raises(opreg.Error, match="'minidb' or 'lmdb', got 'leveldb'"):
+        C.create_db("leveldb", "data", C.Mode.read)
+    with pytest.raises(opreg.Error, match="no records"):
+        batch(opened(), 1)
+    with pytest.raises(opreg.Error, match="cannot read 'absent': No such file"):
+        C.create_db("lmdb", "absent", C.Mode.read)
+
+
+@both_types
+def test_two_readers_share_a_database(db_type):
+    write(db_type, numbers(1100))
+    evens, odds = (opened(db_type=db_type, num_shards=2, shard_id=i) for i in range(2))
+    assert batch(evens, 0) == 0
+    assert batch(odds, 551) == [*range(1, 1100, 2), 1]
+    assert batch(evens, 2) == [2, 4]
+
+
+@both_types
+def test_a_saved_reader_goes_on_where_it_was(db_type):
+    write(db_type, numbers(7))
+    first, second = opened(num_shards=2, shard_id=1), opreg.Workspace()
+    assert batch(first, 2) == [1, 3]
+    first.run(CreateOperator("Save", "reader", [], db="saved"))
+    os.rename("data", "away")  # Loading opens no other file.
+    second.run(CreateOperator("Load", [], "reader", db="saved"))
+    os.rename("away", "data")
+    assert batch(second, 3) == batch(first, 3) == [5, 1, 3]
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ([np.ones(3)], r"is float64\[3\], but the batch began with float64\[2\]"),
+        ([np.ones(2)] * 2, "holds 2 tensors, and the operator has 1 outputs"),
+        ([TensorProto(dims=[10**12], float_data=[1])], "cannot hold its 1 values"),
+    ],
+)
+def test_a_bad_record_is_named(second, message):
+    write("minidb", [[np.ones(2)], second])
+    with pytest.raises(opreg.Error, match=f"record b'00001' of 'data': .*{message}"):
+        batch(opened(), 2)
+
+
+def test_a_truncated_lmdb_is_refused():
+    write("lmdb", [[np.ones(10**4)]] * 4)
+    os.truncate("data/data.mdb", os.path.getsize("data/data.mdb") // 2)
+    with pytest.raises(opreg.Error, match="truncated"):
+        opened()
+
+
+def test_a_text_net_trains_on_an_lmdb():
+    """Each class lights one band of rows, stored as bytes as the MNIST tools store them."""
+    rng = np.random.default_rng(0)
+    images, labels = rng.integers(0, 100, (96, 1, 12, 12), np.uint8), rng.integers(0, 4, 96)
+    for image, label in zip(images, labels, strict=True):
+        image[0, 3 * label : 3 * label + 3] += 150
+    stored = [TensorProto(dims=x.shape, data_type="BYTE", byte_data=x.tobytes()) for x in images]
+    write("lmdb", zip(stored, labels.astype(np.int32), strict=True))
+
+    model = model_helper.ModelHelper("train")
+    reader = model.param_init_net.CreateDB([], "reader", db="data", db_type="lmdb")
+    pixels, label = model.net.TensorProtosDBInput(reader, ["pixels", "label"], batch_size=32)
+    x = model.net.Cast(pixels, "x", to=core.DataType.FLOAT).Scale([], "x", scale=1 / 256)
+    x = brew.conv(model, model.net.StopGradient(x, x), "conv", 1, 6, kernel=3)
+    x = brew.max_pool(model, x, "pool", kernel=2, stride=2)
+    scores = brew.softmax(model, brew.fc(model, x, "fc", 6 * 5 * 5, 4), "scores")
+    brew.accuracy(model, [scores, label], "accuracy")
+    model.AddGradientOperators([scores.LabelCrossEntropy(label, "losses").AveragedLoss([], "loss")])
+    optimizer.build_sgd(model, 0.1)
+    model.param_init_net.set_rand_seed(1)
+    save_net(model.param_init_net, "init.pbtxt")
+    save_net(model.net, "train.pbtxt")
+
+    workspace.RunNetOnce(load_net("init.pbtxt"))
+    workspace.CreateNet(net := load_net("train.pbtxt"))
+    workspace.RunNet(net, 60)
+    assert workspace.FetchBlob("accuracy") == 1 and workspace.FetchBlob("loss") < 0.1

@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+
+import opreg
+from opreg import core, workspace
+from opreg.core import Plan, execution_step
+from opreg.io import load_net, load_plan, save_net
+
+
+def counter(blob, limit=None):
+    """Return a net that adds one to a blob, and sets "done" when it reaches `limit`."""
+    workspace.FeedBlob(blob, np.int64(0))
+    net = core.Net(f"count_{blob}")
+    net.Add([blob, net.Const(np.int64(1))], blob)
+    if limit is not None:
+        net.GE([blob, net.Const(np.int64(limit))], "done")
+    return net
+
+
+def counts(*blobs):
+    return [int(workspace.FetchBlob(blob)) for blob in blobs]
+
+
+def failing():
+    net = core.Net("failing")
+    net.Add([net.Const([1, 2]), net.Const([1, 2, 3])], "sum")
+    return net
+
+
+@pytest.mark.parametrize("file", ["plan.pb", "plan.pbtxt"])
+def test_nested_steps_through_a_file(file, tmp_path):
+    init, use = core.Net("init"), core.Net("use")
+    use.Add([init.Const(np.int64(10), "ten"), "b"], "b")
+    plan = Plan("plan")
+    plan.AddStep(core.ExecutionStep("first", init))
+    inner = execution_step("inner", [counter("a"), counter("b")], num_iter=3)
+    plan.AddStep(execution_step("outer", [inner, use], num_iter=2))
+    save_net(plan, tmp_path / file)
+    assert load_plan(tmp_path / file) == plan.Proto()
+    assert workspace.RunPlan((tmp_path / file).read_bytes())
+    assert counts("a", "b") == [6, 26]
+    with pytest.raises(opreg.Error, match="it is a PlanDef, not a NetDef"):
+        load_net(tmp_path / file)
+
+
+def test_the_stop_blob_is_read_after_each_net():
+    workspace.RunPlan(execution_step("s", [counter("a", 4), counter("b")], should_stop_blob="done"))
+    assert counts("a", "b") == [4, 3]
+    workspace.RunPlan(execution_step("s", counter("a", 4), should_stop_blob="done", only_once=True))
+    assert counts("a") == [1]
+
+
+def test_concurrent_steps_and_reports():
+    steps = [execution_step(blob, counter(blob), 50, num_concurrent_instances=3) for blob in "ab"]
+    steps.append(execution_step("timed", counter("timed"), run_every_ms=10**7))
+    reporting = {"report_net": counter("reports"), "report_interval": 10**4}
+    workspace.RunPlan(execution_step("all", steps, 2, concurrent_substeps=True, **reporting))
+    assert counts("a", "b", "timed", "reports") == [300, 300, 1, 1]
+
+
+def test_an_error_stops_the_other_threads():
+    steps = [execution_step("endless", counter("a"), 10**12), execution_step("bad", failing())]
+    with pytest.raises(opreg.Error, match="of net 'failing"):
+        workspace.RunPlan(execution_step("all", steps, concurrent_substeps=True))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"network": ["absent"]}, "the net 'absent', which the plan lacks"),
+        ({"num_iter": -1}, "negative"),
+        ({"create_workspace": True}, "child workspace"),
+        ({"num_concurrent_instances": 10**6}, "limit"),
+    ],
+)
+def test_a_plan_is_checked_before_it_runs(fields, message):
+    plan = Plan(execution_step("good", counter("a"))).Proto()
+    plan.execution_step.add(name="bad", **fields)
+    with pytest.raises(opreg.Error, match=f"step 'bad' .*{message}"):
+        workspace.RunPlan(plan)
+    assert counts("a") == [0]
+
+
+def test_a_stop_blob_must_be_one_bool():
+    with pytest.raises(opreg.Error, match="'typo' is not in the workspace"):
+        workspace.RunPlan(execution_step("s", counter("a"), should_stop_blob="typo"))
+    with pytest.raises(opreg.Error, match="must be one bool, got int64"):
+        workspace.RunPlan(execution_step("s", counter("a"), should_stop_blob="a"))
+
+
+def test_a_step_cannot_change_once_it_is_copied():
+    step = execution_step("s", counter("a"))
+    Plan(step)
+    with pytest.raises(opreg.Error, match="cannot change"):
+        step.SetIter(2)
