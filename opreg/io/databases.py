@@ -99,7 +99,7 @@ class DB:
         self._path, self._db_type = os.path.abspath(source), resolve_type(db_type, source)
         self._mode: Mode | None = Mode(mode)
         if self._mode is Mode.read:
-            self.new_cursor()
+            next(read_records(source, self._db_type), None)
         else:
             write_records(source, self._db_type, [], append=self._mode is Mode.write)
 

@@ -12,7 +12,7 @@ from opreg.graph.shapes import Known, TensorType, infer_operator
 from opreg.graph.tensors import DTYPE_NAMES
 from opreg.io.models import Model, blobs_needed
 from opreg.proto.caffe2_pb2 import OperatorDef
-from opreg.runtime.predictor import net_outputs
+from opreg.runtime.optimizing import net_outputs
 from opreg.runtime.workspace import Workspace
 
 _SMALL = 64  # Constants up to this size are computed, since shapes can depend on their values.

@@ -11,7 +11,7 @@ from opreg.graph.tensors import as_tensor_array
 from opreg.io.messages import load_net
 from opreg.io.models import blobs_needed, weight_fill
 from opreg.proto.caffe2_pb2 import NetDef
-from opreg.runtime.predictor import net_outputs
+from opreg.runtime.optimizing import net_outputs
 
 __all__ = ["Export", "add_tensor"]
 
