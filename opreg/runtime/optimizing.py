@@ -36,9 +36,10 @@ def written_blobs(net: NetDef) -> set[str]:
     return {name for op in all_operators(net.op) for name in op.output if name}
 
 
-def check_net(net: NetDef, keep: Collection[str]) -> None:
+def check_net(net: NetDef, keep: Collection[str], warned_of_fallback: bool = False) -> None:
     """Fail as creating the net would, so that errors are about the net as it was written."""
     scratch = Workspace()
+    scratch._warned_of_fallback = warned_of_fallback
     for name in net_inputs(net):
         scratch._native.create(name)
     scratch.create_net(net)

@@ -18,6 +18,7 @@ class _Session:
 
     def __init__(self, net: NetDef, weights: Workspace) -> None:
         self.weights, self.workspace = weights, Workspace()
+        self.workspace._warned_of_fallback = True  # Checking the net did.
         self.overridden: set[str] = set()
         aliased = {name for op in all_operators(net.op) if op.type == "Alias" for name in op.input}
         self._private = written_blobs(net) | aliased
@@ -69,7 +70,8 @@ class Predictor:
         self._winograd = winograd
         self._lock, self._sessions = threading.Lock(), threading.local()
         transparent = is_transparent(predict_net)
-        check_net(predict_net, set(self.outputs) - set(self._weights) if transparent else ())
+        keep = set(self.outputs) - set(self._weights) if transparent else ()
+        check_net(predict_net, keep, self._weights._warned_of_fallback)
         self._net = None if optimize and transparent else self._written
         if inputs is not None:
             self._check_names(self.inputs)
