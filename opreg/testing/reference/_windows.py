@@ -120,7 +120,7 @@ def fold(columns: Array, axes: Sequence[Axis]) -> Array:
     """The adjoint of `unfold`."""
     shape = (*columns.shape[:2], *(axis.size for axis in axes))
     planes = _planes(np.zeros(shape), 0)
-    np.add.at(planes, (slice(None), slice(None), pixels(axes)), columns)
+    np.add.at(planes.T, pixels(axes).T, columns.T)
     return planes[:, :, :-1].reshape(shape)
 
 
@@ -141,14 +141,15 @@ def interpolate(
     wrap: Callable[[Array, int], Array] = lambda position, size: position,
 ) -> Array:
     """Read `image` [C, *sizes] at `points` [rank, ...], in pixels. Outside it are zeros."""
-    sizes, padded = image.shape[1:], np.pad(image, [(0, 0)] + [(0, 1)] * len(points))
+    sizes = image.shape[1:]
+    padded = np.moveaxis(np.pad(image, [(0, 0)] + [(0, 1)] * len(points)), 0, -1)
     result = np.zeros((len(image), *points.shape[1:]))
     for shifts in itertools.product(range(-1, 3), repeat=len(points)):
         corner = [np.floor(axis) + shift for axis, shift in zip(points, shifts, strict=True)]
         weight = kernel(np.stack(corner) - points).prod(0)
         wrapped = [wrap(i.astype(int), size) for i, size in zip(corner, sizes, strict=True)]
         where = [np.where((i >= 0) & (i < n), i, n) for i, n in zip(wrapped, sizes, strict=True)]
-        result += weight * padded[(slice(None), *where)]
+        result += weight * np.moveaxis(padded[tuple(where)], -1, 0)
     return result
 
 
