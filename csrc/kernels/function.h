@@ -51,6 +51,11 @@ struct Instance<F, T, Result (F<T>::*)(Operands...) const> {
     } else {
       loop.run = scalar_loop;
     }
+    constexpr int kBasic = fn::Basic::position<F>();
+    if constexpr (std::is_same_v<T, float> && kBasic < fn::Basic::kSize) {
+      loop.run_float16 = simd<MapLoops<Float16>>().each[kBasic];
+      loop.run_bfloat16 = simd<MapLoops<BFloat16>>().each[kBasic];
+    }
     return loop;
   }
 };

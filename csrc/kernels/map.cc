@@ -151,11 +151,6 @@ class Map::Reader {
       if (view.dtype == dtype) return data;
       convert_elements(dtype, &tile_, view.dtype, data, count);
       held_ = {};
-      // The hardware stops fetching ahead while the loop works on the tile.
-      const int64_t bytes = count * element_size(view.dtype);
-      for (int64_t at = bytes; at < 2 * bytes; at += 64) {
-        __builtin_prefetch(static_cast<const char*>(data) + at);
-      }
       return &tile_;
     }
     // A scalar, a bias or a channel's factor gives the same tile many times in a row.
@@ -239,11 +234,22 @@ void Map::bind(const Operands& operands) {
 
 int64_t Map::tile_length(int64_t position) const { return std::min(kTile, row_ - position % row_); }
 
+Loop Map::loop_writing(DType dtype) const {
+  const auto run = dtype == DType::Float16 ? loop_.run_float16 : loop_.run_bfloat16;
+  if (!kHalves.contains(dtype) || !run || static_cast<int>(views_.size()) > loop_.arity)
+    return loop_;
+  for (const View& view : views_) {
+    if (view.dtype != dtype) return loop_;
+  }
+  return {run, loop_.arity, {dtype, dtype, dtype}, dtype};
+}
+
 void Map::evaluate(DType dtype, void* out, Slots slots, int64_t begin, int64_t end) const {
   if (raw_bits_) dtype = loop_.result;
-  const bool convert = dtype != loop_.result;
+  const Loop loop = loop_writing(dtype);
+  const bool convert = dtype != loop.result;
   const size_t size = element_size(dtype);
-  if (const View& view = views_[0]; !loop_.run && view.contiguous()) {
+  if (const View& view = views_[0]; !loop.run && view.contiguous()) {
     const void* from = advanced(slots[view.slot], view.dtype, view.offset + begin);
     return convert_elements(dtype, out, view.dtype, from, end - begin);
   }
@@ -252,18 +258,18 @@ void Map::evaluate(DType dtype, void* out, Slots slots, int64_t begin, int64_t e
   for (int64_t at = begin, n; at < end; at += n) {
     n = untiled_ && !convert ? end - at : std::min(end - at, tile_length(at));
     const void* in[3] = {};
-    for (int k = 0; k < loop_.arity; ++k) {
-      in[k] = readers[k].read(views_[k], loop_.operands[k], slots, at, n);
+    for (int k = 0; k < loop.arity; ++k) {
+      in[k] = readers[k].read(views_[k], loop.operands[k], slots, at, n);
     }
-    for (size_t k = loop_.arity; k < views_.size(); ++k) {
-      loop_.run(&result, in[0], in[1], nullptr, n, parameters_);
+    for (size_t k = loop.arity; k < views_.size(); ++k) {
+      loop.run(&result, in[0], in[1], nullptr, n, parameters_);
       in[0] = &result;
-      in[1] = readers[1].read(views_[k], loop_.operands[1], slots, at, n);
+      in[1] = readers[1].read(views_[k], loop.operands[1], slots, at, n);
     }
     void* to = static_cast<char*>(out) + (at - begin) * size;
-    if (loop_.run) loop_.run(convert ? &result : to, in[0], in[1], in[2], n, parameters_);
-    if (convert || !loop_.run) {
-      convert_elements(dtype, to, loop_.result, loop_.run ? &result : in[0], n);
+    if (loop.run) loop.run(convert ? &result : to, in[0], in[1], in[2], n, parameters_);
+    if (convert || !loop.run) {
+      convert_elements(dtype, to, loop.result, loop.run ? &result : in[0], n);
     }
   }
 }

@@ -15,6 +15,8 @@ struct Loop {
   int arity = 1;
   DType operands[3] = {};
   DType result = DType::Undefined;
+  // The same with halves in and out, where that is built.
+  decltype(run) run_float16 = nullptr, run_bfloat16 = nullptr;
 };
 
 // A functor's loop for a type to compute in. See function.h.
@@ -86,6 +88,7 @@ class Map {
   class Reader;
 
   void bind(const Operands& operands);
+  Loop loop_writing(DType dtype) const;
   int64_t tile_length(int64_t position) const;
 
   Loop loop_;

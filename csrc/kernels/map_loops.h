@@ -1,6 +1,7 @@
 // Functors applied to contiguous elements, and which of them are built per instruction set.
 #pragma once
 
+#include "core/dtype.h"
 #include "core/isa.h"
 #include "kernels/functors/activations.h"
 #include "kernels/functors/analytic.h"
@@ -27,9 +28,10 @@ struct List {
   }
 };
 
-// These run as SIMD vectors. Any other functor, or type, gets a portable scalar loop.
-using OnDoubleVectors = List<Add, Sub, Mul, Div, Negative, Max, Min, Sqr, Scale, DivideBy,
-                             SquaredDifference, Sqrt, Relu, ReluGradient>;
+// These run as SIMD vectors; any other functor, or type, gets a portable scalar loop. The basic
+// ones cost so little that they are also built for float64, and for halves widened in registers.
+using Basic = List<Add, Sub, Mul, Div, Negative, Max, Min, Sqr, Scale, DivideBy, SquaredDifference,
+                   Sqrt, Relu, ReluGradient>;
 using OnFloatVectors =
     List<Add, Sub, Mul, Div, Negative, Pow, PowBy, Max, Min, Abs, AbsGradient, Sign, Sqr, Cube,
          CubeGradient, Reciprocal, ReciprocalGradient, Floor, Ceil, Round, Scale, DivideBy,
@@ -48,7 +50,7 @@ using OnFloatVectors =
 template <class T>
 using Vectorized =
     std::conditional_t<std::is_same_v<T, float>, OnFloatVectors,
-                       std::conditional_t<std::is_same_v<T, double>, OnDoubleVectors, List<>>>;
+                       std::conditional_t<kFloats.contains(dtype_of<T>), Basic, List<>>>;
 
 }  // namespace fn
 
@@ -58,5 +60,7 @@ struct MapLoops {
 };
 OPREG_DECLARE_SIMD(MapLoops<float>);
 OPREG_DECLARE_SIMD(MapLoops<double>);
+OPREG_DECLARE_SIMD(MapLoops<Float16>);
+OPREG_DECLARE_SIMD(MapLoops<BFloat16>);
 
 }  // namespace opreg

@@ -9,40 +9,44 @@ using vec::load, vec::store;
 #ifdef __AVX512F__
 // A masked load stalls until the store that it reads has retired, which dominates a chain of small
 // operators. So the rest goes by half vectors, which need no mask when they are full.
-struct Half {
+struct HalfVector {
   int lanes;
 };
 
 template <class T>
-OPREG_INLINE Of<T> load(const T* from, Half n) {
+OPREG_INLINE Of<T> load(const T* from, HalfVector n) {
   if (n.lanes < kLanes<T> / 2) return load(from, n.lanes);
   return (Of<T>)_mm512_zextps256_ps512(_mm256_loadu_ps(reinterpret_cast<const float*>(from)));
 }
 
 template <class T>
-OPREG_INLINE void store(T* to, Of<T> v, Half n) {
+OPREG_INLINE void store(T* to, Of<T> v, HalfVector n) {
   if (n.lanes < kLanes<T> / 2) return store(to, v, n.lanes);
   _mm256_storeu_ps(reinterpret_cast<float*>(to), _mm512_castps512_ps256((Floats)v));
 }
 
 template <class T, class Body>
 OPREG_INLINE void for_each_part(int64_t count, Body body) {
-  int64_t i = 0;
-  for (; i + kLanes<T> <= count; i += kLanes<T>) body(i, All{});
+  if constexpr (kIsHalf<T>) {
+    for_each<float>(count, body);
+  } else {
+    int64_t i = 0;
+    for (; i + kLanes<T> <= count; i += kLanes<T>) body(i, All{});
 #pragma GCC unroll 1
-  for (; i < count; i += kLanes<T> / 2) body(i, Half{static_cast<int>(count - i)});
+    for (; i < count; i += kLanes<T> / 2) body(i, HalfVector{static_cast<int>(count - i)});
+  }
 }
 #else
 template <class T, class Body>
 OPREG_INLINE void for_each_part(int64_t count, Body body) {
-  for_each<T>(count, body);
+  for_each<std::conditional_t<kIsHalf<T>, float, T> >(count, body);
 }
 #endif
 
 template <template <class> class F, class T>
 void loop(void* out, const void* a, const void* b, const void* c, int64_t count,
           const fn::Parameters& parameters) {
-  using V = Of<T>;
+  using V = decltype(load(static_cast<const T*>(a)));
   const auto f = fn::make<F, V>(parameters);
   for_each_part<T>(count, [&](int64_t i, auto n) __attribute__((always_inline)) {
     const auto at = [&](const void* operand) __attribute__((always_inline)) {
@@ -68,5 +72,7 @@ constexpr MapLoops<T> loops_for(fn::List<Fs...>) {
 
 OPREG_DEFINE_SIMD(MapLoops<float>, loops_for<float>(fn::Vectorized<float>{}))
 OPREG_DEFINE_SIMD(MapLoops<double>, loops_for<double>(fn::Vectorized<double>{}))
+OPREG_DEFINE_SIMD(MapLoops<Float16>, loops_for<Float16>(fn::Vectorized<Float16>{}))
+OPREG_DEFINE_SIMD(MapLoops<BFloat16>, loops_for<BFloat16>(fn::Vectorized<BFloat16>{}))
 
 }  // namespace opreg
