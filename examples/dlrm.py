@@ -14,7 +14,7 @@ from itertools import pairwise
 import numpy as np
 
 import opreg
-from opreg import core, distributed, optimizer
+from opreg import core, distributed, ops, optimizer
 from opreg.initializers import He, Initializer
 from opreg.model_helper import ExtractPredictorNet, ModelHelper
 
@@ -88,13 +88,15 @@ def main(argv: list[str] | None = None) -> float:
     workspace.run(model.param_init_net)
     step = workspace.create_net(model.net)
     seconds = 0.0
-    for done in range(1, args.steps + 1):
-        workspace.update(clicks.batch(args.batch))
+    for done in range(0, args.steps, 50):
+        batches = [clicks.batch(args.batch) for _ in range(min(50, args.steps - done))]
+        ops.Barrier()  # So that waiting for another rank's samples is not timed either.
         start = time.perf_counter()
-        step.run()
+        for batch in batches:
+            workspace.update(batch)
+            step.run()
         seconds += time.perf_counter() - start
-        if done % 100 == 0:
-            report(f"step {done}: loss {workspace[loss]:.3f}")
+        report(f"step {done + len(batches)}: loss {workspace[loss]:.3f}")
     rate = args.steps * args.batch * distributed.size() / seconds
     table_bytes = sum(workspace.view(f"table{t}").nbytes for t in range(TABLES))
     report(f"{rate:.0f} samples/s, not counting making them; {table_bytes / 1e6:.1f} MB of tables")

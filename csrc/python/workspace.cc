@@ -34,6 +34,10 @@ void feed(Workspace& workspace, Name name, py::handle array) {
   convert_elements(DType::Bool, to.raw(), DType::UInt8, from.raw(), from.size());  // Only 0 and 1.
 }
 
+py::object allocate(Workspace& workspace, Name name, py::handle like, const Ints& shape) {
+  return to_array(workspace.allocate(name, from_array(like).dtype(), shape), true);
+}
+
 py::object fetch(Workspace& workspace, Name name) { return to_array(workspace.get(name), false); }
 Tensor get(Workspace& workspace, Name name) { return workspace.get(name); }
 void set(Workspace& workspace, Name name, const Tensor& tensor) { workspace.set(name, tensor); }
@@ -104,6 +108,7 @@ void bind_workspace(py::module_& module) {
   py::class_<Workspace, std::shared_ptr<Workspace>>(module, "Workspace")
       .def(py::init<>())
       .def("feed", locked(feed))
+      .def("allocate", locked(allocate))
       .def("fetch", locked(fetch))
       .def("get", locked(get))
       .def("set", locked(set))

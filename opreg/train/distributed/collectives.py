@@ -11,7 +11,7 @@ from opreg.graph.tensors import DTYPE_NAMES, OBJECT, Array, is_float
 from opreg.runtime.procedures import Call, procedure
 from opreg.train.distributed.world import World, world
 
-Body = Callable[[World, Call, list[Array]], Sequence[Array]]
+Body = Callable[[World, Call, list[Array]], Sequence[Array | None]]
 
 _WORLD = "They may follow the output of CreateCommonWorld."
 _RESULTS = Port("outputs", "One for each tensor, in place if it has its name.", "many")
@@ -21,7 +21,7 @@ _TYPES = (*(number for number, name in DTYPE_NAMES.items() if name != "object"),
 def _collective(
     name: str, inputs: str, outputs: Sequence[Port], *parameters: Parameter, least: int = 1
 ) -> Callable[[Body], Body]:
-    """Register `body(world, call, arrays)`, which returns the outputs."""
+    """Register `body(world, call, arrays)`, which returns the outputs, or None for one it wrote."""
 
     def register(body: Body) -> Body:
         def run(call: Call) -> None:
@@ -33,8 +33,8 @@ def _collective(
                 raise Error(f"expected at least {least} tensors, after an optional common world")
             results = body(world(), call._replace(inputs=call.inputs[skip:]), values[skip:])
             for blob, result in zip(call.outputs, results, strict=False):
-                # A result that was computed in place is already there.
-                if blob and not (blob in call.inputs and result is values[call.inputs.index(blob)]):
+                in_place = blob in call.inputs and result is values[call.inputs.index(blob)]
+                if blob and result is not None and not in_place:
                     call.workspace.share(blob, result)
 
         procedure(
@@ -64,6 +64,11 @@ def _writable(call: Call, arrays: list[Array]) -> list[Array]:
     return [array if x == y and array.flags.writeable else array.copy() for x, y, array in triples]
 
 
+def _receiver(call: Call, like: Array, rows: int) -> Array:
+    """Return output 0's own memory, reused from the last run, for that many rows."""
+    return call.workspace._native.allocate(call.outputs[0], like, (rows, *like.shape[1:]))
+
+
 def _summable(array: Array) -> Array:
     """MPI cannot add halves, so they are summed as float32 and rounded once."""
     if array.dtype == bool:
@@ -71,20 +76,20 @@ def _summable(array: Array) -> Array:
     return array.astype(np.float32) if array.itemsize == 2 and is_float(array.dtype) else array
 
 
-def _split(here: World, arrays: list[Array]) -> tuple[Array, Array]:
+def _split(here: World, arrays: list[Array]) -> tuple[Array, list[int]]:
     """Return the tensor, and how many of its rows belong to each rank."""
     x, *given = arrays
     if x.ndim == 0 or len(given) > 1:
         raise Error("expected a tensor of rank 1 or more, and optionally its counts")
     if not given:
-        return x, len(x) // here.size + (np.arange(here.size) < len(x) % here.size)
+        return x, [len(range(rank, len(x), here.size)) for rank in range(here.size)]
     counts = given[0].tolist()
     valid = given[0].dtype.kind == "i" and given[0].shape == (here.size,)
     if not valid or min(counts) < 0 or sum(counts) != len(x):
         raise Error(
             f"the counts must be {here.size} integers that add up to {len(x)}, got {given[0]}"
         )
-    return x, given[0].astype(np.int64, copy=False)
+    return x, counts
 
 
 @procedure(
@@ -147,7 +152,9 @@ def _allgather(here: World, call: Call, arrays: list[Array]) -> list[Array]:
     if len(arrays) != 1:
         raise Error(f"expected one tensor, got {len(arrays)}")
     x = np.atleast_1d(arrays[0])
-    return [here.allgather(x, here.meet(f"Allgather of rows of {_described([x], 1)}", len(x)))]
+    counts = here.meet(f"Allgather of rows of {_described([x], 1)}", len(x))
+    here.allgather(x, _receiver(call, x, sum(counts)), counts)
+    return []
 
 
 _COUNTED = (
@@ -160,8 +167,10 @@ def _reduce_scatter(here: World, call: Call, arrays: list[Array]) -> list[Array]
     """Sums over the ranks, and leaves each with its share of the rows."""
     x, counts = _split(here, arrays)
     wide = _summable(x)
-    here.meet(f"ReduceScatter of {_described([x])} into {counts.tolist()}")
-    return [here.reduce_scatter(wide, counts).astype(x.dtype, copy=False)]
+    here.meet(f"ReduceScatter of {_described([x])} into {counts}")
+    result = np.empty((counts[here.rank], *x.shape[1:]), wide.dtype)
+    here.reduce_scatter(wide, counts, result)
+    return [result.astype(x.dtype, copy=False)]
 
 
 @_collective(
@@ -172,11 +181,12 @@ def _reduce_scatter(here: World, call: Call, arrays: list[Array]) -> list[Array]
         Port("counts", "How many came from each.", "optional", 0),
     ],
 )
-def _alltoall(here: World, call: Call, arrays: list[Array]) -> list[Array]:
+def _alltoall(here: World, call: Call, arrays: list[Array]) -> list[Array | None]:
     """Sends each rank its share of the rows."""
     x, sent = _split(here, arrays)
     received = here.meet(f"Alltoall of rows of {_described([x], 1)}", sent)
-    return [here.alltoall(x, sent, received), received]
+    here.alltoall(x, sent, _receiver(call, x, sum(received)), received)
+    return [None, np.array(received, np.int64)]
 
 
 @_collective(
@@ -226,5 +236,5 @@ def _scale_by_batch_share(here: World, call: Call, arrays: list[Array]) -> list[
     if len(arrays) != 2 or not is_float(arrays[0].dtype) or arrays[1].ndim == 0:
         raise Error(f"expected a float tensor and a batch, got {_described(arrays)}")
     x, samples = arrays[0], len(arrays[1])
-    total = sum(here.meet("ScaleByBatchShare", samples).tolist())
+    total = sum(here.meet("ScaleByBatchShare", samples))
     return [np.array(x * (samples / max(total, 1)), x.dtype)]

@@ -7,11 +7,12 @@ do. A rank that fails or exits takes part in that exchange too, so the others ra
 import atexit
 import contextlib
 import functools
+import math
 import os
 import sys
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
@@ -30,15 +31,20 @@ def _bytes(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
+def _message(array: Array, counts: list[int]) -> tuple[Array, list[int]]:
+    row_bytes = math.prod(array.shape[1:]) * array.itemsize
+    return _bytes(array), [count * row_bytes for count in counts]
+
+
 class World:
     """One process, which needs no MPI."""
 
     rank, size = 0, 1
     bytes_sent = 0
 
-    def meet(self, intent: str, numbers: Sequence[int] | Array | int = 0) -> Array:
+    def meet(self, intent: str, numbers: list[int] | int = 0) -> list[int]:
         """Check that all ranks have one intent. Sends each a number, and returns theirs."""
-        return np.array(numbers, np.int64).reshape(1)
+        return numbers if isinstance(numbers, list) else [numbers]
 
     def broadcast(self, array: Array, root: int) -> None:
         pass
@@ -46,16 +52,16 @@ class World:
     def allreduce(self, array: Array) -> None:
         """Sum in place."""
 
-    def reduce_scatter(self, array: Array, counts: Array) -> Array:
-        """Return this rank's rows of the sum."""
-        return array.copy()
+    # Counts are of rows, for each rank.
 
-    def allgather(self, array: Array, counts: Array) -> Array:
-        return array.copy()
+    def reduce_scatter(self, array: Array, counts: list[int], result: Array) -> None:
+        result[...] = array
 
-    def alltoall(self, array: Array, sent: Array, received: Array) -> Array:
-        """Send and receive those numbers of rows."""
-        return array.copy()
+    def allgather(self, array: Array, result: Array, counts: list[int]) -> None:
+        result[...] = array
+
+    def alltoall(self, array: Array, sent: list[int], result: Array, received: list[int]) -> None:
+        result[...] = array
 
     @contextlib.contextmanager
     def together(self, intent: str) -> Iterator[None]:
@@ -114,10 +120,7 @@ class MpiWorld(World):
         codes = self._heard[:, 0].tolist()
         if len(set(codes)) == 1:
             return
-        text = np.frombuffer(intent.encode(errors="replace"), np.uint8)
-        sizes = np.array(self._comm.allgather(len(text)))
-        texts = np.split(self.allgather(text, sizes), np.cumsum(sizes)[:-1])
-        intents = [each.tobytes().decode() for each in texts]
+        intents = self._comm.allgather(intent)
         stopped = [r for r, each in enumerate(intents) if each.startswith(_FAILED)]
         stopped += [r for r, each in enumerate(intents) if each == _EXITED]
         if stopped:
@@ -130,12 +133,12 @@ class MpiWorld(World):
             self._departure = message
         raise Error(message)
 
-    def meet(self, intent: str, numbers: Sequence[int] | Array | int = 0) -> Array:
+    def meet(self, intent: str, numbers: list[int] | int = 0) -> list[int]:
         if self._departure:
             raise Error(self._departure)
         self._say(intent, numbers).Wait()
         self._check_agreement(intent)
-        return self._heard[:, 1].copy()
+        return self._heard[:, 1].tolist()
 
     def broadcast(self, array: Array, root: int) -> None:
         self._comm.Bcast(_bytes(array), root)
@@ -145,34 +148,18 @@ class MpiWorld(World):
         self._comm.Allreduce(self._mpi.IN_PLACE, array)
         self.bytes_sent += 2 * array.nbytes * (self.size - 1) // self.size  # The least possible.
 
-    def _rows(self, like: Array, count: int) -> tuple[Array, int]:
-        """Return an array of `count` rows, and the elements in one."""
-        return np.empty((count, *like.shape[1:]), like.dtype), int(
-            np.prod(like.shape[1:])
-        ) if like.ndim > 1 else 1
-
-    def reduce_scatter(self, array: Array, counts: Array) -> Array:
-        result, width = self._rows(array, counts[self.rank])
-        self._comm.Reduce_scatter(array, result, (counts * width).tolist())
+    def reduce_scatter(self, array: Array, counts: list[int], result: Array) -> None:
+        self._comm.Reduce_scatter(array, result, [n * math.prod(array.shape[1:]) for n in counts])
         self.bytes_sent += array.nbytes - result.nbytes
-        return result
 
-    def allgather(self, array: Array, counts: Array) -> Array:
-        result, width = self._rows(array, counts.sum())
-        self._comm.Allgatherv(
-            _bytes(array), [_bytes(result), (counts * (width * array.itemsize)).tolist()]
-        )
+    def allgather(self, array: Array, result: Array, counts: list[int]) -> None:
+        self._comm.Allgatherv(_bytes(array), _message(result, counts))
         self.bytes_sent += array.nbytes * (self.size - 1)
-        return result
 
-    def alltoall(self, array: Array, sent: Array, received: Array) -> Array:
-        result, width = self._rows(array, sum(received.tolist()))
-        out, back = (
-            [n * width * array.itemsize for n in each.tolist()] for each in (sent, received)
-        )
-        self._comm.Alltoallv([_bytes(array), out], [_bytes(result), back])
-        self.bytes_sent += array.nbytes - out[self.rank]
-        return result
+    def alltoall(self, array: Array, sent: list[int], result: Array, received: list[int]) -> None:
+        outgoing = _message(array, sent)
+        self._comm.Alltoallv(outgoing, _message(result, received))
+        self.bytes_sent += array.nbytes - outgoing[1][self.rank]
 
 
 @functools.cache
