@@ -120,7 +120,21 @@ void Normalization<T>::sums(const ChannelLayout& layout, double* sums, double* d
 template <class T>
 void Normalization<T>::affine(const ChannelLayout& layout, T* y, const T* x,
                               const ChannelAffine<T>& map, const T* dy) {
-  for_each_portion<T>(layout, [&](const Portion<T>& p) { p.apply(y, x, map.from(p.index), dy); });
+  if (layout.size() == 0) return;
+  // With no statistics to keep in cache, memory order is the fastest.
+  const int64_t channels = layout.channels, inner = layout.inner,
+                per_batch = layout.outer * channels;
+  parallel_for(layout.batches * per_batch, grain_for(inner), [&](int64_t begin, int64_t end) {
+    for (int64_t run = begin; run < end;) {
+      const int64_t batch = run / per_batch, channel = run % channels, at = run * inner;
+      const int64_t left = std::min(end, (batch + 1) * per_batch) - run;
+      const int64_t width = std::min(channels - channel, left);
+      const Slab slab{width == channels ? left / channels : 1, channels * inner, width, inner};
+      simd<NormalizationKernels<T>>().affine(
+          slab, y + at, x + at, map.from(batch * channels + channel), dy ? dy + at : nullptr);
+      run += slab.rows * width;
+    }
+  });
 }
 
 template <class T>
@@ -192,7 +206,6 @@ void Normalization<T>::backward(const ChannelLayout& layout, const NormBackward<
 
 template <class T>
 void Normalization<T>::forward_rows(int64_t rows, int64_t width, const NormForward<T>& t) {
-  if (width == 0) return clear(t.mean, rows), clear(t.rstd, rows);
   parallel_for(rows, grain_for(3 * width + 64), [&](int64_t begin, int64_t end) {
     simd<NormalizationKernels<T>>().forward_rows(begin, end, width, t);
   });

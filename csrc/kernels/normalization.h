@@ -42,7 +42,6 @@ struct NormBackward {
   const T *dy, *x, *scale, *mean, *rstd;
 };
 
-// In each of these, the statistics of an empty group are zero.
 template <class T>
 struct Normalization {
   // Arrays by channel are [batches, channels] in these two. They find the sums of u and of
@@ -52,7 +51,8 @@ struct Normalization {
   static void affine(const ChannelLayout&, T* y, const T* x, const ChannelAffine<T>&,
                      const T* dy = nullptr);
 
-  // Statistics by group, with a scale and a bias for each channel. `y` may be null.
+  // Statistics by group, with a scale and a bias for each channel. `y` may be null. The statistics
+  // of an empty group are zero.
   static void forward(const ChannelLayout&, const NormForward<T>&, double* variance = nullptr);
   static void backward(const ChannelLayout&, const NormBackward<T>&);
 

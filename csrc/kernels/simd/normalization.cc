@@ -12,6 +12,14 @@ constexpr int64_t kRun = 4096;
 
 OPREG_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
+// A row's passes take turns to read, compute and write. Fetching ahead while it computes keeps
+// memory busy throughout.
+template <class T>
+OPREG_INLINE void prefetch(const T* base, int64_t ahead) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + ahead * sizeof(T)));
+}
+
 // Adjacent elements belong to adjacent channels.
 template <class T>
 void column_sums(const Slab& slab, double* sums, double* dots, const T* u, const T* u_shift,
@@ -23,6 +31,8 @@ void column_sums(const Slab& slab, double* sums, double* dots, const T* u, const
       const Of<T> p_shift = load(u_shift + c, n), q_shift = load(v_shift + c, n);
       Of<T> sum = {}, dot = {};
       for (int64_t at = first * stride + c; at < last * stride; at += stride) {
+        prefetch(u, at + kRows * stride);
+        prefetch(v, at + kRows * stride);
         const Of<T> p = load(u + at, n) - p_shift;
         sum += p;
         dot += p * (load(v + at, n) - q_shift);
@@ -121,11 +131,13 @@ void forward_rows(int64_t begin, int64_t end, int64_t width, const NormForward<T
       t.mean[row] = mean;
     }
     const double variance = mean_of<T>(width, [&](int64_t i, auto n) {
+      prefetch(y, i);
       const Of<T> centred = keep_first(load(x + i, n) - mean, n, T{0});
       return centred * centred;
     });
     const T rstd = t.rstd[row] = static_cast<T>(1 / __builtin_sqrt(variance + t.epsilon));
     for_each<T>(width, [&](int64_t i, auto n) {
+      prefetch(x, width + i);
       Of<T> value = (load(x + i, n) - mean) * rstd;
       if (scale) value *= load(scale + i, n);
       if (bias) value += load(bias + i, n);
@@ -146,10 +158,14 @@ void backward_rows(int64_t begin, int64_t end, int64_t width, const NormBackward
     const auto scaled = [&](int64_t i, auto n) {
       return scale ? load(dy + i, n) * load(scale + i, n) : load(dy + i, n);
     };
-    const auto along = static_cast<T>(
-        mean_of<T>(width, [&](int64_t i, auto n) { return scaled(i, n) * unit(i, n); }));
+    const auto along = static_cast<T>(mean_of<T>(width, [&](int64_t i, auto n) {
+      prefetch(dx, i);
+      return scaled(i, n) * unit(i, n);
+    }));
     const auto common = static_cast<T>(t.mean ? mean_of<T>(width, scaled) : 0);
     for_each<T>(width, [&](int64_t i, auto n) {
+      prefetch(x, width + i);
+      prefetch(dy, width + i);
       const Of<T> seed = load(dy + i, n), u = unit(i, n), g = scaled(i, n);
       if (dscale) {
         store(dscale + i, load(dscale + i, n) + seed * u, n);

@@ -169,18 +169,27 @@ Norm plan_rows_gradient(PlanContext& c, int x, int scale, const char* epsilon) {
   return plan;
 }
 
+// For rows of no elements.
+template <class T>
+void clear_statistics(RunContext& c) {
+  for (int j = 1; j < c.num_outputs(); ++j) {
+    if (c.has_output(j)) std::fill_n(c.output<T>(j), c.output(j).size(), T{0});
+  }
+}
+
 Norm plan_layer(PlanContext& c) { return plan_rows_forward(c, "epsilon", {1}); }
 
 template <class T>
 void run_layer(RunContext& c, const Norm& plan) {
   const int64_t rows = plan.layout.batches, width = plan.layout.channels;
+  if (width == 0) return clear_statistics<T>(c);
   const Scratch<T> mean(rows), rstd(rows);
   Normalization<T>::forward_rows(
       rows, width,
       {c.output<T>(0), c.has_output(1) ? c.output<T>(1) : mean.data(), rstd.data(), c.input<T>(0),
        plan.affine ? c.input<T>(1) : nullptr, plan.affine ? c.input<T>(2) : nullptr, plan.epsilon});
   T* deviation = c.output<T>(2);
-  for (int64_t i = 0; deviation && i < rows; ++i) deviation[i] = width > 0 ? 1 / rstd[i] : 0;
+  for (int64_t i = 0; deviation && i < rows; ++i) deviation[i] = 1 / rstd[i];
 }
 
 Norm plan_layer_gradient(PlanContext& c) {
@@ -237,6 +246,7 @@ Norm plan_rms(PlanContext& c) { return plan_rows_forward(c, "eps", {}); }
 
 template <class T>
 void run_rms(RunContext& c, const Norm& plan) {
+  if (plan.layout.channels == 0) return clear_statistics<T>(c);
   const Scratch<T> rrms(plan.layout.batches);
   Normalization<T>::forward_rows(
       plan.layout.batches, plan.layout.channels,

@@ -27,8 +27,8 @@ def channel_axes(rank: int, order: str = "NCHW", axes: Sequence[int] | None = No
 def channel_data(d: Draw) -> tuple[Array, Axes, dict[str, Any]]:
     """Return X, the shape of a parameter, and the arguments that say so."""
     x = d.tensor(d.shape(2, 5, high=3))
-    args = d.choice({"order": "NHWC"}, {}, {"axes": some_axes(d, x.ndim)})
-    spanned = channel_axes(x.ndim, **args)  # type: ignore[arg-type]
+    args: dict[str, Any] = d.choice({"order": "NHWC"}, {}, {"axes": some_axes(d, x.ndim)})
+    spanned = channel_axes(x.ndim, **args)
     return x, tuple(size for axis, size in enumerate(x.shape) if axis not in spanned), args
 
 
@@ -151,7 +151,7 @@ def group_case(d: Draw, groups: int | None = None) -> Case:
     channels = d.width() if groups is None else groups * d.choice(2, 1, 3, 9)
     order, pixels = d.choice("NHWC", None), d.choice((3, 2), (), (19,), (d.size(),))
     x = d.tensor((d.size(0, 3), *pixels, channels) if order else (d.size(0, 3), channels, *pixels))
-    args = {"order": order, "epsilon": epsilon(d), "group": groups}
+    args: dict[str, Any] = {"order": order, "epsilon": epsilon(d), "group": groups}
     return Case(x, d.tensor(channels), d.tensor(channels), outputs=d.choice(3, 1), **args)
 
 
@@ -181,7 +181,7 @@ def layer_norm(
     x: Array, *parameters: Array, axis: int, epsilon: float, elementwise_affine: int
 ) -> tuple[Array, ...]:
     unit, centre, rstd = standardize(x, tuple(range(axis % x.ndim, x.ndim)), epsilon)
-    y = elementwise_linear(unit, parameters[0], *parameters[1:2]) if elementwise_affine else unit
+    y = unit * parameters[0] + sum(parameters[1:]) if elementwise_affine else unit
     shape = (*x.shape[:axis], 1)
     return y, centre.reshape(shape), np.where(rstd > 0, 1 / rstd, 0).reshape(shape)
 
