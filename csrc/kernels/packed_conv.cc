@@ -82,8 +82,7 @@ void convolve_winograd(const PackedConv& conv) {
   divide_output(winograd_tiles(conv.window), conv.blocks(), 36 * conv.inputs, 1,
                 [&](Interval tiles, Interval blocks) {
                   const Scratch<float> scratch(kernels.scratch_size(conv, tiles.size()));
-                  kernels.convolve(conv, tiles, blocks, simd<DirectConvKernels>().multiply,
-                                   scratch.data());
+                  kernels.convolve(conv, tiles, blocks, scratch.data());
                 });
 }
 

@@ -1,5 +1,4 @@
-// Depthwise convolution with vectors along the channels. Neighbouring pixels whose windows have the
-// same taps inside the image share each load of the filter.
+// Depthwise convolution, with vectors along the channels.
 #include "kernels/simd/packed_conv.h"
 
 namespace opreg {
@@ -7,7 +6,8 @@ namespace {
 
 using namespace vec;
 
-// Neighbouring output pixels, and the part of their windows that is inside the image.
+// Neighbouring output pixels whose windows have the same taps inside the image. They share each
+// load of the filter.
 struct Strip {
   const float *x, *filter;  // At the first tap inside.
   const float *bias, *residual;
@@ -57,12 +57,12 @@ void convolve_strip(const Strip& strip) {
   }
 }
 
-void convolve(const PackedConv& c, Interval rows) {
+void convolve_any(const PackedConv& c, Interval rows) {
   static constexpr void (*kKernels[kTileRows])(const Strip&) = {
       convolve_strip<1>, convolve_strip<2>, convolve_strip<3>,
       convolve_strip<4>, convolve_strip<5>, convolve_strip<6>};
   const WindowAxis &h = c.window.height, &w = c.window.width;
-  const Interval clear{w.windows_of(0).begin, w.windows_of(w.kernel - 1).end};
+  const Interval clear = clear_windows(w);
   Strip s;
   s.bias = c.bias;
   s.channels = c.groups;
@@ -93,6 +93,86 @@ void convolve(const PackedConv& c, Interval rows) {
       kKernels[count - 1](s);
     }
   }
+}
+
+// One output row of a 3 x 3 filter. A row of the padding is a vector of zeros, with a step of 0.
+struct Row {
+  const float* x[3];
+  int64_t step[3];
+  int64_t first, inputs, outputs;  // The first window's position, and the two widths.
+  int64_t channels;
+  float low, high;
+};
+
+// With the filter in registers, each input is loaded once and added to every window that has it.
+template <int Stride, class N>
+OPREG_INLINE void slide(const Row& r, int64_t channel, N n, const float* filter, Floats bias,
+                        float* y) {
+  struct Column {
+    Floats at[3];
+  } taps[3];
+  const float* x[3];
+  OPREG_UNROLL for (int i = 0; i < 3; ++i) {
+    x[i] = r.step[i] ? r.x[i] + channel : r.x[i];
+    OPREG_UNROLL for (int j = 0; j < 3; ++j) taps[j].at[i] =
+        load(filter + (3 * i + j) * kFilterBlock);
+  }
+  const auto read = [&](int64_t at) __attribute__((always_inline)) {
+    Column column = {};
+    if (__builtin_expect(static_cast<uint64_t>(at) < static_cast<uint64_t>(r.inputs), 1)) {
+      OPREG_UNROLL for (int i = 0; i < 3; ++i) column.at[i] = load(x[i] + at * r.step[i], n);
+    }
+    return column;
+  };
+  const auto add = [&](Floats sum, const Column& column, int tap) __attribute__((always_inline)) {
+    OPREG_UNROLL for (int i = 0; i < 3; ++i) sum += column.at[i] * taps[tap].at[i];
+    return sum;
+  };
+
+  int64_t at = r.first;
+  Floats older = add(bias, read(at++), 0), newer = {};
+  if constexpr (Stride == 1) {
+    const Column column = read(at++);
+    older = add(older, column, 1);
+    newer = add(bias, column, 0);
+  }
+  for (int64_t left = r.outputs; left > 0; --left, y += r.channels) {
+    if constexpr (Stride == 2) older = add(older, read(at++), 1);
+    const Column column = read(at++);
+    store(y, clamp(add(older, column, 2), r.low, r.high), n);
+    const Floats started = add(bias, column, 0);
+    older = Stride == 1 ? add(newer, column, 1) : started;
+    newer = started;
+  }
+}
+
+template <int Stride>
+void convolve_3x3(const PackedConv& conv, Interval rows) {
+  static const float kZeros[kFloatLanes] = {};
+  const PackedConv c = conv;
+  const WindowAxis &h = c.window.height, &w = c.window.width;
+  Row r{{}, {}, w.position(0), w.input, w.output, c.groups, c.low, c.high};
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    OPREG_UNROLL for (int i = 0; i < 3; ++i) {
+      const int64_t at = h.position(row % h.output, i);
+      const bool inside = at >= 0 && at < h.input;
+      r.x[i] = inside ? c.x + (row / h.output * h.input + at) * w.input * r.channels : kZeros;
+      r.step[i] = inside ? r.channels : 0;
+    }
+    float* y = c.y + row * w.output * r.channels;
+    for_each<float>(r.channels, [&](int64_t j, auto n) __attribute__((always_inline)) {
+      slide<Stride>(r, j, n, c.filter + packed_offset(j, 9 * kFilterBlock), load(c.bias + j, n),
+                    y + j);
+    });
+  }
+}
+
+void convolve(const PackedConv& c, Interval rows) {
+  const WindowAxis &h = c.window.height, &w = c.window.width;
+  if (h.kernel != 3 || w.kernel != 3 || w.dilation != 1 || w.stride > 2 || c.residual) {
+    return convolve_any(c, rows);
+  }
+  w.stride == 1 ? convolve_3x3<1>(c, rows) : convolve_3x3<2>(c, rows);
 }
 
 }  // namespace

@@ -11,68 +11,12 @@ namespace {
 using namespace vec;
 
 constexpr int kSlabSize = (kBytes == 64 ? 256 << 10 : 96 << 10) / sizeof(float);
-constexpr int kMaxDepth = 1024;   // Of a slab.
-constexpr int kMaxSegments = 32;  // In a slab.
-constexpr int kMaxPatch = 64;     // The longest run that spans several pixels.
+constexpr int kMaxDepth = 1024;          // Of a slab.
+constexpr int kMaxSegments = 32;         // In a slab.
+constexpr int kMaxPatch = 64;            // The longest run that spans several pixels.
+constexpr int kMaxRows = 8 * kTileRows;  // That meet one panel of the filter before the next.
 constexpr int kScratchSize = kMaxSegments * kTileRows * kMaxPatch;
 const float kZeros[kMaxDepth] = {};
-
-__attribute__((noinline)) void finish_narrow(const TileProduct& product, const float* sums) {
-  const TileProduct p = product;
-  for (int64_t i = 0; i < p.rows; ++i) {
-    for_each<float>(p.channels, [&](int64_t j, auto n) {
-      Floats sum = load(sums + i * kTileChannels + j);
-      if (p.addend) sum += load(p.addend + i * p.y_stride + j, n);
-      store(p.y + i * p.y_stride + j, clamp(sum, p.low, p.high), n);
-    });
-  }
-}
-
-template <int Rows, int Vectors>
-void multiply_tile(const TileProduct& p) {
-  constexpr int kLast = (Vectors - 1) * kFloatLanes;
-  const int64_t y_stride = p.y_stride, block_stride = p.block_stride, ahead_step = p.ahead_step;
-  float* const y = p.y;
-  const float* const addend = p.addend;
-  Tile<float, Rows, Vectors> tile = {};
-  if (const float* bias = p.bias) {
-    const Floats last = load(bias + kLast, static_cast<int>(p.channels - kLast));
-    tile.each([&](auto& sum, int, int j) { sum = j == kLast ? last : load(bias + j); });
-  }
-
-  const float* weights = p.weights;
-  const char* ahead = reinterpret_cast<const char*>(p.ahead);
-  for (int64_t segment = 0; segment < p.segments; ++segment) {
-    const float* a[Rows];
-    OPREG_UNROLL for (int i = 0; i < Rows; ++i) a[i] = p.runs[segment * kTileRows + i];
-    for (int64_t at = p.offset, end = at + p.length; at != end; ++at) {
-      __builtin_prefetch(ahead, 0, 2);
-      tile.add_scattered_product(a, at,
-                                 [&](int j) { return weights + packed_offset(j, block_stride); });
-      weights += kFilterBlock;
-      ahead += ahead_step;
-    }
-  }
-
-  if (p.channels < Vectors * kFloatLanes) {
-    alignas(kBytes) float sums[Rows * kTileChannels];
-    tile.each([&](auto& sum, int i, int j) { store(sums + i * kTileChannels + j, sum); });
-    return finish_narrow(p, sums);
-  }
-  if (addend) tile.each([&](auto& sum, int i, int j) { sum += load(addend + i * y_stride + j); });
-  if (p.low > -kInfinity) tile.each([&](auto& sum, int, int) { sum = max(splat(p.low), sum); });
-  if (p.high < kInfinity) tile.each([&](auto& sum, int, int) { sum = min(splat(p.high), sum); });
-  tile.each([&](auto& sum, int i, int j) { store(y + i * y_stride + j, sum); });
-}
-
-template <int... Is>
-OPREG_INLINE void multiply(const TileProduct& p, LaneList<Is...>) {
-  static constexpr void (*kKernels[])(const TileProduct&) = {
-      multiply_tile<Is / kTileVectors + 1, Is % kTileVectors + 1>...};
-  kKernels[(p.rows - 1) * kTileVectors + (p.channels - 1) / kFloatLanes](p);
-}
-
-void multiply(const TileProduct& p) { multiply(p, FirstLanes<kTileRows * kTileVectors>{}); }
 
 // Part of the filter: some blocks of output channels, and `length` floats from `start` on in each
 // of some segments.
@@ -124,6 +68,7 @@ class Gatherer {
            float* patches)
       : h_(c.window.height),
         w_(c.window.width),
+        clear_(clear_windows(w_)),
         channels_(c.window.channels),
         width_(cuts.pixels_per_run),
         count_(slab.segments.size()),
@@ -144,16 +89,21 @@ class Gatherer {
     }
   }
 
-  // Most tiles lie in one row and clear of the padding. Their tables differ only by an offset.
-  OPREG_INLINE void next(TileProduct& p) {
-    const int64_t top = h_.position(row_), left = w_.position(column_), last = column_ + p.rows - 1;
-    if (last < w_.output && top >= 0 && top + h_.span() <= h_.input && left >= 0 &&
-        w_.position(last) + w_.span() <= w_.input) {
-      p.runs = inner_;
-      p.offset = index(image_, top, left);
-      advance(p.rows);
-      return;
+  // Sets `p` to some of the `left` pixels to come. Most lie side by side and clear of the padding,
+  // and need no table of their own.
+  OPREG_INLINE void next(PackedProduct& p, int64_t left) {
+    const int64_t top = h_.position(row_);
+    if (top >= 0 && top + h_.span() <= h_.input && column_ >= clear_.begin &&
+        column_ < clear_.end) {
+      const int64_t wanted = left < 2 * kMaxRows ? left : kMaxRows, clear = clear_.end - column_;
+      p.rows = wanted <= clear ? wanted : clear - clear % kTileRows;
+      if (p.rows > 0) {
+        p.runs = inner_;
+        p.offset = index(image_, top, w_.position(column_));
+        return advance(p.rows);
+      }
     }
+    p.rows = next_piece<kTileRows>(left);
     for (int64_t i = 0; i < p.rows; ++i, advance(1)) {
       for (int64_t s = 0; s < count_; ++s) outer_[s * kTileRows + i] = find_run(s, i);
     }
@@ -187,6 +137,7 @@ class Gatherer {
   }
 
   const WindowAxis h_, w_;
+  const Interval clear_;
   const int64_t channels_, width_, count_;
   const float* const x_;
   float* const patches_;
@@ -194,31 +145,6 @@ class Gatherer {
   int64_t down_[kMaxSegments], across_[kMaxSegments];
   const float *inner_[kMaxSegments * kTileRows], *outer_[kMaxSegments * kTileRows];
 };
-
-// Deals out the lines of some blocks of memory to the tiles that will fetch them as they multiply.
-// A burst of fetches would fill the queue of cache misses, and hold up the loads of the weights.
-struct Lookahead {
-  const float* next = nullptr;
-  int64_t blocks = 0, size = 0, stride = 0;
-  int64_t step = 0, done = 0;  // Floats for each column of A; floats of the present block.
-
-  OPREG_INLINE bool hand_to(TileProduct& p) {
-    if (blocks == 0) return false;
-    p.ahead = next + done;
-    p.ahead_step = step * sizeof(float);
-    done += step * p.segments * p.length;
-    if (done >= size) {
-      done = 0;
-      if (--blocks > 0) next += stride;
-    }
-    return true;
-  }
-};
-
-// The pace at which `size` floats are fetched in `columns` steps, but at most a line in each.
-OPREG_INLINE int64_t pace(int64_t size, int64_t columns) {
-  return at_most(ceil_div(size, columns), kFilterBlock);
-}
 
 OPREG_INLINE int64_t next_width(int64_t channels_left) {
   // Only where a vector is a whole block can a tile start at any vector.
@@ -242,7 +168,8 @@ void multiply_slab(const PackedConv& c, const Cuts& cuts, int64_t group, Interva
   const int64_t width =
       at_most(slab.blocks.end * kFilterBlock, c.outputs) - slab.blocks.begin * kFilterBlock;
   const float *weights = weights_of(c, cuts, group, slab), *addend = first ? c.residual : c.y;
-  TileProduct p;
+  PackedProduct p;
+  p.row_step = at_most(c.window.width.stride, c.window.width.input) * c.window.channels;
   p.segments = slab.segments.size();
   p.length = slab.length;
   p.block_stride = c.depth() * kFilterBlock;
@@ -250,41 +177,40 @@ void multiply_slab(const PackedConv& c, const Cuts& cuts, int64_t group, Interva
   p.low = last ? c.low : -kInfinity;
   p.high = last ? c.high : kInfinity;
 
-  const int64_t columns =
+  const int64_t steps =
       p.segments * p.length * ceil_div(width, kTileChannels);  // For a row of tiles.
   Lookahead filter;
   if (next.blocks.size() > 0) {
-    const int64_t size = next.segments.size() * next.length * kFilterBlock;
-    const int64_t step =
-        pace(2 * size * next.blocks.size(), ceil_div(pixels.size(), kTileRows) * columns);
-    filter = {weights_of(c, cuts, group, next), next.blocks.size(), size, p.block_stride, step};
+    filter = Lookahead::over(weights_of(c, cuts, group, next), next.blocks.size(),
+                             next.segments.size() * next.length * kFilterBlock, p.block_stride,
+                             steps * ceil_div(pixels.size(), 2 * kTileRows));
   }
-  // With the filter fetched, the next rows follow, of whichever of X and Y is larger.
-  const bool fetch_x =
-      c.window.is_identity() && c.groups == 1 && slab.length == c.inputs && c.inputs > width;
-  const float* rows = fetch_x ? c.x : (addend ? addend : c.y) + begin;
-  const int64_t row_stride = fetch_x ? c.inputs : p.y_stride, row_size = fetch_x ? c.inputs : width;
-  const int64_t row_step = pace(kTileRows * row_size, columns);
-  const bool contiguous = row_size == row_stride;
+  // With the filter fetched, the next rows follow, of whichever of X and Y is wider.
+  const bool fetch_x = c.window.is_identity() && c.inputs > width;
+  const float* image = fetch_x ? c.x : addend ? addend : c.y;
+  const int64_t image_stride = fetch_x ? c.window.channels : p.y_stride;
+  const bool contiguous = image_stride == (fetch_x ? slab.length : width);
+  const Lookahead one_tile = Lookahead::over(image, 1, kTileRows * image_stride, 0, steps);
 
   Gatherer gatherer(c, cuts, slab, c.x + group * c.inputs, pixels.begin, scratch);
   for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += p.rows) {
-    p.rows = next_piece<kTileRows>(pixels.end - pixel);
-    gatherer.next(p);
-    Lookahead image;
-    if (contiguous && pixel + 2 * kTileRows < pixels.end) {
-      image = {rows + (pixel + 2 * kTileRows) * row_stride, 1, kTileRows * row_size, 0, row_step};
+    gatherer.next(p, pixels.end - pixel);
+    // One pass over the rows can fetch just ahead of itself. Several fetch the rows after theirs.
+    const int64_t lead = width <= kTileChannels ? 2 * kTileRows : p.rows + kTileRows;
+    Lookahead rows;
+    if (contiguous && pixel + lead < pixels.end) {
+      rows = one_tile;
+      rows.block += (pixel + lead) * image_stride;
+      rows.size = at_most(p.rows, pixels.end - pixel - lead) * image_stride * sizeof(float);
     }
     for (int64_t j = 0; j < width; j += p.channels) {
       const int64_t at = pixel * p.y_stride + begin + j;
       p.channels = next_width(width - j);
-      p.weights = p.ahead = weights + packed_offset(j, p.block_stride);
-      p.ahead_step = 0;
-      if (!filter.hand_to(p)) image.hand_to(p);
+      p.weights = weights + packed_offset(j, p.block_stride);
       p.bias = first ? c.bias + begin + j : nullptr;
       p.addend = addend ? addend + at : nullptr;
       p.y = c.y + at;
-      multiply(p);
+      multiply(p, filter.blocks > 0 ? filter : rows);
     }
   }
 }
@@ -301,6 +227,6 @@ void convolve(const PackedConv& c, int64_t group, Interval pixels, Interval bloc
 
 }  // namespace
 
-OPREG_DEFINE_SIMD(DirectConvKernels, kScratchSize, multiply, convolve)
+OPREG_DEFINE_SIMD(DirectConvKernels, kScratchSize, convolve)
 
 }  // namespace opreg

@@ -182,14 +182,16 @@ void finish_output(const PackedConv& conv, Interval tiles, Interval channels, co
 // The sums at every point for some tiles and one panel of blocks, of which `last_block` ends the
 // task's.
 void multiply_panel(const PackedConv& c, int64_t tiles, Interval panel, int64_t last_block,
-                    const Buffers& b, void (*multiply)(const TileProduct&), float* scratch) {
+                    const Buffers& b, float* scratch) {
   const int64_t tap_stride = c.inputs * kFilterBlock, width = panel.size() * kFilterBlock;
   const auto filter_at = [&](int64_t block, int64_t chunk) {
     return c.filter + block * 9 * tap_stride + chunk * kChunk * kFilterBlock;
   };
   const float* runs[kTileRows];
   for (int i = 0; i < kTileRows; ++i) runs[i] = scratch + at_most(i, tiles) * kChunk;
-  TileProduct p = {};
+  PackedProduct p = {};
+  p.rows = tiles;
+  p.row_step = kChunk;
   p.runs = runs;
   p.segments = 1;
   p.block_stride = kChunk * kFilterBlock;
@@ -200,25 +202,22 @@ void multiply_panel(const PackedConv& c, int64_t tiles, Interval panel, int64_t 
     p.length = at_most(c.inputs - chunk * kChunk, kChunk);
     prepare_filter(filter_at(panel.begin, chunk), tap_stride, panel.size(), p.length, scratch,
                    b.filter_stride);
-    // While it multiplies, each point fetches one tap of one block of the next chunk.
+    // The taps of all the blocks are equally far apart, so one lookahead covers the next chunk.
     const bool wraps = chunk + 1 == b.chunks;
-    const float* upcoming = wraps ? filter_at(panel.end, 0) : filter_at(panel.begin, chunk + 1);
-    const int64_t upcoming_taps =
-        9 * (wraps ? at_most(last_block - panel.end, kPanelBlocks) : panel.size());
+    const int64_t next = wraps ? 0 : chunk + 1;
+    const int64_t blocks = wraps ? at_most(last_block - panel.end, kPanelBlocks) : panel.size();
+    const int64_t steps = p.length * ceil_div(tiles, kTileRows) * ceil_div(width, kTileChannels);
+    Lookahead filter = Lookahead::over(filter_at(wraps ? panel.end : panel.begin, next), 9 * blocks,
+                                       at_most(c.inputs - next * kChunk, kChunk) * kFilterBlock,
+                                       tap_stride, kPoints * steps);
     for (int64_t point = 0; point < kPoints; ++point) {
-      for (int64_t t = 0; t < tiles; t += p.rows) {
-        p.rows = next_piece<kTileRows>(tiles - t);
-        p.offset = b.input(chunk) + point * b.input_stride + t * kChunk;
-        const bool fetches = t == 0 && point < upcoming_taps;
-        p.ahead = fetches ? upcoming + point * tap_stride : scratch;
-        p.ahead_step = fetches ? kFilterBlock * sizeof(float) : 0;
-        for (int64_t j = 0; j < width; j += kTileChannels) {
-          p.channels = at_most(width - j, kTileChannels);
-          p.weights = scratch + point * b.filter_stride + packed_offset(j, p.block_stride);
-          p.y = scratch + b.sums() + point * b.sum_stride + t * kPanelChannels + j;
-          p.addend = chunk > 0 ? p.y : nullptr;
-          multiply(p);
-        }
+      p.offset = b.input(chunk) + point * b.input_stride;
+      for (int64_t j = 0; j < width; j += kTileChannels) {
+        p.channels = at_most(width - j, kTileChannels);
+        p.weights = scratch + point * b.filter_stride + packed_offset(j, p.block_stride);
+        p.y = scratch + b.sums() + point * b.sum_stride + j;
+        p.addend = chunk > 0 ? p.y : nullptr;
+        multiply(p, filter);
       }
     }
   }
@@ -229,8 +228,7 @@ int64_t scratch_size(const PackedConv& c, int64_t tiles) {
   return b.input(b.chunks);
 }
 
-void convolve(const PackedConv& c, Interval tiles, Interval blocks,
-              void (*multiply)(const TileProduct&), float* scratch) {
+void convolve(const PackedConv& c, Interval tiles, Interval blocks, float* scratch) {
   const int64_t batch = ceil_div(tiles.size(), ceil_div(tiles.size(), kMaxTiles));
   const Buffers b(c, batch);
   for (int64_t first = tiles.begin; first < tiles.end; first += batch) {
@@ -238,7 +236,7 @@ void convolve(const PackedConv& c, Interval tiles, Interval blocks,
     prepare_input(c, some, b, scratch);
     for (Interval panel{0, blocks.begin}; panel.end < blocks.end;) {
       panel = {panel.end, panel.end + next_piece<kPanelBlocks>(blocks.end - panel.end)};
-      multiply_panel(c, some.size(), panel, blocks.end, b, multiply, scratch);
+      multiply_panel(c, some.size(), panel, blocks.end, b, scratch);
       const Interval channels{panel.begin * kFilterBlock,
                               at_most(panel.end * kFilterBlock, c.outputs)};
       finish_output(c, some, channels, scratch + b.sums(), b.sum_stride);
