@@ -131,11 +131,24 @@ def _is_binary_caffe_1(data: bytes) -> bool:
 
 def _parse_binary(data: bytes) -> NetDef | PlanDef | None:
     # A plan's nets can pass for operators, but then lack a type.
-    net = _decode(NetDef, b"".join(_pack_floats(data)) if len(data) > _LARGE else data)
+    net = _decode_large_net(data) if len(data) > _LARGE else _decode(NetDef, data)
     if net is not None and all(op.type for op in net.op):
         return net
     plan = _decode(PlanDef, data)
     return plan if plan is not None and (plan.execution_step or _operators(plan)) else net
+
+
+def _decode_large_net(data: bytes) -> NetDef | None:
+    """Decode up to each large operator in turn, so that only one at a time is held packed too."""
+    net, view, start = NetDef(), memoryview(data), 0
+    ends = [field.end for field in wire.fields(view) if len(field.payload) > _LARGE]
+    try:
+        for end in [*ends, len(data)]:
+            net.MergeFromString(b"".join(_pack_floats(view[start:end])))
+            start = end
+    except (DecodeError, UnicodeDecodeError):
+        return None
+    return net
 
 
 def _pack_floats(message: wire.Buffer, path: Sequence[int] = (2, 5)) -> list[wire.Buffer]:
