@@ -1,5 +1,7 @@
 """Serving a model: an init net that makes the weights, and a predict net that uses them."""
 
+import contextlib
+import ctypes
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -11,6 +13,21 @@ from opreg.graph.shapes import Known, TensorType, infer_operator
 from opreg.proto.caffe2_pb2 import NetDef
 from opreg.runtime.optimizing import check_net, net_inputs, net_outputs, rewrite, written_blobs
 from opreg.runtime.workspace import Workspace
+
+
+def _make_weights(init_net: NetDef) -> Workspace:
+    weights = Workspace()
+    # A net holds two more copies of its arguments while it runs, so plain fills run one by one.
+    one_by_one = all(op.type.startswith(("GivenTensor", "ConstantFill")) for op in init_net.op)
+    for part in init_net.op if one_by_one else [init_net]:
+        weights.run(part)
+    return weights
+
+
+def _release_free_memory() -> None:
+    """Make glibc give back the gaps that loading left between the weights in its heap."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class _Session:
@@ -55,8 +72,7 @@ class Predictor:
         if not predict_net.op:
             raise Error("the predict net is empty: it has no operators")
         self._written = NetDef.FromString(predict_net.SerializeToString())
-        self._weights = Workspace()
-        self._weights.run(init_net)
+        self._weights = _make_weights(init_net)
         self._readable = net_inputs(predict_net)
         used = {name for op in all_operators(predict_net.op) for name in op.input}
         self._required = [x for x in self._readable if x in used and x not in self._weights]
@@ -67,7 +83,7 @@ class Predictor:
             tensor = self._weights.tensor(name)
             self._types[name] = TensorType(tensor.data_type, tensor.shape)
         self._baked: set[str] = set()
-        self._winograd = winograd
+        self._winograd, self._served = winograd, False
         self._lock, self._sessions = threading.Lock(), threading.local()
         transparent = is_transparent(predict_net)
         keep = set(self.outputs) - set(self._weights) if transparent else ()
@@ -118,6 +134,9 @@ class Predictor:
         session: _Session | None = getattr(self._sessions, "mine", None)
         if session is None:
             session = self._sessions.mine = _Session(self._prepare(named), self._weights)
+            if not self._served:
+                self._served = True
+                _release_free_memory()
         if not self._baked.isdisjoint(named):
             raise Error(
                 f"cannot feed '{min(self._baked.intersection(named))}': it was taken for a "
