@@ -71,27 +71,44 @@ OPREG_INLINE void write_states(Storage& storage, const Floats* states, const Tab
   }
 }
 
+template <class R>
+struct Operands {
+  Floats param, grad, states[R::kStates + 1];
+};
+
 // `rule` is an R, or what R's `for_row` returned.
 template <class R, class Storage, class ElementRule>
 OPREG_INLINE void update_row(const ElementRule& rule, const Tables& t, Visit visit, int64_t width) {
   Storage storage(t, visit);
   const int64_t row = visit.row * t.stride, source = visit.source * t.stride;
-  vec::for_each<float>(width, [&](int64_t i, auto n) __attribute__((always_inline)) {
-    Floats param = Storage::read(t.param, row + i, n), states[R::kStates + 1] = {};
-    read_states<R, Storage>(states, t, row + i, n);
-    const Floats grad =
-        visit.scale * Storage::read(t.grad, source + i, n) + visit.weight_decay * param;
-    if constexpr (__is_same(decltype(apply<R::kStates>(rule, param, states, grad)), void)) {
-      apply<R::kStates>(rule, param, states, grad);
+  const auto read = [&](int64_t i, auto n) __attribute__((always_inline)) {
+    Operands<R> x = {Storage::read(t.param, row + i, n), Storage::read(t.grad, source + i, n), {}};
+    read_states<R, Storage>(x.states, t, row + i, n);
+    return x;
+  };
+  const auto finish = [&](int64_t i, auto n, Operands<R> x) __attribute__((always_inline)) {
+    const Floats grad = visit.scale * x.grad + visit.weight_decay * x.param;
+    if constexpr (__is_same(decltype(apply<R::kStates>(rule, x.param, x.states, grad)), void)) {
+      apply<R::kStates>(rule, x.param, x.states, grad);
     } else {
-      const Reports<Floats> reports = apply<R::kStates>(rule, param, states, grad);
+      const Reports<Floats> reports = apply<R::kStates>(rule, x.param, x.states, grad);
       if (t.reports[0].data) Storage::write(t.reports[0], source + i, reports.first, n);
       if (t.reports[1].data) Storage::write(t.reports[1], source + i, reports.second, n);
     }
     storage.seek(i);
-    storage.round(t.param, row + i, param, n);
-    write_states<R>(storage, states, t, row + i, i, n);
-  });
+    storage.round(t.param, row + i, x.param, n);
+    write_states<R>(storage, x.states, t, row + i, i, n);
+  };
+  if (OPREG_UNLIKELY(width < kLanes)) {
+    const auto n = static_cast<int>(width);
+    return finish(0, n, read(0, n));
+  }
+  // The last vector ends with the row and may overlap the one before, so it is read first. A masked
+  // one would reach past the row, and some CPUs then wait for that cache line too.
+  const int64_t last = width - kLanes;
+  const Operands<R> tail = read(last, All{});
+  for (int64_t i = 0; i < last; i += kLanes) finish(i, All{}, read(i, All{}));
+  finish(last, All{}, tail);
 }
 
 template <class Storage>
@@ -123,45 +140,52 @@ OPREG_INLINE auto rule_for_row(const R& rule, const Tables& t, Visit visit, floa
   return rule.for_row(static_cast<State*>(t.row_state.data)[visit.row], square);
 }
 
+template <class R>
+constexpr int kStateArrays = R::kPaired ? 1 : R::kStates;
+
 // Works on copies of its arguments, since the compiler can tell that no store changes those.
 template <class R, class Storage>
-__attribute__((noinline)) void update_rows(const R& given_rule, const Tables& tables,
-                                           const Batch& given_batch, const Prefetcher& prefetcher) {
+__attribute__((noinline)) void update_rows(const R& given_rule, const Tables& tables, Batch batch) {
+  constexpr bool kByRow = !__is_same(typename R::RowState, void);
   const R rule = given_rule;
   const Tables t = tables;
-  const Batch batch = given_batch;
-  [[maybe_unused]] Visit measured = {0, -1, 0, 0, 0};
-  [[maybe_unused]] float square = 0;
-  for (int v = 0; v < batch.count; ++v) {
-    prefetcher.advance(v);
-    const Visit visit = batch.visits[v];
-    if constexpr (__is_same(typename R::RowState, void)) {
-      update_row<R, Storage>(rule, t, visit, batch.width);
-    } else {
-      // The rows of one bag share their gradient.
-      if (visit.source != measured.source || visit.scale != measured.scale ||
-          visit.weight_decay != 0 || measured.weight_decay != 0) {
-        square = mean_square<Storage>(t, measured = visit, batch.width);
+  const Prefetcher params(t.param, t.stride), grads(t.grad, t.stride), row_states(t.row_state, 1);
+  Prefetcher states[kStateArrays<R> + 1] = {};
+  for (int k = 0; k < kStateArrays<R>; ++k)
+    states[k] = {t.states[k], R::kPaired ? 2 * t.stride : t.stride};
+  const auto prefetch = [&](const Visit& visit) __attribute__((always_inline)) {
+    params.whole(visit.row);
+#pragma GCC unroll 4
+    for (int k = 0; k < kStateArrays<R>; ++k) states[k].whole(visit.row);
+    if (kByRow) row_states.first_element(visit.row);
+    if (!batch.pooled) grads.whole(visit.source);
+  };
+  const int distance = params.distance(1 + R::kStates + !batch.pooled);
+
+  // The rows of one bag share their gradient, and with it its mean square.
+  [[maybe_unused]] int64_t measured_source = -1;
+  [[maybe_unused]] float measured_scale = 0, square = 0;
+  for_each_visit(batch, distance, prefetch, [&](Visit visit) __attribute__((always_inline)) {
+    if constexpr (kByRow) {
+      if (visit.source != measured_source || visit.scale != measured_scale ||
+          visit.weight_decay != 0) {
+        square = mean_square<Storage>(t, visit, batch.width);
+        measured_source = visit.weight_decay != 0 ? -1 : visit.source;
+        measured_scale = visit.scale;
       }
       update_row<R, Storage>(rule_for_row(rule, t, visit, square), t, visit, batch.width);
+    } else {
+      update_row<R, Storage>(rule, t, visit, batch.width);
     }
-  }
+  });
 }
 
 template <class R>
 void drive(const R& rule, const Tables& t, const Batch& batch) {
-  Prefetcher prefetcher(batch);
-  prefetcher.add(t.param, t.stride);
   bool plain = t.param.dtype == DType::Float32 && t.grad.dtype == DType::Float32;
-  for (int k = 0; k < (R::kPaired ? 1 : R::kStates); ++k) {
-    prefetcher.add(t.states[k], R::kPaired ? 2 * t.stride : t.stride);
-    plain &= t.states[k].dtype == DType::Float32;
-  }
-  prefetcher.add(t.row_state, 1);
-  if (!batch.pooled) prefetcher.add(t.grad, t.stride, &Visit::source);
-  prefetcher.start();
-  if (plain) return update_rows<R, PlainStorage>(rule, t, batch, prefetcher);
-  update_rows<R, MixedStorage>(rule, t, batch, prefetcher);
+  for (int k = 0; k < kStateArrays<R>; ++k) plain &= t.states[k].dtype == DType::Float32;
+  if (plain) return update_rows<R, PlainStorage>(rule, t, batch);
+  update_rows<R, MixedStorage>(rule, t, batch);
 }
 
 }  // namespace

@@ -6,12 +6,9 @@ namespace opreg::optimizers {
 namespace {
 
 void measure(Products* products, const Tables& t, const Batch& batch) {
-  Prefetcher prefetcher(batch);
-  prefetcher.add(t.param, t.stride);
-  prefetcher.start();
-  for (int v = 0; v < batch.count; ++v) {
-    prefetcher.advance(v);
-    const Visit visit = batch.visits[v];
+  const Prefetcher params(t.param, t.stride);
+  const auto prefetch = [&](const Visit& visit) { params.whole(visit.row); };
+  for_each_visit(batch, params.distance(1), prefetch, [&](Visit visit) {
     Floats param_param = {}, param_grad = {}, grad_grad = {};
     vec::for_each<float>(batch.width, [&](int64_t i, auto n) {
       const Floats param = MixedStorage::read(t.param, visit.row * t.stride + i, n);
@@ -22,7 +19,7 @@ void measure(Products* products, const Tables& t, const Batch& batch) {
     });
     products[visit.position] = {vec::sum_lanes(param_param), vec::sum_lanes(param_grad),
                                 vec::sum_lanes(grad_grad)};
-  }
+  });
 }
 
 }  // namespace

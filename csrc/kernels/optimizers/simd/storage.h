@@ -94,65 +94,56 @@ struct MixedStorage {
 
 #undef OPREG_CONVERSION
 
-// Asks for the rows of later visits while the present one is updated.
+// Asks for rows of one array before they are needed.
 class Prefetcher {
  public:
-  OPREG_INLINE Prefetcher(const Batch& batch) : batch_(batch) {}
-
-  // `elements` to a row.
-  OPREG_INLINE void add(Array array, int64_t elements, int64_t Visit::* row = &Visit::row) {
-    if (!array.data || !batch_.scattered) return;
-    const int64_t bytes = elements * (kHalves.contains(array.dtype)   ? 2
-                                      : array.dtype == DType::Float32 ? 4
-                                                                      : 8);
-    const auto base = reinterpret_cast<uintptr_t>(array.data);
+  Prefetcher() = default;
+  OPREG_INLINE Prefetcher(Array array, int64_t row_elements)
+      : base_(reinterpret_cast<uintptr_t>(array.data)),
+        bytes_(row_elements * (kHalves.contains(array.dtype)   ? 2
+                               : array.dtype == DType::Float32 ? 4
+                                                               : 8)) {
     // A row that may straddle one more line gets one more request, needed or not, because a loop
     // whose length varied would be mispredicted.
-    const bool aligned =
-        bytes % kLine == 0 ? base % kLine == 0 : kLine % bytes == 0 && base % bytes == 0;
-    const int64_t span = bytes < kMaxSpan ? bytes : kMaxSpan;
-    const int64_t last = aligned ? (span - 1) / kLine * kLine : span - 1;
-    streams_[count_++] = {base, bytes, last, row};
-    lines_ += ceil_div(span, kLine);
+    const int64_t span = bytes_ < kMaxSpan ? bytes_ : kMaxSpan;
+    last_ = (base_ | bytes_) % kLine == 0 ? span - kLine : span - 1;
   }
 
-  OPREG_INLINE void start() {
-    if (count_ == 0) return;
-    distance_ = static_cast<int>(ceil_div(kLinesAhead, lines_ < 4 ? 4 : lines_));
-    for (int i = -distance_; i < 0; ++i) advance(i);
+  OPREG_INLINE void first_element(int64_t row) const { request(base_ + row * bytes_); }
+  OPREG_INLINE void whole(int64_t row) const {
+    const uintptr_t first = base_ + row * bytes_;
+    for (int64_t at = 0; at < last_; at += kLine) request(first + at);
+    request(first + last_);
   }
 
-  OPREG_INLINE void advance(int present) const {
-    if (present + distance_ >= batch_.count) return;
-    const Visit& visit = batch_.visits[present + distance_];
-    for (int k = 0; k < count_; ++k) {
-      const Stream& stream = streams_[k];
-      const uintptr_t first = stream.base + visit.*stream.row * stream.bytes;
-      for (int64_t at = 0; at < stream.last; at += kLine) request(first + at);
-      request(first + stream.last);
-    }
+  // How many visits ahead to ask, for `arrays` like this one.
+  OPREG_INLINE int distance(int arrays) const {
+    const int64_t lines = arrays * (last_ / kLine + 1);
+    return static_cast<int>(ceil_div(kLinesAhead, lines < 4 ? 4 : lines));
   }
 
  private:
   // The hardware follows a long row by itself.
   static constexpr int64_t kLine = 64, kMaxSpan = 1024, kLinesAhead = 128;
 
-  struct Stream {
-    uintptr_t base;
-    int64_t bytes, last;
-    int64_t Visit::* row;
-  };
-
   // Into the second-level cache, which can wait for many more lines at once than the first.
   static OPREG_INLINE void request(uintptr_t address) {
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
   }
 
-  const Batch batch_;
-  Stream streams_[kMaxStates + 3];
-  int count_ = 0, distance_ = 0;
-  int64_t lines_ = 0;
+  uintptr_t base_;
+  int64_t bytes_, last_;
 };
+
+// Calls `body` on each visit in order, having called `prefetch` on it `distance` visits earlier.
+template <class Prefetch, class Body>
+OPREG_INLINE void for_each_visit(Batch batch, int distance, Prefetch prefetch, Body body) {
+  const int prefetched = batch.scattered ? batch.count : 0;
+  for (int v = -distance; v < batch.count; ++v) {
+    if (v + distance < prefetched) prefetch(batch.visits[v + distance]);
+    if (v >= 0) body(batch.visits[v]);
+  }
+}
 
 }  // namespace
 }  // namespace opreg::optimizers
