@@ -1,0 +1,10 @@
+"""ONNX models in and out. This package needs the `onnx` extra."""
+
+from importlib.util import find_spec
+
+if find_spec("onnx") is None:
+    raise ImportError("ONNX models need the onnx package: pip install 'opreg[onnx]'")
+
+from opreg.onnx.importer.models import import_model
+
+__all__ = ["import_model"]

@@ -1,0 +1,1 @@
+"""Lowering ONNX models onto opreg's operators."""

@@ -1,0 +1,61 @@
+"""Resizing and sampling images, and choosing among boxes."""
+
+from typing import Any
+
+import numpy as np
+
+from opreg.graph.tensors import is_float
+from opreg.onnx.importer.builder import Builder, Value
+from opreg.onnx.importer.table import Node, lowering, rename, same
+
+rename("AffineGrid", args=same("align_corners"))
+rename("NonMaxSuppression", args=same("center_point_box"))
+
+
+def _in_floats(g: Builder, op_type: str, x: Value, *others: Any, **args: Any) -> Value:
+    if x.dtype is None or is_float(x.dtype):
+        return g.call(op_type, x, *others, **args)
+    y = g.Round(g.call(op_type, g.cast(x, np.float64), *others, **args))
+    if x.dtype.kind in "iu" and x.dtype.itemsize <= 2:  # Cubic kernels overshoot.
+        y = g.Clip(y, min=float(np.iinfo(x.dtype).min), max=float(np.iinfo(x.dtype).max))
+    return g.cast(y, x.dtype)
+
+
+@lowering("Upsample", since=7)
+@lowering("Resize")
+def upsample(g: Builder, n: Node) -> Value:
+    scales = n.operand("scales")
+    scales = scales if isinstance(scales, Value) else g.constant(scales, np.float32)
+    rules = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return _in_floats(g, "Resize", n.inputs[0], None, scales, mode=n["mode"], **rules)
+
+
+@lowering("Resize", since=11)
+def resize(g: Builder, n: Node) -> Value:
+    # An empty tensor was once the way to leave an input out.
+    roi, scales, sizes = (None if x and x.shape == (0,) else x for x in n.inputs[1:])
+    return _in_floats(g, "Resize", n.inputs[0], roi, scales, sizes, **n.attributes)
+
+
+@lowering("GridSample")
+def grid_sample(g: Builder, n: Node) -> Value:
+    x, grid = n.inputs
+    grid = g.cast_like(grid, x) if x.dtype is None or is_float(x.dtype) else g.cast(grid, float)
+    args = n.attributes | {"mode": n["mode"].removeprefix("bi")}  # "bilinear" before opset 20.
+    return _in_floats(g, "GridSample", x, grid, **args)
+
+
+@lowering("RoiAlign")
+def roi_align(g: Builder, n: Node) -> Value:
+    x, boxes, images = n.inputs
+    rois = g.Concat(g.ExpandDims(g.cast_like(images, boxes), dims=[1]), boxes, axis=1)
+    return g.RoIAlign(
+        x,
+        rois,
+        pooled_h=n["output_height"],
+        pooled_w=n["output_width"],
+        sampling_ratio=n["sampling_ratio"],
+        spatial_scale=n["spatial_scale"],
+        aligned=n["coordinate_transformation_mode"] == "half_pixel",
+        mode=n["mode"],
+    )

@@ -1,0 +1,108 @@
+"""Operators that only move elements."""
+
+from opreg.onnx.importer.builder import END, Builder, Value
+from opreg.onnx.importer.table import Node, Results, lowering, rename, same
+
+rename("Flatten", args=same("axis"))
+rename("Concat", since=4, args=same("axis"))
+rename("Transpose", args={"perm": "axes"})
+
+
+@lowering("Identity", "OptionalGetElement")
+def identity(g: Builder, n: Node) -> Value:
+    return n.inputs[0]
+
+
+@lowering("OptionalHasElement")
+def optional_has_element(g: Builder, n: Node) -> Value:
+    """Only tensors come this far: there are no optional values."""
+    return g.constant(n.inputs[0] is not None)
+
+
+@lowering("Shape")
+def shape(g: Builder, n: Node) -> Value:
+    return g.dims(n.inputs[0], n["start"] or 0, END if n["end"] is None else n["end"])
+
+
+@lowering("Size")
+def size(g: Builder, n: Node) -> Value:
+    (x,) = n.inputs
+    # Function bodies branch on ranks, which are fixed even where sizes are not.
+    if x.source == "Shape" and x.shape and x.shape[0] is not None:
+        return g.constant(x.shape[0])
+    return g.Size(x)
+
+
+@lowering("Reshape", since=5)
+def reshape(g: Builder, n: Node) -> Value:
+    x, new = n.inputs
+    y = g.call_with("Reshape", x, {"shape": new}, allow_zero=bool(n["allowzero"]))
+    if y.shape is None and new.rank == 1 and new.shape[0] is not None:
+        y.shape = (None,) * min(new.shape[0], 64)
+    return y
+
+
+@lowering("Expand")
+def expand(g: Builder, n: Node) -> Value:
+    return g.Expand(*n.inputs)
+
+
+@lowering("Squeeze")
+def squeeze(g: Builder, n: Node) -> Value:
+    return g.call_with("Squeeze", n.inputs[0], {"dims": n.operand("axes")})
+
+
+@lowering("Unsqueeze")
+def unsqueeze(g: Builder, n: Node) -> Value:
+    return g.call_with("ExpandDims", n.inputs[0], {"dims": n.operand("axes")})
+
+
+@lowering("Tile", since=6)
+def tile(g: Builder, n: Node) -> Value:
+    return g.call_with("NumpyTile", n.inputs[0], {"repeats": n.inputs[1]})
+
+
+@lowering("Slice")
+def slice_(g: Builder, n: Node) -> Value:
+    bounds = {name: n.operand(name) for name in ("starts", "ends", "axes", "steps")}
+    return g.call_with("StridedSlice", n.inputs[0], bounds)
+
+
+@lowering("Split", since=2)
+def split(g: Builder, n: Node) -> Results:
+    uneven = 1 if n["num_outputs"] else None
+    sizes = {"split": n.operand("split")}
+    return g.call_with(
+        "Split", n.inputs[0], sizes, axis=n["axis"], uneven=uneven, outputs=len(n.outputs)
+    )
+
+
+@lowering("Pad", since=2)
+def pad(g: Builder, n: Node) -> Value:
+    where = {"pads": n.operand("pads"), "axes": n.operand("axes")}
+    if constant := n.operand("constant_value"):
+        return g.Pad(n.inputs[0], *where.values(), constant, mode=n["mode"])
+    return g.call_with("Pad", n.inputs[0], where, mode=n["mode"], value=n["value"])
+
+
+@lowering("DepthToSpace")
+def depth_to_space(g: Builder, n: Node) -> Value:
+    (x,), block = n.inputs, n["blocksize"]
+    batch, channels, height, width = g.Split(g.dims(x), axis=0, outputs=4)
+    depth = channels / block**2
+    if n["mode"] == "CRD":
+        parts, order = (depth, block, block), [0, 1, 4, 2, 5, 3]
+    else:
+        parts, order = (block, block, depth), [0, 3, 4, 1, 5, 2]
+    moved = g.Transpose(g.reshape(x, batch, *parts, height, width), axes=order)
+    return g.reshape(moved, batch, depth, height * block, width * block)
+
+
+@lowering("SpaceToDepth")
+def space_to_depth(g: Builder, n: Node) -> Value:
+    (x,), block = n.inputs, n["blocksize"]
+    batch, channels, height, width = g.Split(g.dims(x), axis=0, outputs=4)
+    rows, columns = height / block, width / block
+    blocks = g.reshape(x, batch, channels, rows, block, columns, block)
+    order = [0, 1, 3, 5, 2, 4] if n["mode"] == "CRD" else [0, 3, 5, 1, 2, 4]
+    return g.reshape(g.Transpose(blocks, axes=order), batch, channels * block**2, rows, columns)

@@ -1,0 +1,125 @@
+"""The table that says how each ONNX operator is lowered, by name and opset.
+
+    rename("Neg", to="Negative")
+
+    @lowering("Softmax", since=13)
+    def softmax(g: Builder, n: Node) -> Value:
+        return g.Softmax(n.inputs[0], axis=n["axis"], single_axis=1)
+
+An entry serves from its opset until the next entry's. An operator without one is expanded into
+ONNX's own function body, as is a node whose lowering returns None.
+"""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import onnx
+
+from opreg.graph.tensors import DType
+from opreg.onnx.importer import lowerings
+from opreg.onnx.importer.builder import Builder, Value
+from opreg.onnx.importer.tensors import Unsupported
+
+# The entries have been checked against the opsets up to this one. A later version of an operator
+# may mean something else, so only its function body is trusted.
+NEWEST_OPSET = 29
+
+
+@dataclass
+class Node:
+    """An ONNX node, as a lowering sees it. `n["axis"]` is an attribute, its default, or None."""
+
+    schema: onnx.defs.OpSchema
+    inputs: list[Any]  # Values, with None for each optional input that is left out.
+    outputs: list[str]
+    attributes: dict[str, Any]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.attributes.get(name)
+
+    @property
+    def type(self) -> str:
+        return self.schema.name
+
+    def wants(self, j: int) -> bool:
+        return j < len(self.outputs) and bool(self.outputs[j])
+
+    def operand(self, name: str) -> Any:
+        """Return what is an attribute in early opsets and an input in later ones, or None."""
+        names = [formal.name for formal in self.schema.inputs]
+        return self.inputs[names.index(name)] if name in names else self[name]
+
+    def rank(self, i: int = 0) -> int:
+        if self.inputs[i].rank is None:
+            raise Unsupported("an input of unknown rank")
+        return self.inputs[i].rank
+
+    def dtype(self, i: int = 0) -> DType:
+        if self.inputs[i].dtype is None:
+            raise Unsupported("an input of unknown type")
+        return self.inputs[i].dtype
+
+    def axes_after(self, axis: int, i: int = 0) -> int:
+        """Return how many axes of an input follow `axis`."""
+        return -axis - 1 if axis < 0 else self.rank(i) - axis - 1
+
+
+Results = Value | Sequence[Value | None] | None
+Lowering = Callable[[Builder, Node], Results]
+L = TypeVar("L", bound=Lowering)
+
+
+class Entry(NamedTuple):
+    lower: Lowering
+    renamed_to: str = ""
+
+
+_table: dict[str, dict[int, Entry]] = {}
+
+
+def lowering(*op_types: str, since: int = 1) -> Callable[[L], L]:
+    def register(function: L) -> L:
+        for op_type in op_types:
+            _table.setdefault(op_type, {})[since] = Entry(function)
+        return function
+
+    return register
+
+
+def rename(
+    *op_types: str, to: str = "", since: int = 1, args: dict[str, str] | None = None, **fixed: Any
+) -> None:
+    """Lower to one operator with the same inputs.
+
+    `args` maps the attributes that matter to its arguments, and `fixed` sets other arguments.
+    """
+
+    def lower(g: Builder, n: Node) -> Results:
+        given = {argument: n[attribute] for attribute, argument in (args or {}).items()}
+        return g.call(to or n.type, *n.inputs, outputs=len(n.outputs), **given, **fixed)
+
+    for op_type in op_types:
+        _table.setdefault(op_type, {})[since] = Entry(lower, to or op_type)
+
+
+def same(*names: str) -> dict[str, str]:
+    """Return the `args` of attributes that keep their names."""
+    return {name: name for name in names}
+
+
+@functools.cache
+def _load_lowerings() -> None:
+    for module in pkgutil.iter_modules(lowerings.__path__, lowerings.__name__ + "."):
+        importlib.import_module(module.name)
+
+
+def entry_for(schema: onnx.defs.OpSchema) -> Entry | None:
+    _load_lowerings()
+    if schema.domain or schema.since_version > NEWEST_OPSET:
+        return None
+    entries = _table.get(schema.name, {})
+    return entries.get(max((v for v in entries if v <= schema.since_version), default=0))
