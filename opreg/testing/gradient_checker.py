@@ -57,7 +57,7 @@ class GradientChecker:
             results.update({f"{y}_grad": seed for y, seed in seeds.items()})
             results.run(grad_ops)
             gradient = results[f"{name}_grad"]
-        estimate = finite_differences(forward, seeds, name, self._method, gradient)
+        estimate = finite_differences(forward, seeds, name, self._method, gradient, squared=True)
         threshold = self._method.tolerance.relative
         return (
             np.allclose(gradient, estimate, threshold, threshold, equal_nan=True),

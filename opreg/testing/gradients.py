@@ -102,10 +102,12 @@ def _dense(
 
 
 class _Objective:
-    """The sum of the outputs weighted by the seeds, as a function of one input."""
+    """The sum of the outputs weighted by the seeds, or of half their squares, given one input."""
 
-    def __init__(self, forward: Function, seeds: Mapping[str, Array]) -> None:
-        self._inputs = forward.inputs
+    def __init__(
+        self, forward: Function, seeds: Mapping[str, Array], squared: bool = False
+    ) -> None:
+        self._inputs, self._squared = forward.inputs, squared
         self._seeds = {y: seed.astype(np.float64).ravel() for y, seed in seeds.items()}
         self._workspace = Workspace(forward.inputs)
         self._net = self._workspace.create_net(forward.ops)
@@ -121,9 +123,8 @@ class _Objective:
         self._stale = self._overwritten | {name}
         workspace.random_state = RandomState(0, {})
         self._net.run()
-        return float(
-            sum(workspace[y].astype(np.float64).ravel() @ seed for y, seed in self._seeds.items())
-        )
+        ys = {k: workspace[k].astype(np.float64).ravel() for k in self._seeds}
+        return float(sum(y @ (y / 2 if self._squared else self._seeds[k]) for k, y in ys.items()))
 
 
 def _slope(
@@ -156,12 +157,14 @@ def finite_differences(
     method: FiniteDifference,
     fallback: Array,
     positions: Iterable[int] | None = None,
+    squared: bool = False,
 ) -> Array:
     """Estimate the gradient of one input at `positions`, by default all.
 
-    Other elements, and those at a kink, are taken from `fallback`.
+    Other elements, and those at a kink, are taken from `fallback`. With `squared`, the loss is
+    half the sum of the squares of the seeded outputs.
     """
-    objective, x = _Objective(forward, seeds), forward.inputs[name]
+    objective, x = _Objective(forward, seeds, squared), forward.inputs[name]
     centre, estimate, unit = objective(name, x), fallback.astype(np.float64), np.zeros(x.shape)
     for position in range(x.size) if positions is None else positions:
         unit.flat[position] = 1
