@@ -5,8 +5,7 @@ from typing import Any
 
 from opreg.graph.net import Net
 from opreg.graph.plans import Plan
-from opreg.io.drawing import printable
-from opreg.io.files import require
+from opreg.io.files import printable, require
 from opreg.io.messages import load_net, load_plan
 from opreg.proto.caffe2_pb2 import ExecutionStep, NetDef, OperatorDef, PlanDef
 

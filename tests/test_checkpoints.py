@@ -29,7 +29,7 @@ DTYPES = [
     "uint8",
     "uint16",
 ]
-# What both stored checkpoints hold, in chunks of four. Caffe2 1.10.2 wrote checkpoint_caffe2.minidb.
+# What both stored checkpoints hold, in chunks of four. Caffe2 1.10.2 wrote the one named for it.
 STORED = {name: np.array([[1, 0, -2], [3, 100, -100]]).astype(name) for name in DTYPES} | {
     "empty": np.zeros((0, 3), np.float32),
     "scalar": np.array(2.5, np.float32),

@@ -1,8 +1,10 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -122,6 +124,16 @@ def test_an_error_is_one_line_and_writes_nothing(command, message, capsys):
     assert sorted(os.listdir()) == before
 
 
+def test_a_placeholder_gives_a_shape_but_is_not_taken_for_the_input(cli):
+    save_net(weights_to_net(WEIGHTS | {"x": 0 * X}), "init.pb")
+    assert "Parameters: 261\nFLOPs: 3,312" in cli(f"inspect {MODEL}")
+    assert "One call" in cli(f"bench {MODEL} --runs 1")
+    cli(f"run {MODEL} --input x=x.npy -o y.npy")
+    np.testing.assert_allclose(np.load("y.npy"), expected("y"), atol=1e-4)
+    with pytest.raises(opreg.OpregWarning, match="without --input x="):
+        main(f"run {MODEL}".split())
+
+
 def test_inspect_a_model(cli):
     report = json.loads(cli(f"inspect {MODEL} --shape x=2,2,5,5 --json"))
     assert report["inputs"] == [{"name": "x", "dtype": "float32", "shape": [2, 2, 5, 5]}]
@@ -188,7 +200,7 @@ def test_bench(cli):
 
 def test_convert_through_every_format(cli):
     files = ["init.pb", "a.pbtxt", "b.npz", "c.safetensors", "d.minidb", "e.lmdb", "f.pb"]
-    for source, target in zip(files, files[1:], strict=False):
+    for source, target in pairwise(files):
         cli(f"convert {source} -o {target}")
     assert load_net("a.pbtxt") == load_net("init.pb")
     cli("convert f.pb -o last --to npz")
@@ -203,3 +215,17 @@ def test_convert_an_exported_predictor_to_two_nets(cli):
     assert opreg.Predictor("i.pb", "p.pbtxt").run([np.float32([[1, 2, 3]])])[0].tolist() == [
         [11, 21]
     ]
+
+
+@needs_graphviz
+def test_the_commands_in_the_docs(cli):
+    page = (Path(__file__).parent.parent / "docs" / "command-line.md").read_text()
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```", page, re.M | re.S)
+    printed = ""
+    for language, code in blocks:
+        if language == "python":
+            exec(code, {})
+        elif language == "sh":
+            printed = "".join(cli(line.removeprefix("opreg ")) for line in code.splitlines())
+        else:
+            assert code == printed

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import opreg
+from opreg.io.files import printable
 
 _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
@@ -42,7 +43,7 @@ def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
 
 
 def _report(kind: str, message: object) -> None:
-    lines = (line.strip() for line in str(message).splitlines())
+    lines = (printable(line.strip()) for line in str(message).split("\n"))
     print(f"opreg: {kind}: {'; '.join(filter(None, lines))}", file=sys.stderr)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from opreg.io.drawing import printable
+from opreg.io.files import printable
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

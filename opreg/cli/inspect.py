@@ -18,8 +18,8 @@ from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import Array, data_type_of, proto_to_array
 from opreg.io import wire
 from opreg.io.databases import read_records
-from opreg.io.drawing import printable
 from opreg.io.exported import Keys
+from opreg.io.files import printable
 from opreg.io.formats import Format, identify_file
 from opreg.io.models import holds_weights
 from opreg.io.objects import kind_of

@@ -8,8 +8,8 @@ import argparse
 import numpy as np
 
 from opreg.cli import _models
-from opreg.errors import Error
-from opreg.io.drawing import printable
+from opreg.errors import Error, warn
+from opreg.io.files import printable
 from opreg.io.weights import format_for, save_array, save_weights
 
 
@@ -24,8 +24,12 @@ def run(args: argparse.Namespace) -> None:
     model = _models.open_model(args)
     model.check(args.allow_external)
     inputs = _models.input_arrays(model, args)
-    if missing := [name for name in model.inputs(inputs) if name not in inputs]:
-        raise Error(f"the model needs {' '.join(f'--input {name}=FILE.npy' for name in missing)}")
+    unfed = [name for name in model.inputs(inputs) if name not in inputs]
+    flags = " ".join(f"--input {name}=FILE.npy" for name in unfed)
+    if set(unfed) - {name for op in model.init_net.op for name in op.output}:
+        raise Error(f"the model needs {flags}")
+    if unfed:
+        warn(f"without {flags}, the model runs on what its init net puts there")
     predictor = _models.open_predictor(model, args, inputs)
     outputs = dict(zip(predictor.outputs, predictor.run(inputs), strict=True))
     if args.target is None:

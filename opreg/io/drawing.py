@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from opreg.errors import Error
 from opreg.graph.arguments import argument_values
 from opreg.graph.schema import is_operator, schema_of
+from opreg.io.files import printable
 from opreg.io.summary import BlobSummary, OperatorSummary, Summary
 
 MAX_DRAWN_OPERATORS = 3000  # Graphviz takes minutes beyond this.
@@ -31,13 +32,6 @@ _STYLE = [
     f'edge [color="{_GREY}", arrowsize=0.7]',
     f'edge [fontname="Helvetica", fontsize=10, fontcolor="{_GREY}"]',
 ]
-
-
-def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey, or that XML forbids."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _text(text: str) -> str:
@@ -79,14 +73,15 @@ def _is_short(value: object) -> bool:
     return isinstance(value, (int, float)) or (isinstance(value, str) and len(value) <= 20)
 
 
-def _statements(summary: Summary) -> Iterator[str]:
+def _statements(summary: Summary, direction: str) -> Iterator[str]:
     """Nodes have names of our own, so a model's names appear only as escaped text."""
     writers: dict[str, str] = {}
 
     def edge(blob: BlobSummary, reader: str, labelled: bool = True) -> str:
-        label = f"{blob.name}  {_dimensions(blob)}"
+        gap = "  <br/>  " if direction == "LR" else "  "
+        label = gap.join(map(_text, filter(None, [blob.name, _dimensions(blob)])))
         shown = labelled and writers[blob.name].startswith("op")
-        return f"{writers[blob.name]} -> {reader}" + f" [label=<  {_text(label)} >]" * shown
+        return f"{writers[blob.name]} -> {reader}" + f" [label=<  {label}  >]" * shown
 
     def end(name: str, blob: BlobSummary) -> str:
         details = [f"{blob.dtype} {_dimensions(blob)}"] if blob.type else []
@@ -108,7 +103,7 @@ def _statements(summary: Summary) -> Iterator[str]:
 
 def draw(summary: Summary, format: str = "svg", direction: str = "TB") -> bytes:
     """Return the picture as "svg", "png" or "pdf", or its source as "dot"."""
-    lines = [f"rankdir={direction}", *_STYLE, *_statements(summary)]
+    lines = [f"rankdir={direction}", *_STYLE, *_statements(summary, direction)]
     source = "".join(["digraph model {\n", *(f"  {line};\n" for line in lines), "}\n"]).encode()
     if format == "dot":
         return source

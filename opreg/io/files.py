@@ -35,6 +35,13 @@ def about(path: FilePath, verb: str = "read") -> Iterator[None]:
         ) from None
 
 
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey, or that XML forbids."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def require(package: str, purpose: str) -> Any:
     """Import one of the packages of the `io` extra."""
     try:

@@ -157,23 +157,28 @@ def _pack_floats(message: wire.Buffer, path: Sequence[int] = (2, 5)) -> list[wir
     Caffe2 tags each float, so the parser cannot know how many follow. It doubles the list as it
     goes and keeps every outgrown copy, which takes up to four times the memory.
     """
-    data, start = memoryview(message), 0
+    data = memoryview(message)
+    if not path:
+        return _pack_argument(data)
     pieces: list[wire.Buffer] = []
+    copied = start = 0
     for field in wire.fields(data):
-        if not path and field[:2] == (_FLOATS, wire.FIXED32):
-            run = np.frombuffer(data, _TAGGED_FLOAT, (len(data) - start) // 5, start)
-            if (run["tag"] == _FLOATS << 3 | wire.FIXED32).all():
-                pieces += wire.delimited(_FLOATS, run["bits"].copy().view(np.uint8).data)
-                start += run.nbytes
-            break
-        if path and field[:2] == (path[0], wire.DELIMITED) and len(field.payload) > _LARGE:
-            pieces += wire.delimited(field.number, *_pack_floats(field.payload, path[1:]))
-        elif path or not pieces:
-            pieces.append(data[start : field.end])
-        else:
-            break
+        if field[:2] == (path[0], wire.DELIMITED) and len(field.payload) > _LARGE:
+            packed = _pack_floats(field.payload, path[1:])
+            pieces += data[copied:start], *wire.delimited(field.number, *packed)
+            copied = field.end
         start = field.end
-    return [*pieces, data[start:]]
+    return [*pieces, data[copied:]]
+
+
+def _pack_argument(data: memoryview) -> list[wire.Buffer]:
+    """Pack an argument that is its name and then only floats, and leave any other as it is."""
+    start = next((field.end for field in wire.fields(data)), 0)
+    count, rest = divmod(len(data) - start, _TAGGED_FLOAT.itemsize)
+    run = np.frombuffer(data, _TAGGED_FLOAT, count, start)
+    if rest or (run["tag"] != _FLOATS << 3 | wire.FIXED32).any():
+        return [data]
+    return [data[:start], *wire.delimited(_FLOATS, run["bits"].copy().view(np.uint8).data)]
 
 
 def _decode(kind: type[M], data: bytes) -> M | None:

@@ -12,7 +12,7 @@ from opreg.graph.constants import constant_fill
 from opreg.graph.schema import Effect, is_operator, schema_of
 from opreg.graph.tensors import Array
 from opreg.io.exported import Keys, exported_nets, read_meta_net
-from opreg.io.files import about
+from opreg.io.files import MAX_MESSAGE_BYTES, about
 from opreg.io.formats import identify_file
 from opreg.io.messages import NetSource, all_operators, check_names, load_net, save_net
 from opreg.io.weights import WEIGHT_FORMATS, load_weights
@@ -142,6 +142,8 @@ def weights_to_net(weights: Mapping[str, Array]) -> NetDef:
 
 
 def weight_fill(name: str, array: Array) -> OperatorDef:
+    if array.nbytes > MAX_MESSAGE_BYTES - 2**16:
+        raise Error(f"'{name}' is over 2 GiB, which is too large for an init net; use Load")
     if array.dtype != np.uint8:
         return constant_fill(name, array)
     args = [make_argument("shape", array.shape), make_argument("values", [array.tobytes()])]

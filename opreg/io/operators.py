@@ -97,7 +97,7 @@ def _layouts(call: Call, names: list[str]) -> dict[str, Layout]:
     try:
         data = call.args["options"].encode(errors="surrogateescape")
         rules = [
-            (re.compile(rule.blob_name_regex or "(?s).*"), rule)
+            (re.compile(str(rule.blob_name_regex) or "(?s).*"), rule)
             for rule in SerializationOptions.FromString(data).options
         ]
     except (DecodeError, re.error) as error:

@@ -9,9 +9,9 @@ from itertools import islice, takewhile
 from opreg.errors import Error
 from opreg.io import wire
 from opreg.io.databases import Record, read_records, resolve_type
-from opreg.proto.caffe2_pb2 import DBReaderProto
 
-# A DBReaderProto has no room for shards, nor for a place in a minidb, whose keys may repeat.
+_NAME, _SOURCE, _DB_TYPE, _KEY = 1, 2, 3, 4  # The fields of a DBReaderProto.
+# That has no room for shards, nor for a place in a minidb, whose keys may repeat.
 _PLACE_FIELD = 1000
 _PLACE = struct.Struct("<QQQ")
 _MAX_COUNT = 2**62
@@ -72,17 +72,21 @@ class DBReader:
             raise
 
     def serialize(self, name: str) -> bytes:
-        db_type = resolve_type(self.db_type, self.path)
-        proto = DBReaderProto(name=name, source=self.source, db_type=db_type)
-        if self._first_key:
-            proto.key = self._first_key.decode(errors="replace")
-        place = _PLACE.pack(self._position, self._num_shards, self._shard_id)
-        return b"".join([proto.SerializeToString(), *wire.delimited(_PLACE_FIELD, place)])
+        """Return a DBReaderProto, put together here because paths and keys need not be UTF-8."""
+        values = {
+            _NAME: name.encode(),
+            _SOURCE: os.fsencode(self.source),
+            _DB_TYPE: resolve_type(self.db_type, self.path).encode(),
+            _KEY: self._first_key,
+            _PLACE_FIELD: _PLACE.pack(self._position, self._num_shards, self._shard_id),
+        }
+        fields = (wire.delimited(number, value) for number, value in values.items() if value)
+        return b"".join(piece for field in fields for piece in field)
 
     @classmethod
     def deserialize(cls, content: bytes) -> "DBReader":
         found = {field.number: bytes(field.payload) for field in wire.fields(content)}
-        source, db_type, key = (found.get(number, b"") for number in (2, 3, 4))
+        source, db_type, key = (found.get(number, b"") for number in (_SOURCE, _DB_TYPE, _KEY))
         place = found.get(_PLACE_FIELD, b"")
         position, *shards = _PLACE.unpack(place) if len(place) == _PLACE.size else (0, 1, 0)
         reader = cls(os.fsdecode(source), db_type.decode(errors="replace"), *shards)

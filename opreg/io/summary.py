@@ -66,8 +66,8 @@ def summarize(model: Model, given: Mapping[str, Known]) -> Summary:
     inference.known.update(given)
     input_names = model.inputs(given)
     inputs = inference.blobs(input_names)
-    needed = blobs_needed(model.predict_net.op)
-    weights = inference.blobs([name for name in needed if name not in input_names])
+    needed, fed = blobs_needed(model.predict_net.op), set(input_names)
+    weights = inference.blobs([name for name in needed if name not in fed])
     uncounted = {weight.name: weight.size for weight in weights}
     operators = []
     for op in model.predict_net.op:
