@@ -51,7 +51,7 @@ def object_to_proto(name: str, value: object) -> BlobProto:
     if isinstance(value, DBReader):
         return BlobProto(name=name, type=_READER, content=value.serialize(name))
     if isinstance(value, Foreign):
-        known = {field.name: each for field, each in value.proto.ListFields()}
+        known: Any = {field.name: each for field, each in value.proto.ListFields()}
         return BlobProto(**known | {"name": name})
     kind = kind_of(value)
     if isinstance(value, _native.Tensor) and kind == "mutex":
