@@ -106,7 +106,10 @@ def torch_step(library: str, optimizer: str, job: Job | None) -> Step:
     if not job:
         return functools.partial(step, torch.from_numpy(uniform(*param.shape, seed=1)))
     values = torch.from_numpy(uniform(TOUCHED, 64))
-    grads = [torch.sparse_coo_tensor(ids[None], values, param.shape) for ids in job.batches()]
+    grads = [
+        torch.sparse_coo_tensor(ids[None], values, param.shape, check_invariants=True)
+        for ids in job.batches()
+    ]
     return in_turn([functools.partial(step, grad) for grad in grads])
 
 
