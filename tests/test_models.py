@@ -152,7 +152,16 @@ def test_missing_operators_are_listed_before_anything_runs():
 
 @pytest.mark.parametrize(
     "op_type",
-    ["Save", "Load", "Checkpoint", "DBExists", "CreateDB", "TensorProtosDBInput", "Python"],
+    [
+        "Save",
+        "Load",
+        "Checkpoint",
+        "DBExists",
+        "CreateDB",
+        "TensorProtosDBInput",
+        "Python",
+        "Allreduce",
+    ],
 )
 def test_a_model_is_data(op_type):
     op = CreateOperator(op_type, "w", [], db="written")

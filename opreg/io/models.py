@@ -22,6 +22,9 @@ from opreg.runtime import predictor
 __all__ = ["Model", "Predictor", "load_model", "load_net", "save_net"]
 
 
+_OUTSIDE = Effect.EXTERNAL | Effect.COLLECTIVE  # A collective may load MPI.
+
+
 class Model(NamedTuple):
     """A net that makes the weights, and one that uses them."""
 
@@ -47,9 +50,9 @@ class Model(NamedTuple):
         return [name for name in self._types() if not is_operator(name)]
 
     def external_operators(self) -> list[str]:
-        """Return the operator types that touch files or run Python."""
+        """Return the operator types that touch files, run Python or talk to other processes."""
         known = filter(is_operator, self._types())
-        return [name for name in known if Effect.EXTERNAL in schema_of(name).effects]
+        return [name for name in known if schema_of(name).effects & _OUTSIDE]
 
     def check(self, allow_external: bool = False) -> None:
         """Raise unless every operator exists and is allowed, those of nested nets included."""
@@ -59,8 +62,8 @@ class Model(NamedTuple):
             raise Error(f"the model uses operators that opreg lacks: {', '.join(missing)}")
         if not allow_external and (external := self.external_operators()):
             raise Error(
-                f"the model uses {', '.join(external)}, which can touch files or run Python; "
-                "if you trust it, pass allow_external=True (--allow-external)"
+                f"the model uses {', '.join(external)}, which can reach files, Python or other "
+                "processes; if you trust it, pass allow_external=True (--allow-external)"
             )
 
     def _types(self) -> list[str]:
