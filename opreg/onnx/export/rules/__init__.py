@@ -1,0 +1,13 @@
+"""One rule for each operator that can be exported. Importing this fills the table."""
+
+from opreg.onnx.export.rules import (  # noqa: F401
+    elementwise,
+    embeddings,
+    fill,
+    linear,
+    loss,
+    normalization,
+    reduction,
+    shape,
+    windows,
+)

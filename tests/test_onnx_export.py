@@ -1,0 +1,318 @@
+"""Exported models give in ONNX Runtime what they give here."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, seed, settings
+from hypothesis import strategies as st
+
+import opreg
+from opreg import brew, model_helper
+from opreg.core import CreateOperator as Op
+from opreg.graph.shapes import TensorType
+from opreg.graph.tensors import data_type_of
+from opreg.proto.caffe2_pb2 import NetDef
+from opreg.testing.cases import Draw, Mode
+from opreg.testing.checks import Trial
+from opreg.testing.records import records_of
+from opreg.testing.tolerances import assert_close
+
+onnx = pytest.importorskip("onnx")
+ort = pytest.importorskip("onnxruntime")
+
+from opreg.onnx import export_model, frontend, import_model  # noqa: E402
+from opreg.onnx.export import model as exporter  # noqa: E402
+from opreg.onnx.export.table import RULES  # noqa: E402
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def session(model):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    return ort.InferenceSession(source, options, ["CPUExecutionProvider"])
+
+
+def run_here(net, blobs, outputs):
+    workspace = opreg.Workspace(blobs)
+    workspace.run(net)
+    return [workspace[name] for name in outputs]
+
+
+def assert_agree(actual, expected):
+    for got, wanted in zip(actual, expected, strict=True):
+        assert got.dtype == wanted.dtype
+        assert_close(got, wanted)
+
+
+def doubled(inputs):
+    return {name: x.repeat(2, 0) if x.ndim else x for name, x in inputs.items()}
+
+
+# Every rule, on the cases of its operator's record.
+
+
+def check_case(trial, fed):
+    """Return whether the case was exported, with the inputs in `fed` and the rest as weights."""
+    net, inputs = NetDef(op=[trial.op]), {name: trial.feeds[name] for name in fed}
+    for count in range(len(trial.op.output), 0, -1):  # A rule may leave out trailing outputs.
+        outputs = trial.op.output[:count]
+        try:
+            model = export_model(trial.feeds, net, inputs, outputs=outputs)
+            break
+        except opreg.Error as error:
+            if "cannot be exported" not in str(error):
+                raise
+    else:
+        return False
+    runner = session(model)
+    assert_agree(runner.run(None, inputs), run_here(net, trial.feeds, outputs))
+    try:
+        expected = run_here(net, trial.feeds | doubled(inputs), outputs)
+    except opreg.Error:
+        return True  # The arguments or the weights fix the first dimension.
+    assert_agree(runner.run(None, doubled(inputs)), expected)
+    return True
+
+
+def choose_dtype(record):
+    preferred = [np.dtype(name) for name in ("float32", "int32", "bool", "float64")]
+    return next((dtype for dtype in preferred if dtype in record.dtypes), record.dtypes[0])
+
+
+@pytest.mark.parametrize("name", sorted(RULES))
+def test_rule(name):
+    exported = []
+
+    @seed(int(os.environ.get("OPREG_SEED", 0)))
+    @settings(max_examples=int(os.environ.get("OPREG_EXAMPLES", 6)), phases=[Phase.generate])
+    @given(st.data())
+    def check(data):
+        records = records_of(name)
+        record = records[data.draw(st.integers(1, len(records))) - 1]
+        dtype = choose_dtype(record)
+        trial = Trial(record, record.cases(Draw(data.draw, dtype, Mode.ORDINARY)), dtype)
+        names = tuple(trial.feeds)
+        for fed in dict.fromkeys([names, names[:1], names[1:] or names]):
+            try:
+                exported.append(bool(fed) and check_case(trial, fed))
+            except Exception as error:
+                shapes = {blob: (x.dtype.name, x.shape) for blob, x in trial.feeds.items()}
+                raise AssertionError(f"{error}; fed {fed} of {shapes}, {trial.args}") from error
+
+    check()
+    assert any(exported)
+
+
+# Whole models.
+
+
+def check_model(weights, ops, inputs, outputs=("y",)):
+    """The net has no name, and declares nothing."""
+    net = NetDef(op=ops)
+    model = export_model(weights, net, inputs)
+    onnx.checker.check_model(model, full_check=True)
+    for batch in inputs, doubled(inputs):
+        assert_agree(session(model).run(None, batch), run_here(net, weights | batch, outputs))
+    return model
+
+
+def dims(value):
+    return [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim]
+
+
+def classifier(order="NCHW"):
+    """Return a model, and an input for it."""
+    m = model_helper.ModelHelper("cnn", arg_scope={"order": order})
+    h = brew.conv(m, "x", "h", 3, 8, kernel=3, pad=1)
+    h = brew.relu(m, brew.spatial_bn(m, h, "bn", 8, is_test=True), "bn")
+    h = brew.max_pool(m, h, "pool", kernel=3, stride=2, legacy_pad=3)
+    h = brew.concat(m, [h, brew.average_pool(m, h, "mean", kernel=3, pad=1)], "both")
+    h = brew.dropout(m, h, "both", is_test=True)
+    brew.softmax(m, brew.fc(m, h, "scores", 16 * 4 * 4, 10), "y")
+    return m, normal(2, 3, 8, 8) if order == "NCHW" else normal(2, 8, 8, 3)
+
+
+def made_by(init_net):
+    workspace = opreg.Workspace(seed=0)
+    workspace.run(init_net)
+    return dict(workspace)
+
+
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+def test_a_network_keeps_its_names_and_a_dynamic_batch(order):
+    m, x = classifier(order)
+    graph = check_model(made_by(m.param_init_net), m.net.Proto().op, {"x": x}).graph
+    assert [(v.name, dims(v)) for v in graph.input] == [("x", ["batch", *x.shape[1:]])]
+    assert [(v.name, dims(v)) for v in graph.output] == [("y", ["batch", 10])]
+
+
+def test_round_trip():
+    m, x = classifier()
+    weights = made_by(m.param_init_net)
+    predictor = opreg.Predictor(*import_model(export_model(weights, m.net, {"x": x[:1]})))
+    assert_agree(predictor.run({"x": x}), run_here(m.net, weights | {"x": x}, ["y"]))
+
+
+@pytest.mark.parametrize("size", [6, 7, 8])
+@pytest.mark.parametrize("pad", [0, 1])
+@pytest.mark.parametrize(
+    ("op_type", "args"),
+    [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})],
+)
+def test_caffe_pooling(op_type, args, pad, size):
+    op = Op(op_type, "x", "y", kernel=3, stride=2, pad=pad, legacy_pad=3, **args)
+    check_model({}, [op], {"x": normal(1, 2, size, size + 1)})
+
+
+def test_legacy_broadcasting_is_by_axis_where_numpy_would_also_fit():
+    op = Op("Add", ["x", "b"], "y", broadcast=1, axis=1)
+    check_model({"b": normal(3)}, [op], {"x": normal(2, 3, 3, 3)})
+
+
+def test_blobs_overwritten_in_place():
+    ops = [Op("Copy", "x", "y"), Op("Relu", "x", "x"), Op("Sub", ["x", "y"], "x")]
+    net = NetDef(op=ops, external_input=["x", "x"], external_output=["x", "y", "y"])
+    x = normal(4)
+    model = export_model(None, net, {"x": x})
+    assert [v.name for v in (*model.graph.input, *model.graph.output)] == ["x", "x_1", "y"]
+    assert_agree(session(model).run(None, {"x": x}), [np.maximum(-x, 0), normal(4)])
+
+
+def test_random_fills_are_run_and_a_placeholder_is_replaced():
+    init = NetDef(op=[Op("XavierFill", [], name, shape=[3, 3]) for name in "xw"])
+    model = export_model(init, NetDef(op=[Op("FC", ["x", "w"], "y")]), {"x": normal(1, 3)})
+    (w,) = map(onnx.numpy_helper.to_array, model.graph.initializer)
+    assert w.std() > 0
+    assert_agree(session(model).run(None, {"x": normal(5, 3)}), [normal(5, 3) @ w.T])
+
+
+def test_only_what_the_outputs_need_is_exported():
+    m, x = classifier()
+    m.AddGradientOperators(
+        [m.net.AveragedLoss(m.net.LabelCrossEntropy(["y", "label"], "l"), "loss")]
+    )
+    weights = made_by(m.param_init_net)
+    model = export_model(weights, m.net, {"x": x}, outputs=["pool"])
+    assert [node.op_type for node in model.graph.node][-2:] == ["Relu", "MaxPool"]
+
+
+def test_a_net_with_state_warns():
+    net = NetDef(op=[Op("Add", ["total", "x"], "total")])
+    with pytest.warns(opreg.OpregWarning, match=r"changes \['total'\]"):
+        export_model({"total": normal(2)}, net, {"x": normal(2)})
+
+
+@pytest.mark.parametrize("lengths", [[0, 3, 0, 0, 2, 0], [0, 0], [], [4000, 1]])
+@pytest.mark.parametrize("op_type", ["SparseLengthsSum", "SparseLengthsMean"])
+def test_lookups_in_a_half_table(op_type, lengths):
+    """The shapes alone are enough, although lengths of zero do not add up to three ids."""
+    weights = {"table": normal(50, 24).astype(np.float16)}
+    net = NetDef(op=[Op(op_type, ["table", "ids", "lengths"], "y")])
+    types = {"ids": TensorType(data_type_of("int64"), (3,)), "lengths": np.zeros(3, np.int32)}
+    model = export_model(weights, net, types)
+    (table,) = (each for each in model.graph.initializer if each.name == "table")
+    assert table.data_type == onnx.TensorProto.FLOAT16
+    inputs = {"ids": np.arange(sum(lengths)) % 50, "lengths": np.array(lengths, np.int32)}
+    assert_agree(session(model).run(None, inputs), run_here(net, weights | inputs, ["y"]))
+
+
+def test_all_that_cannot_be_exported_is_in_one_error(tmp_path):
+    ops = [
+        Op("IndexHash", "ids", "a", modulo=5),
+        Op("Dropout", "x", ["b", "mask"]),
+        Op("LRN", "b", ["c", "scale"], size=3, alpha=1.0, beta=0.5),
+        Op("Relu", "scale", "d"),
+        Op("Frobnicate", "c", "e"),
+        Op("Tanh", "e", "f"),
+        Op("BatchInverse", "f", "g"),
+    ]
+    inputs = {"ids": np.arange(3), "x": normal(1, 2, 3, 3)}
+    with pytest.raises(opreg.Error) as error:
+        export_model(None, NetDef(op=ops), inputs, tmp_path / "model.onnx")
+    assert str(error.value) == (
+        "these operators cannot be exported: BatchInverse, Dropout without is_test, Frobnicate, "
+        "IndexHash, LRN with output 1 in use"
+    )
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "message"),
+    [
+        ({}, None, r"an example or a shape for the inputs \['x'\]"),
+        ({"z": normal(1, 3)}, None, r"no input 'z'; it takes \['x'\]"),
+        ({"x": normal(1, 3)}, ["z"], "no blob 'z'"),
+        ({"x": normal(1, 4)}, None, r"FC \(operator 0 of the net\)"),
+        ({"x": np.zeros(3, complex)}, None, "example for 'x'"),
+    ],
+)
+def test_mistakes(inputs, outputs, message):
+    net = NetDef(op=[Op("FC", ["x", "w"], "y")])
+    with pytest.raises(opreg.Error, match=message):
+        export_model({"w": normal(2, 3)}, net, inputs, outputs=outputs)
+
+
+def test_an_init_net_may_not_touch_files(tmp_path):
+    init = NetDef(op=[Op("Save", [], [], db=str(tmp_path / "db"), absolute_path=1)])
+    with pytest.raises(opreg.Error, match="allow_external"):
+        export_model(init, NetDef(op=[Op("Relu", "x", "y")]), {"x": normal(1)})
+
+
+def test_large_weights_become_external_data(tmp_path, monkeypatch):
+    m, x = classifier("NHWC")
+    weights, path = made_by(m.param_init_net), tmp_path / "model.onnx"
+    whole = export_model(weights, m.net, {"x": x}).ByteSize()
+    monkeypatch.setattr(exporter, "MAX_MESSAGE_BYTES", whole - 1)
+    with pytest.raises(opreg.Error, match="needs a path"):
+        export_model(weights, m.net, {"x": x})
+    export_model(weights, m.net, {"x": x}, path)
+    assert sorted(os.listdir(tmp_path)) == ["model.onnx", "model.onnx.data"]
+    assert path.stat().st_size < whole / 2
+    onnx.checker.check_model(path, full_check=True)
+    expected = run_here(m.net, weights | {"x": x}, ["y"])
+    assert_agree(session(path).run(None, {"x": x}), expected)
+    assert_agree(opreg.Predictor(*import_model(path)).run({"x": x}), expected)
+
+
+def test_a_failed_write_leaves_the_old_model(tmp_path):
+    m, x = classifier()
+    (path := tmp_path / "model.onnx").write_bytes(b"old")
+    (tmp_path / "model.onnx.data").mkdir()
+    with pytest.raises(opreg.Error, match=r"cannot write .*model\.onnx\.data"):
+        export_model(m.param_init_net, m.net, {"x": x}, path, external_data=True)
+    assert path.read_bytes() == b"old"
+    assert len(os.listdir(tmp_path)) == 2
+
+
+def test_caffe2_frontend():
+    m, x = classifier()
+    init, net = m.param_init_net.Proto(), m.net.Proto()
+    value_info = {
+        "x": (onnx.TensorProto.FLOAT, (1, 3, 8, 8)),
+        "y": (onnx.TensorProto.FLOAT, (1, 10)),
+    }
+    model = frontend.Caffe2Frontend.caffe2_net_to_onnx_model(net, init, value_info)
+    weights = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
+    assert_agree(session(model).run(None, {"x": x}), run_here(net, weights | {"x": x}, ["y"]))
+    assert {each.name for each in frontend.caffe2_init_net_to_initializer(init)} <= set(weights)
+    with pytest.raises(opreg.Error, match=r"value_info\['x'\]"):
+        frontend.caffe2_net_to_onnx_graph(net, init, {"x": (1, 3, 8, 8)})
+
+
+def test_caffe2_module_paths():
+    code = """
+import opreg.compat
+opreg.compat.install()
+import caffe2.python.onnx.backend
+from caffe2.python.onnx import frontend
+print(frontend.__name__, caffe2.python.onnx.backend.__name__)
+"""
+    names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert names == ["opreg.onnx.frontend", "opreg.onnx.backend"]
