@@ -1,24 +1,36 @@
 """What scripts reach through `core.C` and `workspace.C`."""
 
+import numpy as np
+
 from opreg.graph.schema import operator_names as registered_operators
 from opreg.io.databases import DB, Cursor, Mode, Transaction, create_db, registered_dbs
+from opreg.runtime.current import created_net
 from opreg.runtime.handles import BlobHandle as Blob
 from opreg.runtime.handles import BlobHandle as TensorCPU
 from opreg.runtime.handles import WorkspaceHandle as Workspace
 from opreg.runtime.workspace import CreatedNet as Net
 
 __all__ = [
-    "DB",
     "Blob",
     "Cursor",
+    "DB",
     "Mode",
     "Net",
     "TensorCPU",
     "Transaction",
     "Workspace",
+    "benchmark_net",
     "create_db",
     "registered_dbs",
     "registered_operators",
 ]
 
 has_gpu_support = has_cuda_support = has_hip_support = has_fbgemm = use_mkldnn = is_asan = False
+
+
+def benchmark_net(name: str, warmup_runs: int, main_runs: int, run_individual: bool) -> list[float]:
+    """Return the mean milliseconds of a created net, and on request of each operator."""
+    net = created_net(name)
+    net.run(warmup_runs)
+    each = np.mean([net.profile() for _ in range(max(main_runs, 1))], axis=0) * 1e3
+    return [float(each.sum()), *(each.tolist() if run_individual else ())]

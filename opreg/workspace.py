@@ -215,11 +215,7 @@ def RunOperatorMultiple(operator: OperatorDef, num_runs: int) -> bool:
 def BenchmarkNet(
     name: str | Net | NetDef, warmup_runs: int, main_runs: int, run_individual: bool
 ) -> list[float]:
-    """Return the mean milliseconds of a created net, and on request of each operator."""
-    RunNet(name, warmup_runs)
-    net = current_workspace().nets[GetNetName(name)]
-    each = np.mean([net.profile() for _ in range(max(main_runs, 1))], axis=0) * 1e3
-    return [float(each.sum()), *(each.tolist() if run_individual else ())]
+    return C.benchmark_net(GetNetName(name), warmup_runs, main_runs, run_individual)
 
 
 def FillRandomNetworkInputs(
@@ -244,10 +240,7 @@ def FillRandomNetworkInputs(
 
 def RunNet(name: str | Net | NetDef, num_iter: int = 1, allow_fail: bool = False) -> bool:
     """Run a created net. With `allow_fail`, an error becomes a warning and the result False."""
-    key = GetNetName(name)
-    net = current_workspace().nets.get(key)
-    if net is None:
-        raise Error(f"the workspace has no net '{key}'; call CreateNet first, or use RunNetOnce")
+    net = current.created_net(GetNetName(name))
     try:
         net.run(num_iter)
     except Error as error:

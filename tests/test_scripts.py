@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -53,6 +54,11 @@ def test_exec_runs_a_script_and_names_a_missing_module(tmp_path):
     result = command("exec", tmp_path / "script.py", "--flag", "1")
     assert (result.returncode, result.stdout) == (1, "[0. 2.] ['--flag', '1']\n")
     assert "no counterpart of Caffe2's module caffe2.python.rnn_cell" in result.stderr
+
+
+def test_a_script_from_caffe2s_day_gives_caffe2s_result():
+    result = command("exec", Path(__file__).parent / "programs/old_script.py")
+    assert result.stdout == "RESULT 0.2621 0.5706 0.6109 0.1691\n"
 
 
 def test_the_pytest_option(tmp_path):

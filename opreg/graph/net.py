@@ -15,6 +15,7 @@ from opreg.graph.blobs import (
     Blob,
     BlobReference,
     Blobs,
+    GradientSlice,
     ScopedName,
     UniqueNames,
     blob_name,
@@ -222,6 +223,22 @@ class Net:
             self._defined = None
         self.extend(backward.ops)
         return gradient_map(backward)
+
+    def DeduplicateGradientSlices(self, g: GradientSlice, aggregator: str = "sum") -> GradientSlice:
+        """Return the same gradient with each index once, its rows combined by "sum" or "mean"."""
+        if aggregator not in ("sum", "mean"):
+            raise Error(f"duplicates are combined by 'sum' or 'mean', got {aggregator!r}")
+        indices, values = map(BlobReference, g)
+
+        def blob(role: str) -> BlobReference:
+            return self.NextBlob(f"{values}_{role}")
+
+        rows, positions = self.Unique(indices, [blob("rows"), blob("positions")])
+        merged = self.SparseToDense([positions, values, rows], blob("merged"))
+        if aggregator == "mean":
+            ones = self.ConstantFill(values, blob("ones"), value=1.0, like_input=1)
+            self.Div([merged, self.SparseToDense([positions, ones, rows], blob("counts"))], merged)
+        return GradientSlice(rows, merged)
 
     # Whole nets
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from opreg.errors import Error
-from opreg.runtime.workspace import Workspace
+from opreg.runtime.workspace import CreatedNet, Workspace
 
 
 @dataclass
@@ -29,6 +29,13 @@ def current_name() -> str:
 
 def current_workspace() -> Workspace:
     return slots[_choice.name].workspace
+
+
+def created_net(name: str) -> CreatedNet:
+    net = current_workspace().nets.get(name)
+    if net is None:
+        raise Error(f"the workspace has no net '{name}'; call CreateNet first, or use RunNetOnce")
+    return net
 
 
 def reset(root_folder: str | None = None) -> None:

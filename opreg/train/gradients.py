@@ -15,23 +15,6 @@ def values_of(grad: Gradient) -> BlobReference:
     return BlobReference(grad.values if isinstance(grad, GradientSlice) else grad)
 
 
-def deduplicate(net: Net, grad: GradientSlice, aggregator: str = "sum") -> GradientSlice:
-    """Return the same gradient with each index once, its rows combined by "sum" or "mean"."""
-    if aggregator not in ("sum", "mean"):
-        raise Error(f"duplicates are combined by 'sum' or 'mean', got {aggregator!r}")
-    indices, values = map(BlobReference, grad)
-
-    def blob(role: str) -> BlobReference:
-        return net.NextBlob(f"{values}_{role}")
-
-    rows, positions = net.Unique(indices, [blob("rows"), blob("positions")])
-    merged = net.SparseToDense([positions, values, rows], blob("merged"))
-    if aggregator == "mean":
-        ones = net.ConstantFill(values, blob("ones"), value=1.0, like_input=1)
-        net.Div([merged, net.SparseToDense([positions, ones, rows], blob("counts"))], merged)
-    return GradientSlice(rows, merged)
-
-
 class PooledGradient(NamedTuple):
     """A lookup's gradient before it is spread over the indices: a row for each bag."""
 
@@ -122,7 +105,7 @@ def clip_gradients(
     net, infos = model.net, model.GetOptimizationParamInfo(parameters)
     for info in infos:
         if isinstance(info.grad, GradientSlice):
-            _set_gradient(model, info, deduplicate(net, info.grad))
+            _set_gradient(model, info, net.DeduplicateGradientSlices(info.grad))
     if max_value is not None:
         bound = float(max_value * model.loss_scale)
         for info in infos:

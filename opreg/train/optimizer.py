@@ -13,7 +13,7 @@ from opreg.graph.net import Net
 from opreg.graph.operators import DataType
 from opreg.graph.schema import schema_of
 from opreg.graph.tensors import data_type_of
-from opreg.train.gradients import deduplicate, take_pooled_gradient
+from opreg.train.gradients import take_pooled_gradient
 from opreg.train.parameters import Gradient, ParameterInfo
 
 ITERATION = "optimizer_iteration"
@@ -109,7 +109,9 @@ class Optimizer:
 
     @staticmethod
     def dedup(net: Net, sparse_dedup_aggregator: str | None, grad: GradientSlice) -> GradientSlice:
-        return deduplicate(net, grad, sparse_dedup_aggregator) if sparse_dedup_aggregator else grad
+        if not sparse_dedup_aggregator:
+            return grad
+        return net.DeduplicateGradientSlices(grad, sparse_dedup_aggregator)
 
 
 class State(NamedTuple):
