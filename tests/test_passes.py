@@ -156,12 +156,14 @@ class RandomNet:
             self.net.Scale(name, name, scale=0.5)
 
 
-def compare(seed, chosen, dtype=np.float32):
+def compare(seed, chosen, dtype=np.float32, times=1):
     """Return how many operators of each type the passes added or removed."""
     made = RandomNet(seed, dtype)
     net = made.net.Proto()
     plain, fast = opreg.Workspace(made.weights, seed=1), opreg.Workspace(made.weights, seed=1)
-    result, _, _ = rewrite(net, fast, ["x"], made.keep, consume=True, passes=chosen)
+    result = net
+    for _ in range(times):
+        result, _, _ = rewrite(result, fast, ["x"], made.keep, consume=True, passes=chosen)
     plain["x"] = fast["x"] = np.zeros(0)
     runs = [plain.create_net(net), fast.create_net(result)]
     tolerance = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-12}[np.dtype(dtype).name]
@@ -209,6 +211,11 @@ def test_a_pass_keeps_the_results(name):
 
 def test_all_passes_keep_the_results():
     assert sum(compare(seed, passes.PASSES)["FusedConv"] for seed in range(100, 300)) > 200
+
+
+def test_an_optimized_net_can_be_optimized_again():
+    for seed in range(20):
+        compare(seed, passes.PASSES, times=2)
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float16])

@@ -148,7 +148,7 @@ def fuse_depthwise(graph: Graph) -> None:
         if _is_pointwise(graph, node) and graph.uses[node.outputs[0]] == 1:
             expansions[node.outputs[0]] = node
         elif expand := expansions.get(node.inputs[0]):
-            channels = {len(graph.constants[each.inputs[2]]) for each in (expand, node)}
+            channels = {graph.constants[each.inputs[2]].size for each in (expand, node)}
             if channels == {node.arg("group")}:
                 del nodes[expand]
                 node.inputs = [expand.inputs[0], *node.inputs[1:], *expand.inputs[1:]]

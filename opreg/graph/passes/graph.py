@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,8 +14,6 @@ from opreg.graph.arguments import decode, make_argument, raw_value
 from opreg.graph.schema import Effect, Schema, is_operator, schema_of
 from opreg.graph.tensors import Array, as_tensor_array
 from opreg.proto.caffe2_pb2 import Argument, NetDef, OperatorDef
-
-_serial = itertools.count(1)
 
 
 @dataclass(eq=False)
@@ -131,7 +130,7 @@ class Graph:
         self.keep = set(keep)
         self.baked: set[str] = set()  # The constants that others were computed from.
         self._derived: dict[tuple[str, str], str] = {}
-        self._suffix, self._names = f"@{next(_serial)}.", itertools.count()
+        self._suffix, self._names = f"@{os.urandom(4).hex()}.", itertools.count()
 
         written: set[str] = set()
         read_first: set[str] = set()
@@ -167,7 +166,7 @@ class Graph:
             del self.constants[name]
 
     def new_name(self, hint: str) -> str:
-        """Return a name that no other optimized net has, since several may share a workspace."""
+        """Return a name that no other net has, even one that another process optimized."""
         return f"{hint.partition('@')[0]}{self._suffix}{next(self._names)}"
 
     def is_free(self, node: Node) -> bool:
