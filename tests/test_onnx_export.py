@@ -1,6 +1,8 @@
 """Exported models give in ONNX Runtime what they give here."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 
@@ -11,9 +13,11 @@ from hypothesis import strategies as st
 
 import opreg
 from opreg import brew, model_helper
+from opreg.cli import main
 from opreg.core import CreateOperator as Op
 from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import data_type_of
+from opreg.io import save_net
 from opreg.proto.caffe2_pb2 import NetDef
 from opreg.testing.cases import Draw, Mode
 from opreg.testing.checks import Trial
@@ -316,3 +320,73 @@ print(frontend.__name__, caffe2.python.onnx.backend.__name__)
 """
     names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert names == ["opreg.onnx.frontend", "opreg.onnx.backend"]
+
+
+# The command line.
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Run commands in a folder that has a model. Each gives its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    m, x = classifier()
+    save_net(m.param_init_net, "init.pb")
+    save_net(m.net, "predict.pb")
+    np.save("x.npy", x)
+    return lambda command: (main(command.split()), *capsys.readouterr())
+
+
+EXPORT = "convert init.pb predict.pb -o m.onnx"
+
+
+def test_convert_compares_with_onnx_runtime(cli):
+    status, out, err = cli(f"{EXPORT} --input x=x.npy --output scores y")
+    assert (status, err) == (0, "")
+    differences = dict(re.findall(r"(\w+): largest difference from ONNX Runtime (\S+),", out))
+    assert list(differences) == ["scores", "y"]
+    assert max(map(float, differences.values())) < 1e-4
+    assert "Not compared" in cli(f"{EXPORT} --shape x=1,3,8,8")[1]
+
+
+@pytest.mark.filterwarnings("default::opreg.errors.OpregWarning")
+def test_convert_warns_of_a_wrong_result(cli, monkeypatch):
+    monkeypatch.setitem(RULES, "Relu", lambda g, op, x: g.Abs(x))
+    assert "'y' differs from ONNX Runtime's" in cli(f"{EXPORT} --input x=x.npy")[2]
+
+
+def test_commands_take_an_onnx_file(cli):
+    cli(f"{EXPORT} --shape x=1,3,8,8")
+    expected = session("m.onnx").run(None, {"x": np.load("x.npy")})
+    assert cli("convert m.onnx")[:2] == (0, "Wrote m_init_net.pb and m_predict_net.pb\n")
+    assert cli("convert m.onnx -o w.npz net.pbtxt") == (0, "", "")
+    for files in "m.onnx", "m_init_net.pb m_predict_net.pb", "w.npz net.pbtxt":
+        assert cli(f"run {files} --input x=x.npy -o y.npy") == (0, "", "")
+        assert_agree([np.load("y.npy")], expected)
+    for options, batch in ("", 1), ("--input x=x.npy", 2), ("--shape x=5,3,8,8", 5):
+        report = json.loads(cli(f"inspect m.onnx --json {options}")[1])
+        assert report["outputs"] == [{"name": "y", "dtype": "float32", "shape": [batch, 10]}]
+    assert json.loads(cli("bench m.onnx --runs 2 --json")[1])["runs"] == 2
+    pytest.importorskip("pydot")
+    assert cli("draw m.onnx -o m.dot") == (0, "", "")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (EXPORT, "export needs --input x=FILE.npy"),
+        (f"{EXPORT} other.pb --input x=x.npy", "one file"),
+        ("convert predict.pb --input x=x.npy -o net.pbtxt", "for converting to ONNX"),
+        ("convert init.pb predict.pb --input x=x.npy -o none/m.onnx", "cannot write"),
+    ],
+)
+def test_convert_mistakes(cli, command, message):
+    status, _, err = cli(command)
+    assert status == 1
+    assert message in err
+
+
+def test_commands_without_the_onnx_package(cli, monkeypatch):
+    cli(f"{EXPORT} --shape x=1,3,8,8")
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    for command in "inspect m.onnx", f"{EXPORT} --input x=x.npy":
+        assert "pip install 'opreg[onnx]'" in cli(command)[2]

@@ -2,9 +2,10 @@
 
 import argparse
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import TypeVar
 
+from opreg.cli import _onnx
 from opreg.errors import Error, warn
 from opreg.graph.shapes import Known, TensorType
 from opreg.graph.tensors import DTYPE_NAMES, Array, data_type_of
@@ -22,8 +23,13 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         "files",
         nargs="+",
         metavar="FILE",
-        help="a predict net and its init net or weights, in either order; or an exported predictor",
+        help="a predict net and its init net or weights, in either order; "
+        "or an exported predictor or an ONNX model",
     )
+    add_outputs(parser)
+
+
+def add_outputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output",
         action="extend",
@@ -93,8 +99,12 @@ def _by_name(model: Model, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
     return named
 
 
+def read_model(files: Sequence[str]) -> Model:
+    return _onnx.load(files[0]) if _onnx.is_onnx(files) else load_model(*files)
+
+
 def open_model(args: argparse.Namespace) -> Model:
-    model = load_model(*args.files)
+    model = read_model(args.files)
     net = model.predict_net
     if not net.op:
         raise Error("the predict net is empty: it has no operators")
@@ -111,8 +121,10 @@ def input_arrays(model: Model, args: argparse.Namespace) -> dict[str, Array]:
 
 
 def input_types(model: Model, args: argparse.Namespace) -> dict[str, TensorType]:
-    _by_name(model, [*args.input, *args.shape])
-    return dict(args.shape)
+    """Return the types of the inputs that have no value: from --shape, or as ONNX declares them."""
+    given = _by_name(model, [*args.input, *args.shape])
+    declared = _onnx.declared_types(model) if _onnx.is_onnx(args.files) else {}
+    return {name: each for name, each in declared.items() if name not in given} | dict(args.shape)
 
 
 def open_summary(model: Model, args: argparse.Namespace) -> Summary:

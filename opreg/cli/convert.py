@@ -1,24 +1,31 @@
-"""Convert between binary nets, text nets and the weight formats.
+"""Convert between binary nets, text nets, ONNX and the weight formats.
 
   opreg convert net.pb -o net.pbtxt             a net or a plan, to text or to binary
   opreg convert init_net.pb -o weights.npz      what an init net makes, as weights
   opreg convert weights.safetensors -o init.pb  weights, as an init net
   opreg convert checkpoint.db -o weights.npz    one weight format to another
   opreg convert exported.db -o init.pb predict.pb
+  opreg convert init.pb predict.pb --input data=x.npy -o model.onnx
+  opreg convert model.onnx                      to model_init_net.pb and model_predict_net.pb
 
 The source is told by its content. The target is told by its suffix, or by --to: .pbtxt, .prototxt
-or .txt is text; .npz, .safetensors, .minidb (or .db) and .lmdb are weights; all else is binary.
+or .txt is text; .npz, .safetensors, .minidb (or .db) and .lmdb are weights; .onnx is ONNX; all else
+is binary.
 """
 
 import argparse
+import os
 
 import numpy as np
 
+from opreg.cli import _models, _onnx
 from opreg.errors import Error
+from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import Array
 from opreg.io.exported import Keys
 from opreg.io.messages import load_net_or_plan, save_net
-from opreg.io.models import Model, blobs_needed, holds_weights, load_model, weights_to_net
+from opreg.io.models import Model, blobs_needed, holds_weights, weights_to_net
+from opreg.io.summary import summarize
 from opreg.io.weights import WRITABLE_FORMATS, format_for, load_weights, save_weights
 from opreg.proto.caffe2_pb2 import NetDef
 from opreg.runtime.workspace import Workspace
@@ -31,28 +38,64 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="targets",
         action="extend",
         nargs="+",
-        required=True,
+        default=[],
         metavar="OUT",
         help="one file; or two, for a model's init net or weights and then its predict net",
     )
     parser.add_argument(
-        "--to", choices=["binary", "text", *WRITABLE_FORMATS], help="the first target's format"
+        "--to",
+        choices=["binary", "text", "onnx", *WRITABLE_FORMATS],
+        help="the first target's format",
     )
+    _models.add_inputs(parser)
+    _models.add_outputs(parser)
+    parser.set_defaults(misuse=parser.error)
     parser.add_argument(
         "--allow-external", action="store_true", help="let an init net read or write files"
     )
 
 
 def run(args: argparse.Namespace) -> None:
-    target, *others = args.targets
+    if not args.targets and not _onnx.is_onnx(args.files):
+        args.misuse("-o is required, unless the source is an ONNX model")
+    stem = os.path.splitext(args.files[0])[0]
+    targets = args.targets or [f"{stem}_init_net.pb", f"{stem}_predict_net.pb"]
+    if args.to == "onnx" or any(path.lower().endswith(".onnx") for path in targets):
+        if len(targets) > 1 or args.to not in (None, "onnx"):
+            raise Error("an ONNX model is one file, so -o takes only its name")
+        _export(args, targets[0])
+    elif args.input or args.shape or args.output:
+        raise Error("--input, --shape and --output are for converting to ONNX")
+    else:
+        _convert(args, *targets)
+        if not args.targets:
+            print(f"Wrote {' and '.join(targets)}")
+
+
+def _export(args: argparse.Namespace, target: str) -> None:
+    model = _models.open_model(args)
+    arrays, types = _models.input_arrays(model, args), _models.input_types(model, args)
+    if not arrays and not types:
+        types = _placeholders(model)
+    _onnx.export(model, arrays, types, target, args.allow_external)
+
+
+def _placeholders(model: Model) -> dict[str, TensorType]:
+    inputs = summarize(model, {}).inputs
+    if missing := [blob.name for blob in inputs if blob.type is None]:
+        raise Error(f"export needs {' '.join(f'--input {name}=FILE.npy' for name in missing)}")
+    return {blob.name: blob.type for blob in inputs if blob.type}
+
+
+def _convert(args: argparse.Namespace, target: str, *others: str) -> None:
     if len(others) > 1 or (others and format_for(others[0])):
         raise Error("-o takes one file, or an init net or weights and then a predict net")
     form = args.to or format_for(target)
     text = None if form is None else form == "text"
-    if others or len(args.files) > 1:
+    if others or len(args.files) > 1 or _onnx.is_onnx(args.files):
         if not others and form not in WRITABLE_FORMATS:
             raise Error("a model is two nets, so -o needs two files, or one of a weight format")
-        model = load_model(*args.files)
+        model = _models.read_model(args.files)
         if form in WRITABLE_FORMATS:
             save_weights(_weights_of(model.init_net, args.allow_external), target, form)
         else:

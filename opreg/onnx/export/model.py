@@ -50,7 +50,7 @@ def export_model(
     net = load_net(predict_net)
     if not net.op:
         raise Error("the predict net is empty: it has no operators")
-    examples = {blob_name(name): _example(name, value) for name, value in inputs.items()}
+    examples = {blob_name(x): _example(blob_name(x), value) for x, value in inputs.items()}
     wanted = list(dict.fromkeys(map(blob_name, outputs or default_outputs(net))))
     if not wanted:
         raise Error("the net has no outputs")
@@ -82,7 +82,7 @@ def weights_of(source: Any, allow_external: bool = False) -> dict[str, Any]:
     return {blob_name(name): as_tensor_array(value) for name, value in (source or {}).items()}
 
 
-def _example(name: Blob, value: Any) -> Array | TensorType:
+def _example(name: str, value: Any) -> Array | TensorType:
     if isinstance(value, TensorType):
         return value
     try:

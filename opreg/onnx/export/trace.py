@@ -138,7 +138,7 @@ class Trace:
             if op.type not in RULES or not self._problems:
                 self._problems[op.type] = None
             return
-        results = self._examples(op, [x and x.example for x in inputs])
+        results = self._examples(op, [x.example if x else None for x in inputs])
         call, g = Call(op, results), self.graph
         if all(x is None or x.constant for x in inputs) and (not schema.effects or call.is_test):
             self._blobs.update(zip(op.output, map(g.constant, results, op.output), strict=True))

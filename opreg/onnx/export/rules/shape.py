@@ -88,7 +88,12 @@ def slice_(g: Graph, op: Call, x: Value, *given: Value) -> Value:
 @rule("StridedSlice")
 def strided_slice(g: Graph, op: Call, x: Value, *given: Value | None) -> Value:
     pairs = zip((*given, *[None] * 4), (op.starts, op.ends, op.axes, op.steps), strict=False)
-    return g.Slice(x, *(indices(g, each, argument or None) for each, argument in pairs))
+    lists = [(indices(g, v, argument or None), v) for v, argument in pairs]
+    starts, _, axes, steps = ((v or index).example if index else None for index, v in lists)
+    if starts is not None and steps is not None:  # From there NumPy takes nothing, and ONNX one.
+        sizes = np.take(x.example.shape, range(len(starts)) if axes is None else axes)
+        refuse(((steps < 0) & (starts < -sizes)).any(), "backward from before the first element")
+    return g.Slice(x, *(index for index, _ in lists))
 
 
 @rule("BooleanMask")
