@@ -97,3 +97,15 @@ def test_one_operators_gradient():
         [("ReluGradient", ["y", "dy"])],
         ["x_grad"],
     )
+
+
+def test_stopping_a_gradient_in_place_freezes_the_blob():
+    net = core.Net("frozen")
+    loss = net.Mul([net.StopGradient("w", "w"), "x"])
+    gradients = net.AddGradientOperators([loss])
+    assert "x" in gradients and "w" not in gradients
+
+    net = core.Net("partly_frozen")
+    loss = net.Mul([net.Sqr("w"), net.StopGradient("w", "w")])
+    gradients = net.AddGradientOperators([loss])
+    np.testing.assert_allclose(run(net, w=X)[gradients["w"]], 2 * X * X)

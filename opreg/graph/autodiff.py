@@ -42,7 +42,8 @@ def differentiate(
 ) -> Backward:
     """Differentiate the blobs in `seeds`, each weighted by its seed, or by ones for None.
 
-    A blob that is written more than once gets the gradient of its first value that has one.
+    A blob that is written more than once gets the gradient of its first value that has one,
+    unless an in-place operator stops it on the way, as `StopGradient(w, w)` does.
     `wrt` limits the work to some blobs, and `reserved` lists names that must stay free.
     """
     trace = _Trace(ops)
@@ -53,6 +54,8 @@ def differentiate(
     for value in reversed(trace.values):
         if value in found and value.name and (wrt is None or value.name in wrt):
             results[value.name] = found[value]
+        elif value.name and trace.is_updated_in_place(value):
+            results.pop(value.name, None)
     return _Emitter(trace, reserved).emit(results)
 
 
@@ -83,6 +86,10 @@ class _Trace:
         self.values.append(Value(self.g, name))
         self._current[name] = self.values[-1]
         return self.values[-1]
+
+    def is_updated_in_place(self, value: Value) -> bool:
+        position = value.overwritten_at
+        return position is not None and value in self.nodes[position].inputs
 
     def seed(self, name: str, seed: Seed) -> Gradient:
         if isinstance(seed, GradientSlice):
