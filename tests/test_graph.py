@@ -57,7 +57,7 @@ def test_constants_and_tensor_protos_are_exact(data_type):
     source = np.array([[b"", b"\xff"]], object) if dtype.kind == "O" else np.array([[-100, 3]])
     array = (source / 3 if "float" in dtype.name else source).astype(dtype)
     net, ws = core.Net("constant"), opreg.Workspace()
-    net.Const(array, "x")
+    net.Const(array, "x", dtype)
     ws.run(net)
     for found in (ws["x"], utils.Caffe2TensorToNumpyArray(utils.NumpyArrayToCaffe2Tensor(array))):
         assert found.dtype == dtype and np.array_equal(found, array)
@@ -92,3 +92,39 @@ def test_nets_can_be_cloned_and_joined():
     joined = first.Clone("joined", {"x": "input"}).AppendNet(second)
     assert (joined.external_inputs, joined.external_outputs) == (["input", "b"], ["y"])
     assert len(first.Proto().op) == 1
+
+
+def test_a_clone_renames_blobs_in_nested_nets():
+    branch, net = core.Net("branch"), core.Net("outer")
+    branch.Negative("x", "y")
+    net.If(["condition", "x"], "y", then_net=branch)
+    ws = opreg.Workspace({"condition": True, "x": 1.0, "other": 2.0})
+    ws.run(net.Clone("renamed", {"x": "other", "y": "z"}))
+    assert ws["z"] == -2 and "y" not in ws
+
+
+def test_a_name_scope_leaves_a_nets_name_alone():
+    with core.NameScope("tower"):
+        assert core.Net("known_by_this_name").Name() == "known_by_this_name"
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"), [([2**40], "int64"), ([0.5], "float32"), (np.ones(2), "float32")]
+)
+def test_constants_have_caffe2s_types(value, dtype):
+    net, ws = core.Net("typed"), opreg.Workspace()
+    net.Const(value, "x")
+    ws.run(net)
+    assert ws["x"].dtype == dtype and np.array_equal(ws["x"], value)
+
+
+def test_seeds_from_definitions_differ_and_ignore_position():
+    def seeds(*names):
+        net = core.Net("seeded")
+        for name in names:
+            net.GaussianFill([], name, shape=[2])
+        net.set_rand_seed(1, sequence_seed=False, seed_on_op_def=True)
+        return {op.output[0]: op.device_option.random_seed for op in net.Proto().op}
+
+    assert seeds("a", "b") == seeds("b", "a")
+    assert len(set(seeds("a", "b").values())) == 2

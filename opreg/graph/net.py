@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from opreg.errors import Error
+from opreg.graph.arguments import fill_argument
 from opreg.graph.autodiff import differentiate
 from opreg.graph.blobs import (
     Blob,
@@ -47,7 +49,7 @@ class Net:
             if not inplace:
                 self._net.CopyFrom(name_or_proto)
         else:
-            self._net = NetDef(name=CurrentNameScope() + name_or_proto)
+            self._net = NetDef(name=name_or_proto)
         self._net.name = _net_names.take(self._net.name or "net", first_suffix=1)
         self._defined: set[str] | None = None
         self._unique = UniqueNames(set())
@@ -187,12 +189,10 @@ class Net:
             self._define(op.output)
 
     def Const(self, array: Any, blob_out: Blobs = None, dtype: Any = None) -> BlobReference:
-        """Add a fill with these values. Python's ints become int32, and its floats float32."""
+        """Add a fill with these values. As in Caffe2, float64 becomes float32 unless asked for."""
         values = np.asarray(array, dtype)
-        if dtype is None and not isinstance(array, (np.ndarray, np.generic)):
-            values = values.astype(
-                {"i": np.int32, "f": np.float32}.get(values.dtype.kind, values.dtype)
-            )
+        if dtype is None and values.dtype == np.float64:
+            values = values.astype(np.float32)
         (name,) = scoped_names(blob_out or self.NextName("Const"))
         self.extend([constant_fill(name, values)])
         return BlobReference(name, self)
@@ -266,10 +266,11 @@ class Net:
         if op_id_mask is not None:
             del proto.op[:]
             proto.op.extend(self._net.op[i] for i in op_id_mask)
-        lists = [proto.external_input, proto.external_output]
-        for names in lists + [each for op in proto.op for each in (op.input, op.output)]:
-            names[:] = [renamed.get(blob, blob) for blob in names]
+        _rename_blobs(proto, renamed)
         return Net(proto, inplace=True)
+
+    def AddArgument(self, arg_name: str, arg_value: Any) -> None:
+        fill_argument(self._net.arg.add(), arg_name, arg_value)
 
     def RunAllOnGPU(self, gpu_id: int = 0, use_cudnn: bool = False) -> None:
         self._net.device_option.CopyFrom(DeviceOption(caffe2_pb2.PROTO_CUDA, gpu_id))
@@ -277,12 +278,28 @@ class Net:
     def set_rand_seed(
         self, seed: int = 100, sequence_seed: bool = True, seed_on_op_def: bool = False
     ) -> None:
-        """Seed every operator that the net has now, each differently unless told otherwise."""
+        """Seed every operator that the net has now: by its position, by its outputs, or alike."""
+        if sequence_seed and seed_on_op_def:
+            raise Error("seed_on_op_def=True needs sequence_seed=False")
         for position, op in enumerate(self._net.op):
-            op.device_option.random_seed = seed + position * sequence_seed
+            offset = position if sequence_seed else 0
+            if seed_on_op_def:
+                offset = zlib.crc32(" ".join([op.type, *op.output]).encode())
+            op.device_option.random_seed = (seed + offset) % 2**32
 
     def add_attribute(self, name: str, obj: Any) -> None:
         self._attributes[name].append(obj)
 
     def get_attributes(self, name: str) -> list[Any]:
         return self._attributes.get(name, [])
+
+
+def _rename_blobs(net: NetDef, renamed: Mapping[str, str]) -> None:
+    lists = [net.external_input, net.external_output]
+    for op in net.op:
+        lists += [op.input, op.output, op.control_input]
+        for argument in op.arg:
+            if argument.HasField("n"):  # The branches of If and While share the net's blobs.
+                _rename_blobs(argument.n, renamed)
+    for names in lists:
+        names[:] = [renamed.get(blob, blob) for blob in names]
