@@ -45,7 +45,8 @@ class GradientChecker:
     ) -> tuple[bool, Array, Array]:
         """Return whether the gradient is right, the gradient, and its numerical estimate.
 
-        `grad_ops`, if given, read `Y_grad` and write `X_grad`. Elements at a kink pass.
+        `grad_ops`, if given, read `Y_grad` and write `X_grad`.
+        At a kink, any value around the one-sided slopes passes.
         """
         outputs, name = [op.output[j] for j in outputs_with_grads], op.input[input_to_check]
         forward = Function([on_device(op, self._device)], named_inputs(op, inputs), outputs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -127,6 +128,19 @@ class _Objective:
         return float(sum(y @ (y / 2 if self._squared else self._seeds[k]) for k, y in ys.items()))
 
 
+class _Slope(NamedTuple):
+    """What finite differences allow a derivative to be."""
+
+    low: float
+    high: float
+    at_kink: bool = False
+
+    def nearest(self, claimed: float) -> float:
+        if np.isnan(claimed):  # A kink has no derivative to insist on.
+            return claimed if self.at_kink else self.low
+        return min(max(claimed, self.low), self.high)
+
+
 def _slope(
     objective: _Objective,
     name: str,
@@ -134,20 +148,30 @@ def _slope(
     centre: float,
     direction: Array,
     method: FiniteDifference,
-) -> float | None:
-    """Return the central difference, or None at a kink, where the one-sided ones disagree."""
+) -> _Slope:
+    """Return the central difference, or a range where the one-sided ones disagree.
+
+    Curvature and rounding part them too, so passing over such points could pass any gradient.
+    """
+
+    def one_sided(step: float) -> float:
+        return (objective(name, (x + step * direction).astype(x.dtype)) - centre) / step
+
     step, tolerance = method
-    ahead = (objective(name, (x + step * direction).astype(x.dtype)) - centre) / step
-    behind = (centre - objective(name, (x - step * direction).astype(x.dtype))) / step
-    slope = (ahead + behind) / 2
-    # Curvature alone parts them in proportion to the step; the tolerance must cover a lesser kink.
-    smooth = abs(ahead - behind) <= 2 * (tolerance.floor + tolerance.relative * abs(slope))
-    if not smooth and np.isfinite(slope):
-        closer = (objective(name, (x + step / 2 * direction).astype(x.dtype)) - centre) / (step / 2)
-        nearer = (centre - objective(name, (x - step / 2 * direction).astype(x.dtype))) / (step / 2)
-        halved = abs(2 * (closer - nearer) - (ahead - behind)) < 0.05 * abs(ahead - behind)
-        smooth = halved and abs((closer + nearer) / 2 - slope) <= tolerance.floor
-    return slope if smooth and np.isfinite(slope) else None
+    ahead, behind = one_sided(step), one_sided(-step)
+    slope, gap = (ahead + behind) / 2, ahead - behind
+    if not np.isfinite(slope):
+        return _Slope(-np.inf, np.inf, at_kink=True)
+    if abs(gap) <= 2 * (tolerance.floor + tolerance.relative * abs(slope)):
+        return _Slope(slope, slope)
+    near_ahead, near_behind = one_sided(step / 2), one_sided(-step / 2)
+    if abs(2 * (near_ahead - near_behind) - gap) < 0.05 * abs(gap):
+        # Curvature, since the gap halves with the step. The error shrinks faster than that.
+        beyond = near_ahead + near_behind - slope
+        return _Slope(min(slope, beyond), max(slope, beyond))
+    sides = ahead, behind, near_ahead, near_behind
+    margin = (max(sides) - min(sides)) / 2
+    return _Slope(min(sides) - margin, max(sides) + margin, at_kink=True)
 
 
 def finite_differences(
@@ -155,21 +179,22 @@ def finite_differences(
     seeds: Mapping[str, Array],
     name: str,
     method: FiniteDifference,
-    fallback: Array,
+    claimed: Array,
     positions: Iterable[int] | None = None,
     squared: bool = False,
 ) -> Array:
     """Estimate the gradient of one input at `positions`, by default all.
 
-    Other elements, and those at a kink, are taken from `fallback`. With `squared`, the loss is
-    half the sum of the squares of the seeded outputs.
+    Where differences leave a range, as at a kink, the estimate is the value in it that is nearest
+    to `claimed`, which also supplies the other elements. With `squared`, the loss is half the sum
+    of the squares of the seeded outputs.
     """
     objective, x = _Objective(forward, seeds, squared), forward.inputs[name]
-    centre, estimate, unit = objective(name, x), fallback.astype(np.float64), np.zeros(x.shape)
+    centre, estimate, unit = objective(name, x), claimed.astype(np.float64), np.zeros(x.shape)
     for position in range(x.size) if positions is None else positions:
         unit.flat[position] = 1
-        if (slope := _slope(objective, name, x, centre, unit, method)) is not None:
-            estimate.flat[position] = slope
+        slope = _slope(objective, name, x, centre, unit, method)
+        estimate.flat[position] = slope.nearest(estimate.flat[position])
         unit.flat[position] = 0
     return estimate
 
@@ -194,6 +219,7 @@ def check_pullback(
                 rng.normal(size=x.shape) / np.sqrt(x.size),
             )
             slope = _slope(objective, name, x, objective(name, x), direction, chosen)
-            if slope is not None:
+            if not slope.at_kink:  # Choices made at several kinks need not add up.
                 along = f"the {what} of {name} along a random direction"
-                assert_close((gradient * direction).sum(), slope, along, chosen.tolerance.times(4))
+                claimed = (gradient * direction).sum()
+                assert_close(claimed, slope.nearest(claimed), along, chosen.tolerance.times(4))
