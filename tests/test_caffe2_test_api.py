@@ -57,6 +57,26 @@ class TestChecks(hu.HypothesisTestCase):
             gradient_checker.GradientChecker(0.05, 0.005).CheckSimple(bad, [X], 0, [0])[0]
         )
 
+    def test_a_reference_must_cover_the_outputs(self):
+        op = core.CreateOperator("Split", "x", ["a", "b"], axis=0)
+        with self.assertRaisesRegex(AssertionError, "gives 1 outputs"):
+            self.assertReferenceChecks(hu.cpu_do, op, [X], lambda x: [x[:1]])
+        self.assertReferenceChecks(hu.cpu_do, op, [X], lambda x: [x[1:]], outputs_to_check=[1])
+
+    def test_neither_curvature_nor_a_kink_excuses_a_wrong_gradient(self):
+        opreg.register_operator("TestBadExp", gradient=lambda x, y, dy: 1.02 * y * dy)(
+            lambda x: np.exp(x)
+        )
+        opreg.register_operator("TestBadAbs", gradient=lambda x, y, dy: 9 * dy)(
+            lambda x: np.abs(x) + 1
+        )
+        for name, x in (("TestBadExp", np.float32([2, 3])), ("TestBadAbs", np.float32([0]))):
+            with self.assertRaisesRegex(AssertionError, "gradient of x"):
+                self.assertGradientChecks(
+                    hu.cpu_do, core.CreateOperator(name, "x", "y"), [x], 0, [0]
+                )
+        self.assertGradientChecks(hu.cpu_do, EXP, [np.float32([2, 3])], 0, [0])
+
     def test_its_own_workspace(self):
         self.ws.create_blob("x").feed(X)
         self.ws.run(EXP)

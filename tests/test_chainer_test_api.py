@@ -90,3 +90,34 @@ def test_wrong_gradients_fail():
     with pytest.raises(AssertionError, match="gradient of input 0"):
         testing.check_backward(ops.TestBadSine, X, None)
     testing.check_backward(lambda a, b: ops.TestBadSine(a) + b, [X, X], no_grads=[True, False])
+
+
+def test_options_and_hooks_belong_to_one_test():
+    calls = []
+
+    class Wrong(testing.FunctionTestCase):
+        def before_test(self, test_name):
+            calls.append(test_name)
+
+        def generate_inputs(self):
+            return (X,)
+
+        def forward(self, inputs):
+            return (ops.Sin(*inputs),)
+
+        def forward_expected(self, inputs):
+            return (np.sin(*inputs) + 0.01,)
+
+    loose = Wrong("test_forward")
+    loose.check_forward_options.update(atol=0.1)
+    loose.test_forward()
+    with pytest.raises(AssertionError, match="output 0"):
+        Wrong("test_forward").test_forward()
+    assert calls == ["test_forward"] * 2
+
+
+def test_second_order_seeds_line_up_with_all_inputs():
+    def function(ids, table):
+        return ops.Sin(ops.Mul(table, ops.Cast(ids, to="double")))
+
+    testing.check_double_backward(function, [np.int32([2]), X], np.ones(3), [np.zeros(1), X])

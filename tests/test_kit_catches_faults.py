@@ -38,6 +38,13 @@ def gradient_of_the_right_shape_and_wrong_values(name, faulty):
     return cases, np.sin
 
 
+@planted("the gradient of x0")
+def wrong_gradient_of_a_second_output(name, faulty):
+    operator = opreg.register_operator(name, outputs=2)(lambda x: (np.sin(x), -x))
+    operator.gradient(lambda x, y, z, dy, dz: dy * np.cos(x) + (dz if faulty else -dz))
+    return cases, lambda x: (np.sin(x), -x)
+
+
 @planted("the second-order gradient")
 def second_order_gradient_that_drops_a_term(name, faulty):
     backward = opreg.register_operator(name)(lambda x: np.sin(x)).gradient(
@@ -137,6 +144,13 @@ def test_the_fault_is_caught(build, message):
     assert check_operator(register(build, faulty=False)) > 0
     with pytest.raises(CheckFailure, match=message):
         check_operator(register(build, faulty=True))
+
+
+def test_a_record_of_halves_alone_still_has_its_gradient_checked():
+    opreg.register_operator("TestHalfSine", gradient=lambda x, y, dy: dy)(lambda x: np.sin(x))
+    record("TestHalfSine", cases, dtypes=["float16"])(np.sin)
+    with pytest.raises(CheckFailure, match="the gradient of x0"):
+        check_operator("TestHalfSine")
 
 
 def test_a_failure_is_shrunk_and_can_be_reproduced():

@@ -228,7 +228,10 @@ class Trial:
         wide = Function([self.op], widen(self.feeds), pullback.forward.outputs)
         results = wide.run()
         seeds = {y: seed.astype(results[y].dtype) for y, seed in pullback.seeds.items()}
-        expected = Pullback(wide, seeds, pullback.wrt).gradients()
+        wide_pullback = Pullback(wide, seeds, pullback.wrt)
+        if widest not in self.record.dtypes:  # No other run will check what this one relies on.
+            check_pullback(wide_pullback)
+        expected = wide_pullback.gradients()
         tolerance = GRADIENTS[
             coarsest(self.dtype, *(seed.dtype for seed in pullback.seeds.values()))
         ]

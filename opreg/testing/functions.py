@@ -3,7 +3,7 @@
 import inspect
 import unittest
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from opreg.testing.tolerances import (
     assert_same,
     coarsest,
 )
+
+_TESTS = ("forward", "backward", "double_backward")
 
 
 def _several(values: Any) -> list[Any]:
@@ -151,6 +153,8 @@ def check_double_backward(
     first = _pullback(func, x_data, y_grad, no_grads)
     # A sparse or shared gradient does not line up with its input, and keeps its random seed.
     given = _several(x_grad_grad) if first.has_plain_gradients else []
+    if len(given) == len(_several(x_data)):  # One for each input, even those without a gradient.
+        given = [given[int(name.removeprefix("v"))] for name in first.wrt]
     second = _seeded(first.function, given, [*first.wrt, *first.seed_names.values()])
     _check(second, "second-order gradient", eps, atol, rtol)
 
@@ -162,22 +166,40 @@ class FunctionTestCase(unittest.TestCase):
     `forward_expected(inputs)` in NumPy. `forward` may take the active Backend as a second argument.
     """
 
-    check_forward_options: ClassVar[dict[str, Any]] = {}
-    check_backward_options: ClassVar[dict[str, Any]] = {}
-    check_double_backward_options: ClassVar[dict[str, Any]] = {}
+    check_forward_options: dict[str, Any]
+    check_backward_options: dict[str, Any]
+    check_double_backward_options: dict[str, Any]
     skip_forward_test = skip_backward_test = skip_double_backward_test = False
 
     generate_inputs: Callable[..., Any]
     forward: Callable[..., Any]
     forward_expected: Callable[..., Any]
 
+    def __init__(self, methodName: str = "runTest") -> None:
+        super().__init__(methodName)
+        # Copies, so that a tolerance which one `setUp` loosens stays tight in other tests.
+        for test in _TESTS:
+            options = f"check_{test}_options"
+            setattr(self, options, dict(getattr(self, options, None) or {}))
+
     def __init_subclass__(cls, **options: Any) -> None:
         """Give the tests to subclasses only, so that importing this class adds none."""
         super().__init_subclass__(**options)
         if hasattr(cls, "forward"):
-            for name in ("forward", "backward", "double_backward"):
+            for name in _TESTS:
                 if not hasattr(cls, f"test_{name}"):
                     setattr(cls, f"test_{name}", getattr(cls, f"_check_{name}"))
+
+    def before_test(self, test_name: str) -> None:
+        """Called with "test_forward", "test_backward" or "test_double_backward"."""
+
+    def check_forward_outputs(
+        self, outputs: Sequence[Array], expected_outputs: Sequence[Array]
+    ) -> None:
+        """Compare the values of outputs whose shapes and dtypes are known to match."""
+        compare: Any = assert_allclose if self.check_forward_options else assert_close
+        for j, pair in enumerate(zip(outputs, expected_outputs, strict=True)):
+            compare(*pair, what=f"output {j}", **self.check_forward_options)
 
     def generate_grad_outputs(self, outputs_template: Sequence[Array]) -> Any:
         """Return the outputs' gradients, or None for random ones."""
@@ -196,6 +218,7 @@ class FunctionTestCase(unittest.TestCase):
     def _inputs(self, test: str) -> list[Array]:
         if getattr(self, f"skip_{test}_test"):
             self.skipTest(f"skip_{test}_test is set")
+        self.before_test(f"test_{test}")
         return [as_tensor_array(x) for x in _several(self.generate_inputs())]
 
     def _check_forward(self) -> None:
@@ -204,17 +227,16 @@ class FunctionTestCase(unittest.TestCase):
         actual = _several(self._function(*copies))
         for i, pair in enumerate(zip(copies, inputs, strict=True)):
             assert_same(*pair, f"input {i} after the call")
-        expected = _several(self.forward_expected(tuple(copies)))
+        expected = [np.asarray(y) for y in _several(self.forward_expected(tuple(copies)))]
         if len(actual) != len(expected):
             raise CheckFailure(f"forward gives {len(actual)} outputs, expected {len(expected)}")
-        for j, (y, wanted) in enumerate(zip(actual, map(np.asarray, expected), strict=True)):
+        for j, (y, wanted) in enumerate(zip(actual, expected, strict=True)):
             if (y.dtype, y.shape) != (wanted.dtype, wanted.shape):
                 raise CheckFailure(
                     f"output {j} is {y.dtype}{list(y.shape)}, "
                     f"expected {wanted.dtype}{list(wanted.shape)}"
                 )
-            compare: Any = assert_allclose if self.check_forward_options else assert_close
-            compare(y, wanted, what=f"output {j}", **self.check_forward_options)
+        self.check_forward_outputs(tuple(actual), tuple(expected))
 
     def _check_backward(self) -> None:
         inputs = self._inputs("backward")

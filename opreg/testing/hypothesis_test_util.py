@@ -169,6 +169,11 @@ class HypothesisTestCase(TestCase):
             raise TypeError(
                 "the reference must return a tuple or a list, one entry for each output"
             )
+        if not outputs_to_check and len(expected) != len(op.output):
+            raise CheckFailure(
+                f"the reference gives {len(expected)} outputs and the operator {len(op.output)}; "
+                "pass outputs_to_check to compare only some"
+            )
         checked = list(outputs_to_check or range(len(op.output)))[: len(expected)]
         for j, wanted in zip(checked, expected, strict=False):
             assert_allclose(

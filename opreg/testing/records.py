@@ -38,7 +38,7 @@ class Record:
     cases: Cases | None = None
     only_dtypes: Sequence[npt.DTypeLike] | None = None
     wrt: Sequence[int] | None = None
-    gradient_outputs: Sequence[int] = (0,)
+    only_gradient_outputs: Sequence[int] | None = None
     widen: bool = True
 
     @property
@@ -49,6 +49,14 @@ class Record:
         ports = schema_of(self.name).inputs if self.kind != "scenario" else ()
         declared = [t for port in ports[:1] for t in port.data_types if t in DTYPE_NAMES]
         return [numpy_dtype(t) for t in declared or [data_type_of("float32")]]
+
+    @property
+    def gradient_outputs(self) -> Sequence[int]:
+        if self.only_gradient_outputs is not None:
+            return self.only_gradient_outputs
+        # The further outputs of a compiled operator are mostly saved for its gradient.
+        schema = schema_of(self.name)
+        return range(len(schema.outputs) if schema.family == "user" else 1)
 
 
 _records: dict[str, list[Record]] = {}
@@ -69,7 +77,7 @@ def record(
     *,
     dtypes: Sequence[npt.DTypeLike] | None = None,
     wrt: Sequence[int] | None = None,
-    gradient_outputs: Sequence[int] = (0,),
+    gradient_outputs: Sequence[int] | None = None,
     widen: bool = True,
 ) -> Callable[[F], F]:
     """Register `reference(*inputs, **args)`, which returns an array or a tuple of them.
@@ -80,7 +88,8 @@ def record(
     "the dtype under test", or for an in-place output its input's dtype; use `typed` to say
     otherwise. Any other dtype is expected as it is. None leaves an output's values unchecked.
 
-    Gradients of `gradient_outputs` are checked for the inputs in `wrt`, by default all floats.
+    Gradients are checked for the inputs in `wrt`, by default all floats, and of `gradient_outputs`,
+    by default the first output, or all of them if the operator is a NumPy function.
     """
     return _registrar(
         names,
@@ -88,7 +97,7 @@ def record(
         cases=cases,
         only_dtypes=dtypes,
         wrt=wrt,
-        gradient_outputs=gradient_outputs,
+        only_gradient_outputs=gradient_outputs,
         widen=widen,
     )
 

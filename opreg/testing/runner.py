@@ -111,6 +111,7 @@ def _reproduction(trial: Trial) -> str:
     return "\n".join(
         [
             "import ml_dtypes, numpy as np, opreg.core",
+            "from numpy import inf, nan",
             "ws = opreg.Workspace()",
             *(f"ws[{name!r}] = {_literal(x)}" for name, x in trial.feeds.items()),
             f"ws.run(opreg.core.CreateOperator({op.type!r}, {op.input[:]}, {op.output[:]}{args}))",
