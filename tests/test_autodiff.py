@@ -109,3 +109,18 @@ def test_stopping_a_gradient_in_place_freezes_the_blob():
     loss = net.Mul([net.Sqr("w"), net.StopGradient("w", "w")])
     gradients = net.AddGradientOperators([loss])
     np.testing.assert_allclose(run(net, w=X)[gradients["w"]], 2 * X * X)
+
+
+def test_what_a_nested_net_writes_is_seen():
+    def build(loss):
+        branch, net = core.Net("branch"), core.Net("outer")
+        branch.Scale("h", "h", scale=3.0)
+        net.Sqr(net.Copy("x", "h"), "before")
+        net.If("condition", [], then_net=branch)
+        net.Sqr("h", "after")
+        return net, net.AddGradientOperators([loss])
+
+    net, gradients = build("before")
+    np.testing.assert_allclose(run(net, x=X, condition=True)[gradients["x"]], 2 * X)
+    with pytest.raises(opreg.Error, match="If has no gradient.*'h'"):
+        build("after")

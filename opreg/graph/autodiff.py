@@ -59,6 +59,16 @@ def differentiate(
     return _Emitter(trace, reserved).emit(results)
 
 
+def _blobs_of(op: OperatorDef) -> tuple[list[str], list[str]]:
+    """Return what an operator reads and writes. If and While need not list their nets' blobs."""
+    reads, writes = op.input[:], op.output[:]
+    for inner in (each for argument in op.arg for each in argument.n.op):
+        inner_reads, inner_writes = _blobs_of(inner)
+        reads += inner_reads + inner_writes  # A net that does not run leaves the old values.
+        writes += [name for name in inner_writes if name not in writes]
+    return reads, writes
+
+
 class _Trace:
     """The forward operators as nodes."""
 
@@ -70,12 +80,13 @@ class _Trace:
         self._current: dict[str, Value] = {}
         self._producers: dict[str, OperatorDef] = {}
         for position, op in enumerate(ops):
-            inputs = [self.read(name) if name else None for name in op.input]
-            outputs = [self._write(name, position) if name else None for name in op.output]
+            reads, writes = _blobs_of(op)
+            inputs = [self.read(name) if name else None for name in reads]
+            outputs = [self._write(name, position) if name else None for name in writes]
             # Fills may hold whole weights as arguments, and nothing flows through them.
             args = argument_values(op.arg) if inputs else {}
             self.nodes.append(Node(op.type, inputs, outputs, args, op))
-            self._producers.update(dict.fromkeys(op.output, op))
+            self._producers.update(dict.fromkeys(writes, op))
 
     def read(self, name: str) -> Value:
         return self._current.get(name) or self._write(name, 0)
