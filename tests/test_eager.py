@@ -48,11 +48,24 @@ def test_vjp_nests():
     np.testing.assert_allclose([value, *pullback()], [np.cos(X), -np.sin(X)])
 
 
+def test_vjp_follows_the_branch_that_the_values_choose():
+    def function(x):
+        return x**2 if ops.GT(x, 0.0) else -x
+
+    assert [opreg.vjp(function, x)[1]() for x in (3.0, -3.0)] == [(6,), (-1,)]
+
+
+def test_gradients_share_no_memory():
+    assert not np.shares_memory(*opreg.vjp(ops.Sum, X, X)[1]())
+
+
 def test_vjp_refuses_what_would_give_a_wrong_gradient():
     with pytest.raises(opreg.Error, match="gradient would be lost"):
         opreg.vjp(np.asarray, X)
     with pytest.raises(opreg.Error, match="shape"):
         opreg.vjp(ops.Sin, X)[1](np.ones(2))
+    with pytest.raises(opreg.Error, match="int64"):
+        opreg.vjp(lambda ids: ids * 0.5, np.int64([2]))
 
 
 @opreg.register_operator("TestCube")

@@ -71,7 +71,8 @@ def apply(op_type: str, /, *inputs: Any, outputs: int | None = None, **args: Any
 
 def _arithmetic(op_type: str, swap: bool = False) -> Callable[[Traced, Any], Traced]:
     def method(self: Traced, other: Any) -> Traced:
-        other = np.asarray(other, self.dtype) if isinstance(other, (int, float)) else other
+        if isinstance(other, int) or (isinstance(other, float) and is_float(self.dtype)):
+            other = np.asarray(other, self.dtype)
         return apply(op_type, *((other, self) if swap else (self, other)))
 
     return method
@@ -94,6 +95,9 @@ class Traced:
     def __array__(self, *args: Any, **options: Any) -> Any:
         raise Error("NumPy cannot take a value inside vjp, since its gradient would be lost")
 
+    def __bool__(self) -> bool:
+        return bool(self._tape.values[self._name])
+
     def __neg__(self) -> Traced:
         return apply("Negative", self)
 
@@ -101,6 +105,7 @@ class Traced:
     __sub__, __rsub__ = _arithmetic("Sub"), _arithmetic("Sub", swap=True)
     __mul__, __rmul__ = _arithmetic("Mul"), _arithmetic("Mul", swap=True)
     __truediv__, __rtruediv__ = _arithmetic("Div"), _arithmetic("Div", swap=True)
+    __pow__, __rpow__ = _arithmetic("Pow"), _arithmetic("Pow", swap=True)
 
 
 class Tape:
@@ -189,7 +194,7 @@ def _dense(
         return apply(
             "SparseToDense", values[str(gradient.indices)], values[str(gradient.values)], like
         )
-    return values[str(gradient)]
+    return _own(values[str(gradient)])  # Two inputs may share one gradient.
 
 
 def vjp(function: Callable[..., Any], *inputs: Any) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
