@@ -104,3 +104,16 @@ def test_a_numpy_operators_exception_is_the_cause():
     with pytest.raises(opreg.Error, match="TestMeddler raised ValueError.*read-only") as caught:
         ops.TestMeddler(X)
     assert isinstance(caught.value.__cause__, ValueError)
+
+
+def test_a_gradient_that_forgets_a_broadcast_is_refused():
+    opreg.register_operator("TestShift", gradient=lambda x, by, y, dy: (dy, dy))(
+        lambda x, by: x + by
+    )
+    with pytest.raises(opreg.Error, match=r"gradient of by must have its shape, \(2,\)"):
+        opreg.vjp(ops.TestShift, X, X[0])[1]()
+
+
+def test_an_argument_that_could_never_be_given_is_refused():
+    with pytest.raises(opreg.Error, match="'random_seed' is reserved"):
+        opreg.register_operator("TestNoise")(lambda x, random_seed=0: x)

@@ -10,12 +10,15 @@ import numpy.typing as npt
 from opreg.errors import Error
 from opreg.graph import rules, shapes
 from opreg.graph.builder import Builder
+from opreg.graph.operators import CreateOperator
 from opreg.graph.schema import Parameter, Port
 from opreg.graph.tensors import as_tensor_array, data_type_of
 from opreg.runtime.procedures import Call, procedure
 
 Function = Callable[..., Any]
 _FLOATS = ("float32", "float64", "float16", "bfloat16")
+# Keywords that a call of any operator keeps for itself, so that no argument would receive them.
+_RESERVED = {*inspect.signature(CreateOperator).parameters, "random_seed"} - {"kwargs"}
 _ARG_TYPES = {bool: "int", int: "int", float: "float", str: "string"}
 
 
@@ -31,6 +34,14 @@ def _read_only(call: Call, name: str) -> Any:
 
 def _several(result: Any) -> list[Any]:
     return list(result) if isinstance(result, (tuple, list)) else [result]
+
+
+def _gradient_of(port: Port, x: Any, gradient: Any) -> Any:
+    if gradient is not None and np.shape(gradient) != x.shape:
+        raise Error(
+            f"the gradient of {port.name} must have its shape, {x.shape}, got {np.shape(gradient)}"
+        )
+    return np.zeros_like(x) if gradient is None else gradient
 
 
 class NumpyOperator:
@@ -76,8 +87,7 @@ class NumpyOperator:
                 f"the function returned {len(results)} values for {len(call.outputs)} outputs"
             )
         if self._like_inputs:
-            pairs = zip(inputs, results, strict=False)
-            results = [np.zeros_like(x) if y is None else y for x, y in pairs]
+            results = list(map(_gradient_of, self._inputs, inputs, results))
         # Copied first, because one result may be a view of a blob that another replaces.
         arrays = [as_tensor_array(result).copy() for result in results]
         for array in arrays:
@@ -144,6 +154,8 @@ def register_operator(
             elif required and each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD):
                 inputs.append(Port(each.name))
             elif each.kind is not each.VAR_KEYWORD:
+                if each.name in _RESERVED:
+                    raise Error(f"{name}: the name '{each.name}' is reserved; rename the argument")
                 kind = _ARG_TYPES.get(type(each.default), "any")
                 parameters.append(
                     Parameter(each.name, "", kind, None if required else each.default, required)
