@@ -41,9 +41,14 @@ __all__ = [
     "NameScope",
     "Net",
     "Plan",
+    "RefreshRegisteredOperators",
     "ScopedBlobReference",
     "ScopedName",
     "execution_step",
     "scoped_execution_step",
     "to_execution_step",
 ]
+
+
+def RefreshRegisteredOperators(trigger_lazy: bool = True) -> None:
+    """Do nothing: an operator is known from the moment that it is registered."""

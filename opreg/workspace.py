@@ -14,6 +14,7 @@ from opreg.graph.blobs import Blob, blob_name
 from opreg.graph.net import Net
 from opreg.graph.plans import ExecutionStep, Plan
 from opreg.graph.schema import operator_names as RegisteredOperators
+from opreg.graph.scope import CurrentNameScope as GetNameScope
 from opreg.graph.shapes import Known, TensorType, infer_types
 from opreg.io.blobs import deserialize_blob, install, serialize_blob
 from opreg.io.messages import load_plan
@@ -49,6 +50,7 @@ __all__ = [
     "FillRandomNetworkInputs",
     "GetCUDAVersion",
     "GetCuDNNVersion",
+    "GetNameScope",
     "GetNetName",
     "GlobalInit",
     "GpuDeviceType",

@@ -154,3 +154,12 @@ def test_shapes_are_inferred_without_running():
     net.Unique(net.Cast(net.FC(["x", "w", "b"], "y"), "ids", to=core.DataType.INT32), "unique")
     shapes, types = workspace.InferShapesAndTypes([net], {"x": [2, 3], "w": [5, 3], "b": [5]})
     assert (shapes["y"], types["ids"], "unique" in shapes) == ([2, 5], core.DataType.INT32, False)
+
+
+def test_caffe2s_workspace_object_runs_plans():
+    net, plan, ws = core.Net("double"), core.Plan("thrice"), workspace.C.Workspace()
+    net.Add(["x", "x"], "x")
+    plan.AddStep(core.execution_step("step", net, num_iter=3))
+    ws.create_blob("x").feed(np.float32([1]))
+    ws.run(plan)
+    assert ws.blobs["x"].fetch() == 8

@@ -17,7 +17,7 @@ import numpy as np
 import opreg
 from opreg import core
 from opreg.graph.tensors import Array
-from opreg.io.models import save_net
+from opreg.io import save_net
 
 DATA = Path(__file__).parent / "data" / "adult.csv.gz"
 TRAINING_ROWS, BATCH, EPOCHS = 26_000, 100, 8

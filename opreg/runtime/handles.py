@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from opreg.graph.blobs import Blob, blob_name
+from opreg.graph.plans import Plan
 from opreg.graph.tensors import numpy_dtype, proto_to_array
-from opreg.proto.caffe2_pb2 import DeviceOption, TensorProto
+from opreg.proto.caffe2_pb2 import DeviceOption, PlanDef, TensorProto
 from opreg.runtime.current import current_workspace
+from opreg.runtime.plans import run_plan
 from opreg.runtime.workspace import CreatedNet, Runnable, Workspace
 
 
@@ -104,5 +106,8 @@ class WorkspaceHandle:
     def create_net(self, net: Runnable, overwrite: bool = False) -> CreatedNet:
         return self._workspace.create_net(net, overwrite)
 
-    def run(self, obj: Runnable) -> None:
-        self._workspace.run(obj)
+    def run(self, obj: Runnable | Plan | PlanDef) -> None:
+        if isinstance(obj, (Plan, PlanDef)):
+            run_plan(self._workspace, obj.Proto() if isinstance(obj, Plan) else obj)
+        else:
+            self._workspace.run(obj)
