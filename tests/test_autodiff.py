@@ -122,5 +122,5 @@ def test_what_a_nested_net_writes_is_seen():
 
     net, gradients = build("before")
     np.testing.assert_allclose(run(net, x=X, condition=True)[gradients["x"]], 2 * X)
-    with pytest.raises(opreg.Error, match="If has no gradient.*'h'"):
+    with pytest.raises(opreg.Error, match=r"If has no gradient.*'h'"):
         build("after")

@@ -93,7 +93,7 @@ def test_a_numpy_operator_passes_the_whole_kit():
 
 
 def test_a_numpy_operator_is_held_to_its_signature():
-    with pytest.raises(opreg.Error, match="TestCube.*must be.*got int64"):
+    with pytest.raises(opreg.Error, match=r"TestCube.*must be.*got int64"):
         ops.TestCube([1])
     with pytest.raises(opreg.Error, match="TestCube is already registered"):
         opreg.register_operator("TestCube")(lambda x: x)
@@ -101,7 +101,7 @@ def test_a_numpy_operator_is_held_to_its_signature():
 
 def test_a_numpy_operators_exception_is_the_cause():
     opreg.register_operator("TestMeddler")(lambda x: x.fill(0))
-    with pytest.raises(opreg.Error, match="TestMeddler raised ValueError.*read-only") as caught:
+    with pytest.raises(opreg.Error, match=r"TestMeddler raised ValueError.*read-only") as caught:
         ops.TestMeddler(X)
     assert isinstance(caught.value.__cause__, ValueError)
 

@@ -63,7 +63,7 @@ def test_a_duplicate_name_refuses_the_whole_library(tmp_path):
 
 
 def test_another_abi_is_refused(tmp_path):
-    with pytest.raises(opreg.Error, match="another ABI.*Rebuild"):
+    with pytest.raises(opreg.Error, match=r"another ABI.*Rebuild"):
         opreg.load_library(build(tmp_path, "TestStale", flags=["-DOPREG_ABI=999"]))
 
 
