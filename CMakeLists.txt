@@ -14,6 +14,9 @@ add_compile_options(-Wall -Wextra -fno-math-errno $<$<BOOL:${OPREG_WERROR}>:-Wer
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # At -O2, GCC leaves scalar any loop whose length it does not know.
   add_compile_options(-ftree-vectorize -fvect-cost-model=dynamic -fno-semantic-interposition)
+elseif(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  # `a & b ? x : y` is how vector masks are combined.
+  add_compile_options(-Wno-bitwise-conditional-parentheses)
 endif()
 
 include(cmake/OpregSources.cmake)
