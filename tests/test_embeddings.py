@@ -158,3 +158,15 @@ def test_a_full_index_takes_none_of_the_batch():
         ws.run(core.CreateOperator("IndexLoad", ["index", "more"], "index"))
     ws.run(core.CreateOperator("IndexStore", "index", "keys"))
     assert ws["keys"].tolist() == [7]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_half_table_may_be_computed_and_also_used_densely(dtype):
+    net = core.Net("tied")
+    table = net.Negative("negated", "table")
+    pooled = net.SparseLengthsSum([table, "ids", "lengths"])
+    gradient = net.AddGradientOperators([pooled, net.Scale(table, scale=3.0)])["negated"]
+    ws = opreg.Workspace({"negated": np.ones((3, 2), dtype), "ids": [2, 0, 2], "lengths": [3]})
+    ws.run(net)
+    assert ws[gradient].dtype == dtype
+    assert ws[gradient].astype(float).tolist() == [[-4, -4], [-3, -3], [-5, -5]]

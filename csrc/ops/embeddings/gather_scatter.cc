@@ -146,10 +146,15 @@ Slices plan_sparse_to_dense(PlanContext& c) {
   s.rows = c.has_input(2) ? c.expect_min_rank(2, 1).shape[0] : asked > 0 ? asked : -1;
   OPREG_CHECK(asked == 0 || asked == s.rows, "output_first_dim is ", asked, ", but ",
               c.input_name(2), " has ", s.rows, " rows");
+  DType dtype = c.input(1).dtype;
+  // A pooled lookup gives a half table float32 rows of gradient, which must not spread further.
+  if (c.has_input(2) && dtype == DType::Float32 && widened(c.input(2).dtype) == dtype) {
+    dtype = c.input(2).dtype;
+  }
   if (s.rows < 0) {
-    c.defer_output(0, c.input(1).dtype);
+    c.defer_output(0, dtype);
   } else {
-    c.set_output(0, c.input(1).dtype, s.shape.inserted(0, s.rows));
+    c.set_output(0, dtype, s.shape.inserted(0, s.rows));
   }
   return s;
 }
@@ -167,7 +172,9 @@ OPREG_OPERATOR(SparseToDense)
     .doc("Adds each row of `values` to the row of a zero tensor that its index names.")
     .input("indices", kIndices, "Row numbers, in any shape.")
     .input("values", kScatterArithmetic, "A row for each index.")
-    .optional_input("data_to_infer_dim", kTensors, "Has as many rows as the output should.")
+    .optional_input("data_to_infer_dim", kTensors,
+                    "Has as many rows as the output should. If it is of half precision and "
+                    "`values` float32, the output takes its type too.")
     .output("output", "By default, it ends with the largest index.")
     .arg("output_first_dim", 0, "The number of rows, if not 0.")
     .ignore_args({"dense_gradient", "axis"})
