@@ -22,7 +22,10 @@ SHARED = [
     ("Adam", {"lr": 0.1, "betas": (0.5, 0.9), "eps": 0.1, "weight_decay": 0.1}),
     ("AdamW", {"lr": 0.1, "eps": 0.1, "weight_decay": 0.3}),
     ("RAdam", {"lr": 0.1, "eps": 0.1, "weight_decay": 0.1}),
-    ("RMSprop", {}),
+    ("RAdam", {"lr": 0.1, "weight_decay": 0.3, "decoupled_weight_decay": True}),
+    ("Adam", {"lr": 0.1, "weight_decay": 0.3, "decoupled_weight_decay": True}),
+    ("AdamW", {"amsgrad": False, "foreach": False}),
+    ("RMSprop", {"centered": False}),
     ("RMSprop", {"alpha": 0.5, "eps": 0.1, "momentum": 0.9, "weight_decay": 0.1}),
 ]
 
@@ -148,7 +151,9 @@ def test_autograd_notices_the_update():
 def test_mistakes_are_refused():
     with pytest.raises(ValueError, match="lr must be at least 0"):
         optim.Adadelta(parameters(), lr=-1)
-    with pytest.raises(TypeError, match="takes no argument 'amsgrad'"):
+    with pytest.raises(TypeError, match="takes no argument 'beta'"):
+        optim.Adam(parameters(), beta=0.5)
+    with pytest.raises(ValueError, match="does not support amsgrad"):
         optim.Adam(parameters(), amsgrad=True)
     with pytest.raises(ValueError, match="does not support amsgrad"):
         state = torch.optim.Adam(parameters(), amsgrad=True).state_dict()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,8 @@ _SHARED_OPTIONS = {
     "state_dtype": torch.float32,
     "coalesce": True,
 }
+_IGNORED = {"foreach", "fused", "capturable"}  # They choose among PyTorch's implementations.
+_MUST_BE_OFF = ("amsgrad", "centered", "differentiable")
 
 
 class State(NamedTuple):
@@ -94,12 +96,11 @@ class _Runner:
 
 
 class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
-    _unsupported: ClassVar[tuple[str, ...]] = ("amsgrad", "centered")
-
     def __init__(self, params: Params, options: Group, **defaults: Any) -> None:
-        for name in options.keys() - _SHARED_OPTIONS.keys():
+        for name in options.keys() - {*_SHARED_OPTIONS, *_IGNORED, *_MUST_BE_OFF}:
             raise TypeError(f"{type(self).__name__} takes no argument '{name}'")
-        super().__init__(params, defaults | _SHARED_OPTIONS | options)
+        used = {name: value for name, value in options.items() if name not in _IGNORED}
+        super().__init__(params, defaults | _SHARED_OPTIONS | used)
 
     def _update(self, group: Group, step: int) -> Update:
         """Describe the step that follows `step` earlier ones."""
@@ -121,7 +122,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise ValueError(f"betas must be at least 0 and below 1, got {group['betas']}")
         if group.get("nesterov") and (not group["momentum"] or group.get("dampening")):
             raise ValueError("nesterov needs a momentum and no dampening")
-        for name in filter(group.get, self._unsupported):
+        for name in filter(group.get, _MUST_BE_OFF):
             raise ValueError(f"{type(self).__name__} does not support {name}")
 
     def load_state_dict(self, state_dict: Group) -> None:

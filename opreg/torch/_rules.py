@@ -154,7 +154,28 @@ class Adam(_TwoMoments):
     """As `torch.optim.Adam`, without `amsgrad`."""
 
     _operators, _args = ("Adam", "SparseAdam"), {"correct_epsilon": True}
-    _unsupported = ("amsgrad", "decoupled_weight_decay")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: _Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        *,
+        decoupled_weight_decay: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, **options)
+        self.defaults["decoupled_weight_decay"] = decoupled_weight_decay
+        for group in self.param_groups:
+            group.setdefault("decoupled_weight_decay", decoupled_weight_decay)
+
+    def _update(self, group: Group, step: int) -> Update:
+        update = super()._update(group, step)
+        if group["decoupled_weight_decay"]:
+            return update._replace(dense="AdamW", sparse="SparseAdamW")
+        return update
 
 
 class AdamW(_TwoMoments):
@@ -175,7 +196,7 @@ class AdamW(_TwoMoments):
 
 
 class RAdam(Adam):
-    """As `torch.optim.RAdam`, without `decoupled_weight_decay`."""
+    """As `torch.optim.RAdam`."""
 
     _args: ClassVar = {"enableRAdam": True}
 
