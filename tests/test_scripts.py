@@ -4,10 +4,12 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import opreg
+from opreg.compat import visualize
 
 SCRIPT = """
 import sys
@@ -87,3 +89,31 @@ def test_check_prints_a_table_and_fails_with_a_record(tmp_path):
     result = command("check", "ReluGradient", "Abs", "--records", "wrong", cwd=tmp_path)
     assert re.search(r"Relu +elementwise +\d+ +[\d.]+ +ok", result.stdout)
     assert result.returncode == 1 and result.stdout.endswith("1 passed, 1 failed\n")
+
+
+def test_the_tutorials_imports(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "from caffe2.python import core, models, visualize, workspace\n"
+        "from caffe2.python.modeling.parameter_info import ParameterTags\n"
+        "from caffe2.python.models import squeezenet\n"
+    )
+    assert (
+        "module caffe2.python.models.squeezenet" in command("exec", tmp_path / "script.py").stderr
+    )
+
+
+def test_visualize_lays_images_out_as_tiles(monkeypatch):
+    pyplot = mock.Mock()
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", pyplot)
+    images = np.array([0, 8, 2, 2, 4, 4]).reshape(3, 1, 1, 2)
+    sheet = np.array([[0, 8, 0, 2, 2], [0] * 5, [4, 4, 0, 0, 0]]) / 8
+
+    def shown():
+        return pyplot.imshow.call_args.args[0]
+
+    visualize.NCHW.ShowMultiple(images, bg_func=np.min)
+    np.testing.assert_array_equal(shown(), sheet)
+    visualize.NHWC.ShowChannels(visualize.ChannelLast(images[:, 0]), bg_func=np.min)
+    np.testing.assert_array_equal(shown(), sheet)
+    visualize.NCHW.ShowSingle(images[:, 0])
+    assert (shown() * 8).tolist() == [[[0, 2, 4], [8, 2, 4]]]

@@ -7,14 +7,14 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from opreg.compat.modules import MODULES
+from opreg.compat.modules import EMPTY_PACKAGES, MODULES
 
 __all__ = ["install"]
 
 # Those that hold a mapped module, and have no counterpart of their own.
 _PACKAGES = {
     name.rsplit(".", up)[0] for name in MODULES for up in range(name.count(".") + 1)
-} - set(MODULES)
+} - set(MODULES) | EMPTY_PACKAGES
 
 
 class _Importer(MetaPathFinder, Loader):

@@ -32,7 +32,12 @@ MODULES = {
     "caffe2.proto.caffe2_pb2": "opreg.proto.caffe2_pb2",
     "caffe2.proto.metanet_pb2": "opreg.proto.metanet_pb2",
     "caffe2.python.modeling.initializers": "opreg.train.initializers",
+    "caffe2.python.modeling.parameter_info": "opreg.train.parameters",
     "caffe2.python.onnx.backend": "opreg.onnx.backend",
     "caffe2.python.onnx.frontend": "opreg.onnx.frontend",
     "caffe2.python.serialized_test.serialized_test_util": "opreg.testing.serialized_test_util",
+    "caffe2.python.visualize": "opreg.compat.visualize",
 }
+
+# The tutorials import it without using it. The model zoo that it held is not here.
+EMPTY_PACKAGES = {"caffe2.python.models"}
