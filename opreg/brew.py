@@ -47,6 +47,7 @@ __all__ = [
     "reduce_sum",
     "relu",
     "rnn",
+    "rrelu",
     "softmax",
     "spatial_bn",
     "spatial_gn",
@@ -97,6 +98,7 @@ maxout = with_defaults(simple.maxout)
 prelu = with_defaults(simple.prelu)
 reduce_sum = with_defaults(simple.reduce_sum)
 relu = with_defaults(simple.relu)
+rrelu = with_defaults(simple.rrelu)
 softmax = with_defaults(simple.softmax)
 sub = with_defaults(simple.sub)
 sum = with_defaults(simple.sum)

@@ -2,6 +2,7 @@
 
 import threading
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -10,7 +11,7 @@ from opreg import brew, core
 from opreg.cnn import CNNModelHelper
 from opreg.graph.arguments import argument_values
 from opreg.io.databases import write_records
-from opreg.model_helper import ModelHelper
+from opreg.model_helper import ExtractPredictorNet, ModelHelper
 from opreg.proto.caffe2_pb2 import TensorProto, TensorProtos
 from opreg.testing.gradients import Function, Pullback, check_pullback
 from opreg.train.initializers import He, PseudoFP16Initializer
@@ -51,6 +52,7 @@ LAYERS = [
     ("layer_norm", ([6, 6], 2), {}, {"y_scale": (6, 6), "y_bias": (6, 6)}, (2, 4, 6, 6)),
     ("lrn", (), {"size": 3, "alpha": 0.1, "beta": 0.75}, {}, (2, 4, 6, 6)),
     ("prelu", (4,), {}, {"y_slope": (4,)}, (2, 4, 6, 6)),
+    ("rrelu", (), {"lower": 0.2}, {}, (2, 4, 6, 6)),
     ("maxout", (2,), {}, {}, (2, 2, 6, 6)),
     ("transpose", (), {}, {}, (6, 6, 4, 2)),
     *[(name, (), {}, {}, (2, 4, 6, 6)) for name in ("relu", "tanh", "softmax", "dropout", "sum")],
@@ -268,3 +270,46 @@ def test_cnn_model_helper():
     ws = run(model, x=normal(2, 6, 6, 3))
     assert ws["conv_w"].shape == (4, 3, 3, 3) and (ws["conv_b"] == 1).all()
     np.testing.assert_array_equal(ws["y"], np.full((2, 5), 0.5))
+
+
+TYPED_LAYERS = [
+    *[(name, (2, 4, 6, 6), sizes, args) for name, sizes, args, _, _ in LAYERS if name != "softmax"],
+    ("softmax", (2, 4), (), {}),  # Over many classes, its second gradient underflows in float16.
+    ("batch_renorm", (2, 4, 3), (4,), {}),
+    ("spatial_bn", (2, 4, 3), (8,), {"axes": [2]}),
+    ("deform_conv", (1, 2, 4, 4), (2, 2, 3), {}),
+    ("negative_sampling", (2, 4), ("ints", 4, [1, 2, 3]), {"weight_init": He()}),
+    *[
+        (name, (3, 2, 4), (4, 3), {"num_layers": 2, "lengths": "ints"})
+        for name in ("rnn", "gru", "lstm")
+    ],
+]
+
+
+@pytest.mark.parametrize(("name", "shape", "sizes", "args"), TYPED_LAYERS)
+def test_layers_have_second_gradients_in_every_float_type(name, shape, sizes, args):
+    def second_gradient(dtype):
+        model = ModelHelper("typed", dtype=dtype)
+        getattr(brew, name)(model, "x", "y", *sizes, **args)
+        first = model.net.AddGradientOperators([model.Sin("y")])["x"]
+        second = model.net.AddGradientOperators([model.Sqr(first)])["x"]
+        # Distinct values that every type holds, so that no maximum changes its place.
+        x = np.random.default_rng(0).permutation(np.arange(-144, 144) / 128)[: np.prod(shape)]
+        ws = run(model, x=x.reshape(shape).astype(dtype), ints=[2, 1])
+        assert {ws[blob].dtype for blob in ["y", second, *model.params]} == {np.dtype(dtype)}
+        return ws[second].astype(float)
+
+    exact = second_gradient(np.float64)
+    for dtype in (np.float32, np.float16, ml_dtypes.bfloat16):
+        error = np.linalg.norm(second_gradient(dtype) - exact) / np.linalg.norm(exact)
+        assert error < 16 * float(ml_dtypes.finfo(dtype).eps)
+
+
+def test_rrelu_in_a_predictor_and_without_its_slopes():
+    model = ModelHelper("leaky")
+    brew.rrelu(model, "x", "y", lower=0.25, upper=0.75)
+    ws = opreg.Workspace({"x": np.float32([-2, 3])})
+    ws.run(ExtractPredictorNet(model.Proto(), ["x"], ["y"])[0])
+    assert ws["y"].tolist() == [-1, 3]
+    with pytest.raises(opreg.Error, match="second output"):
+        model.AddGradientOperators([model.RReLU("x", "z")])

@@ -6,14 +6,17 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy.typing as npt
+
 from opreg.errors import Error
 from opreg.graph.blobs import Blob, BlobReference, Blobs, as_list, blob_name, scoped_names
 from opreg.graph.gradient_registry import GradientMap, Losses, seeds_of
 from opreg.graph.net import Net
 from opreg.graph.schema import operator_names, schema_of
 from opreg.graph.scope import CurrentNameScope
+from opreg.graph.tensors import data_type_of
 from opreg.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
-from opreg.train.initializers import CreatesParameters, Shape
+from opreg.train.initializers import CreatesParameters, ExternalInitializer, Shape
 from opreg.train.parameters import Gradient, ParameterInfo, ParameterTags
 
 Tags = str | Iterable[str] | None
@@ -31,7 +34,8 @@ class ModelHelper:
     With `param_model`, the two models share their parameters and `param_init_net`. With
     `init_params=False`, layers expect their parameters to exist, as a test model's do. With
     `skip_sparse_optim`, optimizers leave alone the parameters that have sparse gradients.
-    `arg_scope` gives default arguments to brew's layers.
+    `arg_scope` gives default arguments to brew's layers. With `dtype`, trained parameters are
+    converted to that type once they are filled.
     """
 
     def __init__(
@@ -42,10 +46,13 @@ class ModelHelper:
         skip_sparse_optim: bool = False,
         param_model: ModelHelper | None = None,
         arg_scope: Mapping[str, Any] | None = None,
+        *,
+        dtype: npt.DTypeLike | None = None,
     ) -> None:
         self.name = name or "model"
         self.net = Net(self.name)
         self.init_params = init_params
+        self.data_type = None if dtype is None else data_type_of(dtype)
         self.allow_not_known_ops = allow_not_known_ops
         self.skip_sparse_optim = skip_sparse_optim
         self.gradient_ops_added = False
@@ -102,6 +109,9 @@ class ModelHelper:
         self._parameters_info[name] = info
         param = BlobReference(info.blob, self.net)
         self.AddParameter(param, tags)
+        has_own_type = info.blob_copy or isinstance(initializer, ExternalInitializer)
+        if self.data_type is not None and not has_own_type and param not in self._computed_params:
+            self.param_init_net.Cast(param, param, to=self.data_type)
         return param
 
     def AddParameter(self, param: Blob, tags: Tags = None) -> None:
@@ -260,4 +270,5 @@ def _enter_test_mode(op: OperatorDef) -> None:
         name="is_test"
     )
     flag.i = 1
-    del op.output[1:]  # Masks and batch statistics exist in training only.
+    # Masks and batch statistics exist in training only.
+    del op.output[schema_of(op.type).min_outputs :]

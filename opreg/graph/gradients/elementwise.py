@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from opreg.errors import Error
 from opreg.graph.builder import Builder, Value
 from opreg.graph.rules import Gradients, Op, Outputs, decomposition, gradient
 
@@ -134,6 +135,8 @@ def cast(g: Builder, op: Op) -> Gradients:
 
 @gradient("RReLU")
 def rrelu(g: Builder, op: Op) -> Gradients:
+    if len(op.outputs) < 2:
+        raise Error(f"RReLU to {op.outputs[0].name!r} needs a second output, for its slopes")
     op.raw_grad(1)  # The slopes are piecewise constant in X.
     return [op.grad() * op.outputs[1]]
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opreg.graph.blobs import Blob, BlobReference
+from opreg.graph.operators import DataType
 from opreg.train.layers.common import (
     InitializerClass,
     add,
@@ -20,7 +21,10 @@ from opreg.train.parameters import ParameterTags
 def _statistic(
     model: ModelHelper, name: BlobReference, size: int, start: float, kind: InitializerClass = None
 ) -> BlobReference:
-    return parameter(model, name, [size], constant(start), kind, ParameterTags.COMPUTED_PARAM)
+    # Half precision would lose the small steps of a running average.
+    dtype = DataType.DOUBLE if model.data_type == DataType.DOUBLE else None
+    fill = "ConstantFill", {"value": float(start), "dtype": dtype}
+    return parameter(model, name, [size], fill, kind, ParameterTags.COMPUTED_PARAM)
 
 
 def spatial_bn(

@@ -51,5 +51,5 @@ def negative_sampling(
     )
     signs = [-1.0] + [1.0] * sample_size
     flips = net.GivenTensorFill([], hidden(out, "signs"), shape=[len(signs)], values=signs)
-    errors = net.Mul([scores, flips], hidden(out, "errors"))
+    errors = net.Mul([scores, net.CastLike([flips, scores], flips)], hidden(out, "errors"))
     return net.ReduceBackSum(net.Softplus(errors, hidden(out, "losses")), out)

@@ -46,6 +46,12 @@ def prelu(
     return add(model, "PRelu", [blob_in, slope], out, **kwargs)
 
 
+def rrelu(model: ModelHelper, blob_in: Blob, blob_out: Blob | None, **kwargs: Any) -> BlobReference:
+    """Add RReLU, whose negative slopes are drawn from `lower` to `upper` unless `is_test`."""
+    out = output(model, blob_out)
+    return add(model, "RReLU", blob_in, [out, hidden(out, "slopes")], **kwargs)[0]
+
+
 def maxout(
     model: ModelHelper, blob_in: Blob, blob_out: Blob | None, pool_size: int, axis: int = 1
 ) -> BlobReference:
