@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from opreg.graph.tensors import is_float
 from opreg.onnx.export.graph import Graph, Value
 from opreg.onnx.export.table import Call, indices, refuse, rule
 
@@ -33,7 +34,8 @@ def constant_fill(g: Graph, op: Call, x: Value | None, v: Value | None = None) -
 
 @rule("Range")
 def range_(g: Graph, op: Call, *bounds: Value) -> Value:
-    given = [g.scalar(bound) for bound in bounds]
+    halves = is_float(bounds[0].dtype) and bounds[0].dtype.itemsize == 2
+    given = [g.scalar(g.cast(bound, np.float32) if halves else bound) for bound in bounds]
     return g.Range(*([0, *given, 1] if len(given) == 1 else [*given, 1][:3]))
 
 
