@@ -180,6 +180,14 @@ def test_legacy_broadcasting_is_by_axis_where_numpy_would_also_fit():
     check_model({"b": normal(3)}, [op], {"x": normal(2, 3, 3, 3)})
 
 
+def test_sequences_may_vary_in_steps_and_in_batch():
+    weights = {"table": normal(9, 5), "w": normal(1, 16, 5), "r": normal(1, 16, 4)}
+    net = NetDef(op=[Op("Gather", ["table", "ids"], "x"), Op("LSTM", ["x", "w", "r"], "y")])
+    model = export_model(weights, net, {"ids": np.zeros((3, 2), np.int64)})
+    inputs = {"ids": np.arange(20).reshape(4, 5) % 9}
+    assert_agree(session(model).run(None, inputs), run_here(net, weights | inputs, ["y"]))
+
+
 def test_blobs_overwritten_in_place():
     ops = [Op("Copy", "x", "y"), Op("Relu", "x", "x"), Op("Sub", ["x", "y"], "x")]
     net = NetDef(op=ops, external_input=["x", "x"], external_output=["x", "y", "y"])

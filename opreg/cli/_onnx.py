@@ -6,8 +6,7 @@ from importlib.util import find_spec
 from opreg.errors import Error, warn
 from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import Array
-from opreg.io.drawing import printable
-from opreg.io.files import about
+from opreg.io.files import about, printable
 from opreg.io.formats import Format, identify_file
 from opreg.io.models import Model
 

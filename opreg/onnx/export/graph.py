@@ -82,6 +82,7 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.scope = ""  # The blob that the new nodes help to compute.
+        self.sequence_batches: set[int] = set()  # Recurrent layers have the batch on axis 1.
         self._literals: dict[tuple[DType, int, bytes], Value] = {}
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:

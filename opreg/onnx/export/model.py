@@ -119,6 +119,8 @@ def _skeleton(trace: Trace, title: str) -> tuple[onnx.ModelProto, dict[str, Arra
     for name, value in trace.inputs.items():
         batch = "batch" if len(trace.inputs) == 1 else f"{name}_batch"
         dims = [batch, *value.example.shape[1:]][: value.rank]
+        if value.rank > 1 and dims[1] in g.sequence_batches:
+            dims[:2] = f"{name}_0", f"{name}_1"
         inputs.append(helper.make_tensor_value_info(names[value], element_type(value.dtype), dims))
     results, outputs = [], []
     for name, value in trace.outputs.items():

@@ -7,6 +7,7 @@ from opreg.onnx.export.rules import (  # noqa: F401
     linear,
     loss,
     normalization,
+    recurrent,
     reduction,
     shape,
     windows,

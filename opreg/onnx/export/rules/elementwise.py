@@ -33,6 +33,12 @@ rule("Sum", "SumInt")(lambda g, op, *xs: functools.reduce(g.Add, xs))
 rule("LinearInterpolate")(lambda g, op, p, a, b: p * a + (1 - p) * b)
 
 
+@rule("WeightedSum")
+def weighted_sum(g: Graph, op: Call, *terms: Value) -> Value:
+    pairs = zip(terms[::2], terms[1::2], strict=True)
+    return functools.reduce(g.Add, (x * g.scalar(g.cast(w, x.dtype)) for x, w in pairs))
+
+
 @rule("Cast", "CastLike", "FloatToHalf", "HalfToFloat")
 def cast(g: Graph, op: Call, x: Value, like: Value | None = None) -> Value:
     return g.cast(g.Clip(x, -65504, 65504) if op.clip else x, op.results[0].dtype)
