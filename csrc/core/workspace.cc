@@ -75,6 +75,7 @@ Tensor& Workspace::allocate(const std::string& name, DType dtype, const Shape& s
 std::recursive_mutex& Workspace::mutex() {
   if (forks_seen_ != forks) {
     new (&mutex_) std::recursive_mutex;
+    waiting = 0;
     forks_seen_ = forks;
   }
   return mutex_;

@@ -1,6 +1,7 @@
 // Named blobs, and the random state of the operators that run on them.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <unordered_map>
@@ -47,6 +48,8 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   // Recursive, because an operator written in Python may use the workspace that it runs in. A
   // forked child gets a new one, since the thread that held the old one is gone.
   std::recursive_mutex& mutex();
+  // How many threads wait for `mutex()`. It is not fair, so a long run must make room for them.
+  std::atomic<int> waiting{0};
 
  private:
   Blob& writable_blob(const std::string& name);

@@ -1,4 +1,7 @@
 // Workspaces and nets. Every entry point takes the workspace's lock.
+#include <chrono>
+#include <thread>
+
 #include "core/convert.h"
 #include "core/net.h"
 #include "python/bindings.h"
@@ -8,10 +11,16 @@ namespace {
 
 using Lock = std::unique_lock<std::recursive_mutex>;
 
+void wait_for(Workspace& workspace, Lock& lock) {
+  ++workspace.waiting;
+  lock.lock();
+  --workspace.waiting;
+}
+
 // The holder of the lock may need the GIL, so nobody waits for the lock while holding the GIL.
 Lock lock(Workspace& workspace) {
   Lock held(workspace.mutex(), std::try_to_lock);
-  if (!held) without_gil([&] { held.lock(); });
+  if (!held) without_gil([&] { wait_for(workspace, held); });
   return held;
 }
 
@@ -83,12 +92,21 @@ BoundNet create_net(Workspace& workspace, py::handle spec) {
   return {workspace.shared_from_this(), std::make_unique<Net>(to_net_spec(spec), workspace)};
 }
 
-// Other threads get their turn between iterations.
+// Other threads get their turn between iterations. Unlocking alone would not give it to them,
+// since this thread has the lock again long before they wake.
 void run_net(BoundNet& bound, int64_t iterations) {
-  std::recursive_mutex& mutex = bound.workspace->mutex();
+  using namespace std::chrono;
+  Workspace& workspace = *bound.workspace;
+  std::recursive_mutex& mutex = workspace.mutex();
   without_gil([&] {
+    steady_clock::time_point next_pause;
     for (int64_t i = 0; i < iterations; ++i) {
-      const Lock held(mutex);
+      if (i > 0 && workspace.waiting > 0 && steady_clock::now() > next_pause) {
+        std::this_thread::sleep_for(microseconds(100));
+        next_pause = steady_clock::now() + milliseconds(2);
+      }
+      Lock held(mutex, std::try_to_lock);
+      if (!held) wait_for(workspace, held);
       bound.net->run();
     }
   });
