@@ -14,8 +14,11 @@ FilePath = str | os.PathLike[str]
 MAX_MESSAGE_BYTES = 2**31 - 1  # Protobuf's limit, and that of a minidb record.
 
 
-class _FileError(Error):
-    """An error that names its file already."""
+def _file_error(verb: str, name: str, cause: object) -> Error:
+    """Return a plain Error, since the executor adds the operator's place to no subclass."""
+    error = Error(f"cannot {verb} {name!r}: {cause}")
+    vars(error)["file"] = name
+    return error
 
 
 @contextmanager
@@ -23,16 +26,14 @@ def about(path: FilePath, verb: str = "read") -> Iterator[None]:
     """Turn whatever a file causes inside the block into an Error that names it."""
     name = os.fspath(path)
     if not name or "\0" in name:
-        raise _FileError(f"cannot {verb} {name!r}: it is not a file name")
+        raise _file_error(verb, name, "it is not a file name")
     try:
         yield
-    except _FileError:
-        raise
     except (Error, OSError, MemoryError) as error:
+        if hasattr(error, "file"):
+            raise
         cause = "out of memory" if isinstance(error, MemoryError) else error
-        raise _FileError(
-            f"cannot {verb} {name!r}: {getattr(error, 'strerror', None) or cause}"
-        ) from None
+        raise _file_error(verb, name, getattr(error, "strerror", None) or cause) from None
 
 
 def printable(text: str) -> str:
