@@ -138,10 +138,11 @@ class Net:
         return [self.AddExternalInput(ScopedName(blob)) for blob in inputs]
 
     def AddExternalOutput(self, *outputs: Blob) -> None:
-        for name in map(blob_name, outputs):
+        declared = set(self._net.external_output)
+        for name in dict.fromkeys(map(blob_name, outputs)):
             if not self.BlobIsDefined(name):
                 raise Error(f"'{name}' cannot be an output of net '{self}': nothing writes it")
-            if name not in self._net.external_output:
+            if name not in declared:
                 self._net.external_output.append(name)
 
     def AddScopedExternalOutputs(self, *outputs: Blob) -> None:

@@ -37,7 +37,7 @@ class Model(NamedTuple):
         They are those that the init net does not make, or marks as its own inputs. If that leaves
         none, it has filled a placeholder, which by Caffe2's custom is the first external input.
         """
-        needed = dict.fromkeys(blobs_needed(self.predict_net.op))
+        given, needed = dict.fromkeys(given), dict.fromkeys(blobs_needed(self.predict_net.op))
         readable = dict.fromkeys(self.predict_net.external_input) | needed
         made = {y for op in self.init_net.op for y in op.output} - {*self.init_net.external_input}
         inputs = [x for x in readable if x in given or (x in needed and x not in made)]

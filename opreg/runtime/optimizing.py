@@ -77,10 +77,8 @@ def rewrite(
     for name in graph.constants if consume else derived:
         workspace.share(name, graph.constants[name])
     result = graph.to_proto()
-    read = net_inputs(result)
-    result.external_input.extend(
-        [*(n for n in fed if n in read), *(n for n in read if n not in fed)]
-    )
+    read = dict.fromkeys(net_inputs(result))
+    result.external_input.extend({name: None for name in fed if name in read} | read)
     result.external_output.extend(keep)
     return result, graph.baked & originals, derived
 
@@ -108,8 +106,8 @@ def optimize(
     fed = [name for name in read if name not in workspace] or read[:1]
     fed = fed if inputs is None else list(map(blob_name, inputs))
     kept = net_outputs(net) if keep is None else list(map(blob_name, keep))
-    if unknown := [name for name in fed if name not in read]:
-        raise Error(f"the net has no input '{unknown[0]}'")
+    if unknown := set(fed).difference(read):
+        raise Error(f"the net has no input '{min(unknown)}'")
     if not is_transparent(net):
         return NetDef.FromString(net.SerializeToString())
     check_net(net, kept)

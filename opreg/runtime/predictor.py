@@ -74,6 +74,7 @@ class Predictor:
         self._written = NetDef.FromString(predict_net.SerializeToString())
         self._weights = _make_weights(init_net)
         self._readable = net_inputs(predict_net)
+        self._feedable = set(self._readable)
         used = {name for op in all_operators(predict_net.op) for name in op.input}
         self._required = [x for x in self._readable if x in used and x not in self._weights]
         self.inputs = self._required if inputs is None else list(map(blob_name, inputs))
@@ -90,7 +91,7 @@ class Predictor:
         check_net(predict_net, keep, self._weights._warned_of_fallback)
         self._net = None if optimize and transparent else self._written
         if inputs is not None:
-            self._check_names(self.inputs)
+            self._check_names(dict.fromkeys(self.inputs))
             self._prepare(self.inputs)
 
     def _prepare(self, fed: Collection[str]) -> NetDef:
@@ -113,7 +114,7 @@ class Predictor:
 
     def _check_names(self, names: Collection[str]) -> None:
         for name in names:
-            if name not in self._readable:
+            if name not in self._feedable:
                 raise Error(f"the model has no input '{name}'; it takes {self.inputs}")
         for name in self._required:
             if name not in names:
