@@ -1,6 +1,6 @@
 """Functions that add an optimizer's updates for all the parameters of a model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -84,127 +84,51 @@ def build(
     return optimizer
 
 
-# Keywords go to the optimizer's class. The place of `parameters` varies as it does in Caffe2.
+def _builder(name: str, kind: type[T], parameters_first: bool = False) -> Callable[..., T]:
+    """Return `build` for one class. The place of `parameters` varies as it does in Caffe2."""
+    make: Callable[..., T] = kind
+
+    def with_parameters_last(
+        model: ModelHelper,
+        base_learning_rate: float,
+        max_gradient_norm: float | None = None,
+        allow_lr_injection: bool = False,
+        parameters: Parameters = None,
+        **kwargs: Any,
+    ) -> T:
+        optimizer = make(base_learning_rate, **kwargs)
+        return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
+
+    def with_parameters_first(
+        model: ModelHelper,
+        base_learning_rate: float,
+        parameters: Parameters = None,
+        max_gradient_norm: float | None = None,
+        allow_lr_injection: bool = False,
+        **kwargs: Any,
+    ) -> T:
+        return with_parameters_last(
+            model, base_learning_rate, max_gradient_norm, allow_lr_injection, parameters, **kwargs
+        )
+
+    builder: Callable[..., T] = with_parameters_last
+    if parameters_first:
+        builder = with_parameters_first
+    builder.__name__ = builder.__qualname__ = name
+    builder.__doc__ = f"Call `build` with a new {kind.__name__}, which gets the other keywords."
+    return builder
 
 
-def build_sgd(
-    model: ModelHelper,
-    base_learning_rate: float,
-    max_gradient_norm: float | None = None,
-    allow_lr_injection: bool = False,
-    parameters: Parameters = None,
-    **kwargs: Any,
-) -> optimizers.SgdOptimizer:
-    optimizer = optimizers.SgdOptimizer(base_learning_rate, **kwargs)
-    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
-
-
-def build_lars(
-    model: ModelHelper,
-    base_learning_rate: float,
-    max_gradient_norm: float | None = None,
-    allow_lr_injection: bool = False,
-    parameters: Parameters = None,
-    **kwargs: Any,
-) -> optimizers.LarsOptimizer:
-    optimizer = optimizers.LarsOptimizer(base_learning_rate, **kwargs)
-    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
-
-
-def build_adagrad(
-    model: ModelHelper,
-    base_learning_rate: float,
-    parameters: Parameters = None,
-    max_gradient_norm: float | None = None,
-    allow_lr_injection: bool = False,
-    **kwargs: Any,
-) -> optimizers.AdagradOptimizer:
-    optimizer = optimizers.AdagradOptimizer(base_learning_rate, **kwargs)
-    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
-
-
-def build_wngrad(
-    model: ModelHelper,
-    base_learning_rate: float,
-    parameters: Parameters = None,
-    max_gradient_norm: float | None = None,
-    allow_lr_injection: bool = False,
-    **kwargs: Any,
-) -> optimizers.WngradOptimizer:
-    optimizer = optimizers.WngradOptimizer(base_learning_rate, **kwargs)
-    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
-
-
-def build_storm(
-    model: ModelHelper,
-    base_learning_rate: float,
-    parameters: Parameters = None,
-    max_gradient_norm: float | None = None,
-    allow_lr_injection: bool = False,
-    **kwargs: Any,
-) -> optimizers.StormOptimizer:
-    optimizer = optimizers.StormOptimizer(base_learning_rate, **kwargs)
-    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
-
-
-def build_adadelta(
-    model: ModelHelper,
-    base_learning_rate: float,
-    parameters: Parameters = None,
-    max_gradient_norm: float | None = None,
-    allow_lr_injection: bool = False,
-    **kwargs: Any,
-) -> optimizers.AdadeltaOptimizer:
-    optimizer = optimizers.AdadeltaOptimizer(base_learning_rate, **kwargs)
-    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
-
-
-def build_adam(
-    model: ModelHelper,
-    base_learning_rate: float,
-    max_gradient_norm: float | None = None,
-    allow_lr_injection: bool = False,
-    parameters: Parameters = None,
-    **kwargs: Any,
-) -> optimizers.AdamOptimizer:
-    optimizer = optimizers.AdamOptimizer(base_learning_rate, **kwargs)
-    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
-
-
-def build_adamw(
-    model: ModelHelper,
-    base_learning_rate: float,
-    max_gradient_norm: float | None = None,
-    allow_lr_injection: bool = False,
-    parameters: Parameters = None,
-    **kwargs: Any,
-) -> optimizers.AdamWOptimizer:
-    optimizer = optimizers.AdamWOptimizer(base_learning_rate, **kwargs)
-    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
-
-
-def build_decay_adagrad(
-    model: ModelHelper,
-    base_learning_rate: float,
-    max_gradient_norm: float | None = None,
-    allow_lr_injection: bool = False,
-    parameters: Parameters = None,
-    **kwargs: Any,
-) -> optimizers.DecayAdagradOptimizer:
-    optimizer = optimizers.DecayAdagradOptimizer(base_learning_rate, **kwargs)
-    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
-
-
-def build_rms_prop(
-    model: ModelHelper,
-    base_learning_rate: float,
-    max_gradient_norm: float | None = None,
-    allow_lr_injection: bool = False,
-    parameters: Parameters = None,
-    **kwargs: Any,
-) -> optimizers.RmsPropOptimizer:
-    optimizer = optimizers.RmsPropOptimizer(base_learning_rate, **kwargs)
-    return build(model, optimizer, parameters, max_gradient_norm, allow_lr_injection)
+build_adadelta = _builder("build_adadelta", optimizers.AdadeltaOptimizer, parameters_first=True)
+build_adagrad = _builder("build_adagrad", optimizers.AdagradOptimizer, parameters_first=True)
+build_adam = _builder("build_adam", optimizers.AdamOptimizer)
+build_adamw = _builder("build_adamw", optimizers.AdamWOptimizer)
+build_decay_adagrad = _builder("build_decay_adagrad", optimizers.DecayAdagradOptimizer)
+build_lars = _builder("build_lars", optimizers.LarsOptimizer)
+build_rms_prop = _builder("build_rms_prop", optimizers.RmsPropOptimizer)
+build_sgd = _builder("build_sgd", optimizers.SgdOptimizer)
+build_storm = _builder("build_storm", optimizers.StormOptimizer, parameters_first=True)
+build_wngrad = _builder("build_wngrad", optimizers.WngradOptimizer, parameters_first=True)
 
 
 def build_ftrl(
