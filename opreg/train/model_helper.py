@@ -159,7 +159,10 @@ class ModelHelper:
         precision. The optimizer builders divide it out again.
         """
         if self.gradient_ops_added:
-            raise Error(f"the model '{self.name}' already has its gradient operators")
+            raise Error(
+                f"the model '{self.name}' already has its gradient operators; "
+                "for gradients of gradients, call model.net.AddGradientOperators first"
+            )
         self.Validate()
         if loss_scale != 1:
             ys = {
