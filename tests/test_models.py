@@ -15,7 +15,7 @@ from opreg.io.models import weights_to_net
 from opreg.io.wire import delimited
 from opreg.predictor import mobile_exporter, predictor_exporter, predictor_py_utils
 from opreg.predictor_constants import predictor_constants
-from opreg.proto.caffe2_pb2 import CUDA, NetDef
+from opreg.proto.caffe2_pb2 import CPU, CUDA, NetDef
 
 DATA = Path(__file__).parent / "data"
 X = np.float32([[1, 2, 3]])
@@ -215,6 +215,22 @@ def test_predictor_exporter(trained, db_type, name):
     workspace.RunNet(net)
     np.testing.assert_array_equal(workspace.FetchBlob("y"), y)
     np.testing.assert_allclose(opreg.Predictor("model").run([x])[0], y, atol=1e-5)
+
+
+def test_a_device_scope_replaces_an_exported_predictors_devices(trained):
+    model, x, y = trained
+    for op in model.Proto().op:
+        op.device_option.device_type = CUDA
+    export = predictor_exporter.PredictorExportMeta(model.net, model.params, ["x"], ["y"])
+    predictor_exporter.save_to_db("minidb", "model", export)
+    with core.DeviceScope(core.DeviceOption(CPU)):
+        meta = predictor_exporter.load_from_db("model", "minidb")
+        net = predictor_exporter.prepare_prediction_net("model", "minidb")
+    ops = [*net.Proto().op, *(op for entry in meta.nets for op in entry.value.op)]
+    assert {op.device_option.device_type for op in ops} == {CPU}
+    workspace.FeedBlob("x", x)
+    workspace.RunNet(net)
+    np.testing.assert_array_equal(workspace.FetchBlob("y"), y)
 
 
 def test_a_predictor_that_caffe2_exported():

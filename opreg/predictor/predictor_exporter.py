@@ -7,7 +7,7 @@ from opreg.errors import Error
 from opreg.graph.blobs import Blob, BlobReference, blob_name
 from opreg.graph.net import Net
 from opreg.graph.operators import CreateOperator
-from opreg.graph.scope import EmptyDeviceScope
+from opreg.graph.scope import CurrentDeviceScope, EmptyDeviceScope
 from opreg.io.blobs import install
 from opreg.io.checkpoints import read_checkpoint, write_checkpoint
 from opreg.io.exported import Keys, exported_nets, read_meta_net
@@ -144,15 +144,21 @@ def _open(
         return read_meta_net(blobs), blobs
 
 
+def _place(nets: Iterable[NetDef], device_option: DeviceOption | None) -> None:
+    """Replace the saved devices with the given one, or else with the current scope's."""
+    device = CurrentDeviceScope() if device_option is None else device_option
+    if device is not None:
+        for op in (op for net in nets for op in net.op):
+            op.device_option.CopyFrom(device)
+
+
 def load_from_db(
     filename: FilePath, db_type: str, device_option: DeviceOption | None = None
 ) -> MetaNetDef:
     """Return the description, and leave in the workspace the reader that its global init needs."""
     meta, blobs = _open(filename, db_type, with_weights=False)
     install(current_workspace(), blobs)
-    if device_option is not None:
-        for op in (op for entry in meta.nets for op in entry.value.op):
-            op.device_option.CopyFrom(device_option)
+    _place((entry.value for entry in meta.nets), device_option)
     return meta
 
 
@@ -172,8 +178,7 @@ def prepare_prediction_net(
         model = Model(*exported_nets(meta))
     model.check(allow_external)
     workspace, net = current_workspace(), Net(model.predict_net)
-    if device_option is not None:
-        net.Proto().device_option.CopyFrom(device_option)
+    _place([model.init_net, net.Proto()], device_option)
     install(workspace, blobs)
     workspace.run(model.init_net)
     workspace.create_net(net, overwrite=True)
