@@ -28,9 +28,10 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CPP_FILES)
 
-generated: build
+generated: $(VENV)/.dev build
 	$(BIN)/opreg ops --markdown > docs/operators.md
 	$(BIN)/opreg ops --stubs > opreg/ops.pyi
+	$(BIN)/python -m opreg.onnx.importer.coverage docs/onnx.md
 
 bench: build
 	$(BIN)/python -m benchmarks

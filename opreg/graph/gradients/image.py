@@ -20,3 +20,8 @@ gradient("GridSampleDerivative")(_SAMPLER.through_derivative)
 @gradient("ResizeGradient")
 def resize_gradient(g: Builder, op: Op) -> Gradients:
     return [g.Resize(op.grad(), *op.inputs[2:], **op.args | {"extrapolation_value": 0.0})]
+
+
+@gradient("RoIAlignGradient")
+def roi_align_gradient(g: Builder, op: Op) -> Gradients:
+    return [None, None, g.RoIAlign(op.grad(), op.inputs[1], **op.args)]

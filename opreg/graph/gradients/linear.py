@@ -99,3 +99,18 @@ def batch_matmul_gradient(g: Builder, op: Op) -> Gradients:
 def batch_inverse(g: Builder, op: Op) -> Gradients:
     y = op.outputs[0]
     return [-g.BatchMatMul(g.BatchMatMul(y, op.grad(), trans_a=1), y, trans_b=1)]
+
+
+@gradient("BatchDeterminant")
+def batch_determinant(g: Builder, op: Op) -> Gradients:
+    inverse = g.BatchInverse(op.inputs[0])
+    factors = g.ExpandDims(op.grad() * op.outputs[0], dims=[-2, -1])
+    # The rank is not known here, so a product with the identity does the transposing.
+    steps = g.Range(g.Shape(inverse, axes=[-1]))
+    identity = g.CastLike(g.EQ(steps, g.ExpandDims(steps, dims=[1])), inverse)
+    return [g.BatchMatMul(inverse, factors * identity, trans_a=1)]
+
+
+@gradient("FFT")
+def fft(g: Builder, op: Op) -> Gradients:
+    return [g.FFT(op.grad(), inverse=not op.arg("inverse"))]

@@ -194,3 +194,70 @@ def samplings_along(d: Draw) -> Case:
 def grid_sample_derivative(x: Array, grid: Array, along: Array, **args: Any) -> Array:
     ahead, behind = (grid_sample(x, grid + step * along, **args) for step in (1e-5, -1e-5))
     return (ahead - behind) / 2e-5
+
+
+def regions(d: Draw) -> Case:
+    args = {
+        "order": d.choice("NCHW", "NHWC"),
+        "pooled_h": d.size(1, 3),
+        "pooled_w": d.size(1, 3),
+        "spatial_scale": d.choice(1.0, 0.5),
+        "sampling_ratio": d.choice(0, 1, 3),
+        "aligned": d.flag(),
+    }
+    x = d.tensor((d.size(1, 2), d.choice(d.size(0, 3), 9), d.size(1, 5), d.size(1, 5)), -2, 2)
+    count = d.size(0, 3)
+    # No sample falls exactly a pixel outside the image, where its value jumps to zero.
+    corners = d.rng.integers(-12, 16, (count, 2)) / 4 + 1 / 64
+    sizes = d.rng.integers(0, 9, (count, 2))
+    boxes = np.hstack([d.rng.integers(0, len(x), (count, 1)), corners, corners + sizes])
+    return Case(in_order(x, args), boxes[:, d.flag() :].astype(d.dtype), **args)
+
+
+@record("RoIAlign", regions, wrt=[0])
+def roi_align(
+    x: Array, boxes: Array, spatial_scale: float, sampling_ratio: int, aligned: bool, **args: Any
+) -> Array:
+    def averages(start: float, end: float, bins: int, size: int) -> Array:
+        extent = end - start if aligned else max(end - start, 1)
+        count = sampling_ratio or int(np.ceil(extent / bins))
+        at = start + (np.arange(bins * count)[:, None] + 0.5) * extent / max(bins * count, 1)
+        weights = windows.tent(at.clip(0, size - 1) - np.arange(size)) * (at >= -1) * (at <= size)
+        return weights.reshape(bins, count, size).sum(1) / max(count, 1)
+
+    x = channels_first(x, args)
+    y = np.zeros((len(boxes), x.shape[1], args["pooled_h"], args["pooled_w"]))
+    for r, box in enumerate(boxes):
+        left, top, right, bottom = box[-4:] * spatial_scale - aligned / 2
+        down = averages(top, bottom, y.shape[2], x.shape[2])
+        across = averages(left, right, y.shape[3], x.shape[3])
+        y[r] = down @ x[int(box[0]) if len(box) == 5 else 0] @ across.T
+    return in_order(y, args)
+
+
+def detections(d: Draw) -> Case:
+    images, classes, count = d.size(0, 2), d.size(0, 3), d.size(0, 12)
+    boxes = d.rng.integers(0, 6, (images, count, 4)).astype(d.dtype)
+    scores = d.tensor((images, classes, count), 0, 1).round(1)
+    limit, overlap = d.integer(0, 6), np.float32(d.choice(0.01, 0.31, 0.61))
+    return Case(boxes, scores, limit, overlap, d.maybe(np.float32(0.25)), center_point_box=d.flag())
+
+
+@record("NonMaxSuppression", detections)
+def non_max_suppression(
+    boxes: Array, scores: Array, limit: Array, overlap: Array, least: Any = -np.inf, **args: Any
+) -> Array:
+    a, b = boxes[..., :2], boxes[..., 2:]
+    low, high = (a - b / 2, a + b / 2) if args["center_point_box"] else np.sort([a, b], 0)
+    selected = []
+    for n, c in np.ndindex(scores.shape[:2]):
+        areas, alive = (high[n] - low[n]).prod(1), scores[n, c] > least
+        for _ in range(limit):
+            if alive.any():
+                best = np.where(alive, scores[n, c], -1).argmax()
+                selected.append((n, c, best))
+                sides = np.minimum(high[n], high[n, best]) - np.maximum(low[n], low[n, best])
+                shared = sides.clip(0).prod(1)
+                alive &= shared <= overlap * (areas + areas[best] - shared)
+                alive[best] = False
+    return np.array(selected, np.int64).reshape(-1, 3)

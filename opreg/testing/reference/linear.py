@@ -104,3 +104,20 @@ def _invertible(d: Draw) -> Case:
 @record("BatchInverse", _invertible)
 def batch_inverse(x: Array) -> Array:
     return np.linalg.inv(x)
+
+
+@record("BatchDeterminant", _invertible)
+def batch_determinant(x: Array) -> Array:
+    return np.asarray(np.linalg.det(x))
+
+
+def _signals(d: Draw) -> Case:
+    return Case(d.tensor((*d.shape(0, 2, high=2)[:-1], d.width(), 2), -2, 2), inverse=d.flag())
+
+
+@record("FFT", _signals)
+def fft(x: Array, inverse: bool) -> Array:
+    k = np.arange(x.shape[-2])
+    turns = np.outer(k, k) / max(len(k), 1)
+    y = (x[..., 0] + 1j * x[..., 1]) @ np.exp((2j if inverse else -2j) * np.pi * turns)
+    return np.stack([y.real, y.imag], -1)

@@ -271,3 +271,18 @@ def two_sequences(d: Draw) -> Case:
 @record("LinearRecurrence", two_sequences)
 def linear_recurrence(a: Array, x: Array, axis: Any, reverse: bool) -> Array:
     return recurrence(a, x, axis, reverse, 0, exclusive=True)
+
+
+def repeating_slices(d: Draw) -> Case:
+    shape = d.shape(1, 3)
+    axis = d.axis(len(shape))
+    repeats = d.rng.integers(0, max(shape[axis], 1), 2 * shape[axis])
+    return Case(d.tensor(shape).take(repeats, axis), axis=axis, sorted=d.flag())
+
+
+@record("UniqueSlices", repeating_slices)
+def unique_slices(x: Array, axis: int, **args: Any) -> tuple[Array, ...]:
+    slices = [tuple(np.ravel(x.take([i], axis))) for i in range(x.shape[axis])]
+    distinct = sorted(set(slices), key=None if args["sorted"] else slices.index)
+    results = map(slices.index, distinct), map(distinct.index, slices), map(slices.count, distinct)
+    return tuple(np.array(list(each), np.int64) for each in results)

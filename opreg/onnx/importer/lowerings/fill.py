@@ -80,9 +80,8 @@ def dropout(g: Builder, n: Node) -> Results:
     if training is None or (training.known is not None and not training.known.any()):
         if not n.wants(1):
             return x
-        return x, g.fill(x, 1) if n.schema.since_version < 10 else g.ConstantFill(
-            x, value=1, dtype="bool"
-        )
+        mask = g.ConstantFill(x, value=1, dtype="bool")
+        return x, mask if n.schema.since_version >= 10 else g.cast_like(mask, x)
     ratio = n.inputs[1] or g.constant(0.5, np.float32)
     ratio = g.cast(ratio, np.float32) * g.cast(training, np.float32)
     mask = g.UniformFill(x, **_seed(n)) >= ratio

@@ -7,6 +7,7 @@ import numpy as np
 from opreg.graph.tensors import is_float
 from opreg.onnx.importer.builder import Builder, Value
 from opreg.onnx.importer.table import Node, lowering, rename, same
+from opreg.onnx.importer.tensors import Unsupported
 
 rename("AffineGrid", args=same("align_corners"))
 rename("NonMaxSuppression", args=same("center_point_box"))
@@ -47,15 +48,19 @@ def grid_sample(g: Builder, n: Node) -> Value:
 
 @lowering("RoiAlign")
 def roi_align(g: Builder, n: Node) -> Value:
+    if n["mode"] != "avg":
+        raise Unsupported(f"mode={n['mode']}")
     x, boxes, images = n.inputs
+    # Halves cannot number many images.
+    boxes = boxes if x.dtype == np.float64 else g.cast(boxes, np.float32)
     rois = g.Concat(g.ExpandDims(g.cast_like(images, boxes), dims=[1]), boxes, axis=1)
-    return g.RoIAlign(
-        x,
+    y = g.RoIAlign(
+        g.cast_like(x, boxes),
         rois,
         pooled_h=n["output_height"],
         pooled_w=n["output_width"],
         sampling_ratio=n["sampling_ratio"],
         spatial_scale=n["spatial_scale"],
         aligned=n["coordinate_transformation_mode"] == "half_pixel",
-        mode=n["mode"],
     )
+    return g.cast_like(y, x)

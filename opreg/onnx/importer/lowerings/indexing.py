@@ -3,22 +3,45 @@
 import numpy as np
 
 from opreg.errors import Error
+from opreg.graph.tensors import is_float
 from opreg.onnx.importer.builder import Builder, Value
 from opreg.onnx.importer.table import Node, Results, lowering, rename, same
 
 rename("Gather", args=same("axis"), wrap_indices=1)
 rename("GatherElements", args=same("axis"))
-rename("Scatter", "ScatterElements", to="ScatterElements", args=same("axis", "reduction"))
+
+
+def _scatter(
+    g: Builder, n: Node, data: Value, indices: Value, updates: Value, axis: int = 0
+) -> Value:
+    if n["reduction"] != "mean":
+        return g.ScatterElements(data, indices, updates, axis=axis, reduction=n["reduction"])
+    dtype = n.dtype()
+    wide = np.float64 if is_float(dtype) else np.int64
+    data, updates = g.cast(data, wide), g.cast(updates, wide)
+    total, count = (
+        g.ScatterElements(first, indices, others, axis=axis, reduction="add")
+        for first, others in ((data, updates), (g.fill(data, 1), g.fill(updates, 1)))
+    )
+    if not is_float(dtype):  # Round down, not toward zero.
+        total = total - g.Mod(total, count, sign_follow_divisor=1)
+    return g.cast(total / count, dtype)
+
+
+@lowering("Scatter", "ScatterElements")
+def scatter_elements(g: Builder, n: Node) -> Value:
+    data, indices, updates = n.inputs
+    return _scatter(g, n, data, indices, updates, n["axis"])
 
 
 def _as_rows(g: Builder, n: Node, batch: int) -> tuple[Value, Value]:
     """Merge the axes of the data that index tuples address, and turn each tuple into a position."""
-    data, indices = n.inputs[:2]
+    data, indices = n.inputs[0], g.cast(n.inputs[1], np.int64)
     end = g.dim(indices, -1) + batch
     sizes = g.dims(data, batch, end)
     g.Assert(end <= g.Size(g.Shape(data)), outputs=0, error_msg=f"{n.type}: too many indices")
     indices = g.Where(indices < 0, indices + sizes, indices)
-    inside = g.And(indices >= g.constant(0), indices < sizes)
+    inside = g.And(indices >= 0, indices < sizes)
     g.Assert(inside, outputs=0, error_msg=f"{n.type}: an index is out of range")
     strides = g.CumProd(sizes, reverse=1, exclusive=1)
     rows = g.reshape(data, g.dims(data, 0, batch), g.ReduceProd(sizes), g.dims(data, end))
@@ -38,7 +61,7 @@ def scatter_nd(g: Builder, n: Node) -> Value:
     rows, positions = g.Flatten(rows), g.ExpandDims(g.FlattenToVec(positions), dims=[1])
     updates = g.reshape(updates, g.dim(positions, 0), g.dim(rows, 1))
     positions = g.BroadcastLike(positions, updates)
-    return g.ResizeLike(g.ScatterElements(rows, positions, updates, reduction=n["reduction"]), data)
+    return g.ResizeLike(_scatter(g, n, rows, positions, updates), data)
 
 
 @lowering("TensorScatter")

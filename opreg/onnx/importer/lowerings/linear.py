@@ -12,25 +12,27 @@ rename("Det", to="BatchDeterminant")
 
 
 @lowering("Gemm", since=7)
-def gemm(g: Builder, n: Node) -> Value | None:
+def gemm(g: Builder, n: Node) -> Value:
     (a, b, c), alpha, beta = n.inputs, n["alpha"], n["beta"]
-    c = c if beta else None
-    if a.dtype is not None and not is_float(a.dtype):
-        y = g.BatchMatMul(a, b, trans_a=n["transA"], trans_b=n["transB"], matrices_only=1)
-        if (alpha, beta) == (1, 1):
-            return y + c if c else y
-        y = g.cast(y, float) * alpha
-        return g.cast(y + g.cast(c, float) * beta if c else y, a.dtype)
-    if n["transA"]:
-        y = g.MatMul(a, b, trans_a=1, trans_b=n["transB"])
+    c, plain = c if beta else None, alpha == 1 and (beta == 1 or c is None)
+    is_matrix = a.rank == 2 or n.schema.since_version < 29
+    integers = a.dtype if a.dtype is not None and not is_float(a.dtype) else None
+    if n["transA"] or integers is not None:
+        trans_a = n["transA"] and (is_matrix or n.rank() > 1)
+        y = g.BatchMatMul(a, b, trans_a=trans_a, trans_b=n["transB"], broadcast=1)
     else:
-        layer = "FC" if n["transB"] else "FCTransposed"
+        layer, axis = "FC" if n["transB"] else "FCTransposed", None if is_matrix else -1
         width = b.shape[0 if n["transB"] else 1] if b.rank == 2 else None
-        if c and (alpha, beta) == (1, 1) and width is not None and c.shape == (width,):
-            return g.call(layer, a, b, c)
-        y = g.call(layer, a, b)
-    y = y if alpha == 1 else g.Scale(y, scale=alpha)
-    return y + (c if beta == 1 else g.Scale(c, scale=beta)) if c else y
+        if c and plain and width is not None and c.shape == (width,):
+            return g.call(layer, a, b, c, axis=axis)
+        y = g.call(layer, a, b, axis=axis)
+    if plain:
+        return y + c if c else y
+    if integers is not None:
+        y, c = g.cast(y, float), c and g.cast(c, float)
+    y = g.Scale(y, scale=alpha)
+    y = y + g.Scale(c, scale=beta) if c else y
+    return y if integers is None else g.cast(y, integers)
 
 
 # Einsum. A term lists an operand's labels, with the axes of an ellipsis as negative numbers.

@@ -79,10 +79,15 @@ def split(g: Builder, n: Node) -> Results:
 
 @lowering("Pad", since=2)
 def pad(g: Builder, n: Node) -> Value:
-    where = {"pads": n.operand("pads"), "axes": n.operand("axes")}
-    if constant := n.operand("constant_value"):
-        return g.Pad(n.inputs[0], *where.values(), constant, mode=n["mode"])
-    return g.call_with("Pad", n.inputs[0], where, mode=n["mode"], value=n["value"])
+    x, pads, axes = n.inputs[0], n.operand("pads"), n.operand("axes")
+    if n["mode"] == "constant" and (constant := n.operand("constant_value")):
+        return g.Pad(x, pads, axes, constant)
+    if n["mode"] != "constant" and isinstance(pads, Value):
+        # ONNX crops first, and so never copies from what it crops.
+        crops, pads = g.Min(pads, 0), g.Max(pads, 0)
+        if crops.known is None or crops.known.any():
+            x = g.Pad(x, crops, axes)
+    return g.call_with("Pad", x, {"pads": pads, "axes": axes}, mode=n["mode"], value=n["value"])
 
 
 @lowering("DepthToSpace")

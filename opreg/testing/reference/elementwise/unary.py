@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg.graph.tensors import DTYPE_NAMES, Array, is_float, numpy_dtype
+from opreg.graph.tensors import DTYPE_NAMES, Array, data_type_of, is_float, numpy_dtype
 from opreg.testing.cases import Case, Draw
 from opreg.testing.records import Typed, invariant, record, typed
 
@@ -240,3 +240,13 @@ def float_to_half(x: Array, clip: bool) -> Typed:
 
 
 record("HalfToFloat", wrt=[])(lambda x: typed(x, np.float32))
+
+
+def bit_cast_case(d: Draw) -> Case:
+    to = d.choice("int", "uint") + str(8 * d.dtype.itemsize)
+    return Case(d.tensor(), to=data_type_of(to))
+
+
+@record("BitCast", bit_cast_case, widen=False)
+def bit_cast(x: Array, to: int) -> Array:
+    return x.view(numpy_dtype(to))
