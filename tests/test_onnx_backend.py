@@ -1,0 +1,98 @@
+"""ONNX's own test suite, run on the backend."""
+
+import fnmatch
+import warnings
+from pathlib import Path
+
+import pytest
+
+import opreg
+
+onnx = pytest.importorskip("onnx")
+
+from onnx.backend.test import BackendTest  # noqa: E402
+from onnx.backend.test.loader import load_model_tests  # noqa: E402
+
+from opreg.onnx import backend  # noqa: E402
+from opreg.onnx.importer.coverage import with_current_table  # noqa: E402
+
+# Each test that a pattern matches must fail, and in the way that its table says.
+
+REFUSED = {
+    "there are no 8-bit floats, nor types of fewer bits": (
+        "*[fF][lL][oO][aA][tT][468][eE]* *[iI][nN][tT][24] *[iI][nN][tT][24]_* *e4m3* *e5m2*"
+    ),
+    "there are no sequences": "*_seq loop16_seq_none identity_sequence sequence_* split_to_seq*",
+    "there are no optional values": (
+        "identity_opt if_opt optional_get_element_optional_* optional_get_element_sequence "
+        "optional_has_element_tensor_input optional_has_element_*optional_input"
+    ),
+    "only the default domain is supported": (
+        "ai_onnx_ml_* adagrad* adam* *momentum momentum_multiple gradient_of_*"
+    ),
+    "there are no operators on text": (
+        "regex_full_match_* string_concat* string_split_* strnorm* tfidfvectorizer_*"
+    ),
+    "there are no image codecs": "image_decoder_*",
+    "there are no decoders for GGUF's formats": "dequantizepacked_*",
+    "RoIAlign only averages": "roialign_mode_max",
+}
+DIFFERENT = {
+    "it expects NumPy's random numbers": (
+        "bernoulli* training_dropout training_dropout_mask training_dropout_default*"
+    ),
+    "it expects digits that the expanded graph loses, as its sum rounds to 1 before its Log": (
+        "logsoftmax_small_log_probability_*_expanded*"
+    ),
+    "it expects float32's rounding error, 1.9e-7, where the result is 0": "dft_inverse*",
+    "2 of 192 values differ by 1.2e-3, which is two steps of float16": "attention_4d_causal_fp16*",
+    "it counts the part of a last window that is beyond the padding, which PyTorch does not": (
+        "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+    ),
+}
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # Making the cases divides by zero on purpose.
+    SUITES = BackendTest(backend, __name__).test_cases.values()
+    NODE_CASES = load_model_tests(kind="node")
+TESTS = {
+    name.removeprefix("test_").removesuffix("_cpu"): suite(name)
+    for suite in SUITES
+    for name in vars(suite)
+    if name.endswith("_cpu")
+}
+FAILURES = {
+    name: pytest.mark.xfail(reason=reason, raises=error, strict=True)
+    for table, error in ((DIFFERENT, AssertionError), (REFUSED, opreg.Error))
+    for reason, patterns in table.items()
+    for pattern in patterns.split()
+    for name in fnmatch.filter(TESTS, pattern)
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=FAILURES.get(n, ())) for n in TESTS])
+def test_suite(name, monkeypatch, tmp_path_factory):
+    # The model tests write their inputs there.
+    monkeypatch.setenv("ONNX_MODELS", str(tmp_path_factory.getbasetemp() / "onnx"))
+    TESTS[name].debug()
+
+
+def test_every_pattern_matches():
+    patterns = " ".join([*REFUSED.values(), *DIFFERENT.values()]).split()
+    assert [each for each in patterns if not fnmatch.filter(TESTS, each)] == []
+
+
+def is_counted(model):
+    plain = {*range(1, 14)} - {onnx.TensorProto.STRING}
+    values = [*model.graph.input, *model.graph.output]
+    return all(not node.domain for node in model.graph.node) and all(
+        value.type.tensor_type.elem_type in plain for value in values
+    )
+
+
+def test_the_manual_is_current():
+    page = (Path(__file__).parent.parent / "docs/onnx.md").read_text()
+    counted = {case.name.removeprefix("test_") for case in NODE_CASES if is_counted(case.model)}
+    assert f"passes {len(counted - FAILURES.keys()):,} of the {len(counted):,}" in page
+    is_current = page == with_current_table(page)
+    assert is_current, "run `make generated`"

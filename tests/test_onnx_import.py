@@ -1,0 +1,320 @@
+"""What ONNX's suite leaves out: whole models, control flow, files, gradients and errors."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import opreg
+from opreg import Workspace, core
+
+onnx = pytest.importorskip("onnx")
+
+from onnx.reference import ReferenceEvaluator  # noqa: E402
+
+from opreg.onnx import backend, import_model  # noqa: E402
+
+
+def model_of(text, opset=21, **weights):
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "own" : 1]>'
+    model = onnx.parser.parse_model(header + text)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(w, n) for n, w in weights.items())
+    return model
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).normal(size=shape).astype(dtype)
+
+
+def run(model, *inputs):
+    return backend.run_model(model, inputs)
+
+
+def residual_network(dtype=np.float32):
+    text = """net (T[n, 4, h, w] x) => (T[n, 8] y) {
+        c = Conv <pads = [1, 1, 1, 1]> (x, w1)
+        bn = BatchNormalization (c, scale, bias, mean, var)
+        r = Relu (bn)
+        c2 = Conv (r, w2)
+        s = Sum (c2, r)
+        zero = Constant <value = T {0}> ()
+        six = Constant <value = T {6}> ()
+        clipped = Clip (s, zero, six)
+        pooled = GlobalAveragePool (clipped)
+        batch = Shape <end = 1> (pooled)
+        rest = Constant <value_ints = [-1]> ()
+        shape = Concat <axis = 0> (batch, rest)
+        flat = Reshape (pooled, shape)
+        kept = Dropout (flat)
+        y = Gemm <transB = 1> (kept, w3, b3)
+    }""".replace("T", "float" if dtype == np.float32 else "double")
+    shapes = {"w1": (6, 4, 3, 3), "w2": (6, 6, 1, 1), "w3": (8, 6), "b3": (8,)}
+    weights = {name: normal(*shape, dtype=dtype) for name, shape in shapes.items()}
+    statistics = np.abs(normal(4, 6, dtype=dtype)) + 0.5
+    names = ("scale", "bias", "mean", "var")
+    return model_of(text, **weights, **dict(zip(names, statistics, strict=True)))
+
+
+def test_a_cnn_is_fused_and_takes_any_size():
+    model = residual_network()
+    prepared = backend.prepare(model)
+    types = [op.type for op in prepared.predictor.net.op]
+    assert [each for each in types if each.startswith("Fused")] == ["FusedConv"] * 2 + ["FusedFC"]
+    assert {"SpatialBN", "Relu", "Sum", "Add", "Clip"}.isdisjoint(types)
+    for x in (normal(1, 4, 5, 7), normal(3, 4, 9, 2)):
+        (expected,) = ReferenceEvaluator(model).run(None, {"x": x})
+        assert_allclose(prepared.run({"x": x})["y"], expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_nets_declare_their_inputs_and_outputs():
+    _, net = import_model(residual_network().SerializeToString())
+    assert (net.external_input[0], net.external_output) == ("x", ["y"])
+    assert [(t.name, t.data_type, t.dims) for t in net.arg[0].tensors] == [
+        ("x", 1, [-1, 4, -1, -1])
+    ]
+
+
+def attention():
+    text = """net (double[n, 3, 4] x) => (double[n, 3, 4] y) {
+        normed = LayerNormalization (x, scale, bias)
+        q = Einsum <equation = "bti,ij->btj"> (normed, w)
+        mixed = Attention <q_num_heads = 2, kv_num_heads = 2, is_causal = 1> (q, normed, x)
+        sizes = Shape <start = 1> (x)
+        remainders = Mod (sizes, sizes)
+        offsets = CastLike (remainders, x)
+        offset = ReduceSum (offsets)
+        y = Add (mixed, offset)
+    }"""
+    scale, bias = normal(2, 4, dtype=np.float64)
+    return model_of(text, 23, scale=scale, bias=bias, w=normal(4, 4, dtype=np.float64))
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "weights"),
+    [
+        (residual_network(np.float64), (2, 4, 3, 3), "w1 scale bias w2 w3 b3"),
+        (attention(), (2, 3, 4), "scale bias w"),
+    ],
+    ids=["cnn", "attention"],
+)
+def test_gradients_match_differences(model, shape, weights):
+    init_net, predict_net = import_model(model)
+    net = core.Net(predict_net)
+    gradients = net.AddGradientOperators([net.SumSqrElements("y", "loss")])
+    workspace = Workspace({"x": normal(*shape, dtype=np.float64)})
+    workspace.run(init_net)
+    for name in weights.split():
+        value, losses = workspace[name], []
+        direction = normal(*value.shape, dtype=np.float64)
+        for step in (1e-6, -1e-6, 0):
+            workspace[name] = value + step * direction
+            workspace.run(net)
+            losses.append(workspace["loss"])
+        slope = np.sum(workspace[gradients[name]] * direction)
+        assert_allclose(slope, (losses[0] - losses[1]) / 2e-6, rtol=1e-5)
+
+
+FIBONACCI = """net (int64 count, float limit) => (float a, float[n, 1] history) {
+    one = Constant <value_float = 1.0> ()
+    yes = Constant <value = bool {1}> ()
+    a, b, history = Loop (count, yes, one, one) <body = step (i, on, p, q) => (more, q, sum, row) {
+        sum = Add (p, q)
+        more = Less (sum, limit)
+        axes = Constant <value_ints = [0]> ()
+        row = Unsqueeze (p, axes)
+    }>
+}"""
+
+
+def test_a_loop_stops_at_its_count_or_its_condition():
+    prepared = backend.prepare(model_of(FIBONACCI))
+    for count, limit, steps in [(9, 1e9, 9), (0, 1e9, 0), (99, 10, 5), (1, 1e9, 1)]:
+        numbers = np.float32([1, 1, 2, 3, 5, 8, 13, 21, 34, 55])
+        last, history = prepared.run([np.int64(count), np.float32(limit)])
+        assert last == numbers[steps]
+        assert_array_equal(history, numbers[:steps, None], strict=True)
+
+
+def test_a_loop_swaps_and_grows_states_and_holds_an_if():
+    model = model_of("""net (int64 count, float[n] x, float[m] y) => (float[p] u, float[q] v) {
+        u, v = Loop (count, "", x, y) <body = step (i, on, a, b) => (on, b, next) {
+            two = Constant <value_int = 2> ()
+            parity = Mod (i, two)
+            odd = Cast <to = 9> (parity)
+            next = If (odd) <
+                then_branch = t () => (longer) { longer = Concat <axis = 0> (a, x) },
+                else_branch = e () => (same) { same = Identity (a) }>
+        }>
+    }""")
+    u, v = run(model, np.int64(4), np.float32([1]), np.float32([2, 3]))
+    assert (u.tolist(), v.tolist()) == ([1], [2, 3, 1, 1])
+
+
+def test_scan_follows_axes_and_directions():
+    model = model_of("""net (float[2] first, float[2, n] x) => (float[2] total, float[2, n] sums) {
+        total, sums = Scan (first, x) <
+            num_scan_inputs = 1, scan_input_axes = [-1], scan_input_directions = [1],
+            scan_output_axes = [1], scan_output_directions = [1],
+            body = step (before, column) => (after, after) { after = Add (before, column) }>
+    }""")
+    x = normal(2, 37)
+    total, sums = run(model, np.zeros(2, np.float32), x)
+    assert_allclose(sums, x[:, ::-1].cumsum(1)[:, ::-1], rtol=1e-6)
+    assert_array_equal(total, sums[:, 0])
+
+
+def test_functions_take_attributes_defaults_and_absent_inputs():
+    model = model_of("""net (float[n] x) => (float[n] y) {
+            half = own.Leak (x)
+            y = own.Leak <slope = 0.25> (half)
+        }
+        <domain: "own", opset_import: ["" : 21]>
+        Leak <slope: float = 0.5> (x, least) => (y) {
+            leaked = LeakyRelu <alpha: float = @slope> (x)
+            y = Clip (leaked, least)
+        }""")
+    assert run(model, np.float32([-8, 8]))[0].tolist() == [-1, 8]
+
+
+def test_softmax_follows_the_opset():
+    text = "net (float[1, 2, 2] x) => (float[1, 2, 2] y) { y = Softmax <axis = 1> (x) }"
+    x = np.zeros((1, 2, 2), np.float32)
+    assert [run(model_of(text, opset), x)[0].max() for opset in (11, 13)] == [0.25, 0.5]
+
+
+def test_outputs_may_be_inputs_weights_or_copies():
+    w = normal(2)
+    outputs = run(model_of("net (float[2] x) => (float[2] x, float[2] w) {}", w=w), -w)
+    assert_array_equal(outputs, [-w, w])
+    text = "net (float[2] x) => (float[2] a, float[2] b) { a = Neg (x)  b = Identity (a) }"
+    assert_array_equal(run(model_of(text), w), [-w, -w])
+
+
+def test_an_initializer_may_be_a_default():
+    text = "net (float[2] x, int64[1] shape) => (float[n] y) { y = Expand (x, shape) }"
+    model, x = model_of(text, shape=np.int64([1])), normal(1)
+    assert run(model, x)[0].shape == (1,)
+    assert backend.run_model(model, [x, np.int64([3])], inputs=["x", "shape"])[0].shape == (3,)
+
+
+def test_sparse_initializers():
+    model = model_of("net (float[2, 2] x) => (float[2, 2] y) { y = Add (x, w) }")
+    values = onnx.numpy_helper.from_array(np.float32([5]), "w")
+    indices = onnx.numpy_helper.from_array(np.int64([[1, 0]]))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, indices, [2, 2]))
+    assert run(model, np.zeros((2, 2), np.float32))[0].tolist() == [[0, 0], [5, 0]]
+
+
+def test_run_node_and_devices():
+    node = onnx.helper.make_node("Clip", ["x", "", "most"], ["y"])
+    assert backend.run_node(node, [np.int32([1, 9]), np.int32(4)]).y.tolist() == [1, 4]
+    assert backend.supports_device("CPU") and not backend.supports_device("CUDA:0")
+
+
+def test_multinomial_follows_its_logits():
+    node = onnx.helper.make_node("Multinomial", ["x"], ["y"], sample_size=4000, seed=1.0)
+    (samples,) = backend.run_node(node, [np.log(np.float32([[1, 3]]))])
+    assert samples.dtype == np.int32 and abs(samples.mean() - 0.75) < 0.03
+
+
+def test_dropout_in_training_scales_what_it_keeps():
+    node = onnx.helper.make_node("Dropout", ["x", "ratio", "training"], ["y", "mask"], seed=1)
+    y, mask = backend.run_node(node, [np.ones(4000), np.float32(0.75), np.bool_(True)])
+    assert abs(mask.mean() - 0.25) < 0.03
+    assert_array_equal(y, 4 * mask)
+
+
+def save_with_external_weight(folder, **entries):
+    model = model_of("net (float[2] x) => (float[2] y) { y = Add (x, w) }")
+    weight = model.graph.initializer.add(name="w", dims=[2], data_type=1, data_location="EXTERNAL")
+    for key, value in entries.items():
+        weight.external_data.add(key=key, value=str(value))
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    return folder / "model.onnx"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A model's folder, with the same data within it and beside it."""
+    (tmp_path / "model").mkdir()
+    for path in ("outside.bin", "model/inside.bin"):
+        np.float32([1, 2, 3]).tofile(tmp_path / path)
+    (tmp_path / "model/link.bin").symlink_to(tmp_path / "outside.bin")
+    (tmp_path / "model/up").symlink_to(tmp_path)
+    return tmp_path / "model"
+
+
+def test_external_data(folder):
+    path = save_with_external_weight(folder, location="inside.bin", offset=4, length=8)
+    assert run(path, np.zeros(2, np.float32))[0].tolist() == [2, 3]
+    with pytest.raises(opreg.Error, match="import the model by its path"):
+        import_model(path.read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("location", "entries", "message"),
+    [
+        ("../outside.bin", {}, "outside the model's folder"),
+        ("{}/outside.bin", {}, "outside the model's folder"),
+        ("link.bin", {}, "outside the model's folder"),
+        ("up/outside.bin", {}, "outside the model's folder"),
+        ("missing.bin", {}, "not a file"),
+        ("inside.bin", {"offset": 8}, "does not have 8 bytes at offset 8"),
+        ("inside.bin", {"offset": -4}, "does not have 8 bytes at offset -4"),
+        ("inside.bin", {"length": 12}, "needs 8 bytes, but its length is 12"),
+    ],
+)
+def test_bad_external_data(folder, location, entries, message):
+    path = save_with_external_weight(folder, location=location.format(folder.parent), **entries)
+    with pytest.raises(opreg.Error, match=rf"model\.onnx: cannot read the tensor 'w'.*{message}"):
+        import_model(path)
+
+
+def test_unsupported_operators_are_listed_together():
+    model = model_of("""net (float[1, 1, 1] x, bool c) => (float[n] y) {
+        a = own.Mystery (x)
+        b = TensorScatter (a, a, a)
+        r = RNN <clip = 1.0> (x, x, x)
+        y = If (c) <
+            then_branch = t () => (u) { u = StringConcat (b, b) },
+            else_branch = e () => (v) { v = Cast <to = 17> (r) }>
+    }""", 24)  # fmt: skip
+    with pytest.raises(opreg.Error) as caught:
+        import_model(model)
+    assert str(caught.value).endswith(
+        ": own.Mystery, RNN (clip), StringConcat, Cast (float8e4m3fn tensors)"
+    )
+    assert not backend.is_compatible(model)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("y = Relu (z)", r"Relu \(computing \['y'\]\): 'z' is read, but"),
+        ("y = Add (x)", "number of inputs must be at least 2, got 1"),
+        ("y = Concat (x, x)", "the attribute 'axis' is required"),
+        ("y = Softmax <axis = 1.5> (x)", "'axis' must be of type INT"),
+        ("y = Relu <slope = 1> (x)", "has no attribute 'slope'"),
+        ("y = Relu (x)  y = Neg (x)", "defines 'y' more than once"),
+        ('y = Einsum <equation = "i->j"> (x)', "labels of the result"),
+        ("y = own.Forever (x)", "nest more than 48 deep"),
+        ("i = Constant <value = int64[1, 1] {2}> ()  y = GatherND (x, i)", "out of range"),
+        ("k = Constant <value_ints = [3]> ()  y, i = TopK (x, k)", "k exceeds"),
+    ],
+)
+def test_invalid_models(body, message):
+    model = model_of(f"""net (float[2] x) => (float[2] y) {{ {body} }}
+        <domain: "own", opset_import: ["own" : 1]> Forever (x) => (y) {{ y = own.Forever (x) }}""")
+    with pytest.raises(opreg.Error, match=message):
+        run(model, normal(2))
+
+
+def test_invalid_files_and_inputs(tmp_path):
+    with pytest.raises(opreg.Error, match="not an ONNX model"):
+        import_model(b"\xff" * 9)
+    with pytest.raises(opreg.Error, match=r"absent\.onnx: No such file"):
+        import_model(tmp_path / "absent.onnx")
+    prepared = backend.prepare(residual_network())
+    with pytest.raises(opreg.Error, match="'x' must be float32, got float64"):
+        prepared.run([np.zeros((1, 4, 3, 3))])
+    with pytest.raises(opreg.Error, match="'x' must have 4 dimensions"):
+        prepared.run([normal(4, 3, 3)])
