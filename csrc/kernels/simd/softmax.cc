@@ -59,17 +59,31 @@ void forward(const SoftmaxLayout& layout, int64_t begin, int64_t end, T* y, cons
   constexpr auto kLowest = static_cast<T>(-__builtin_inf());
   const bool logarithm = layout.log;
   walk<T>(layout, begin, end, [=](int64_t first, auto lanes) {
-    Of<T> peak = splat(kLowest), total = {};
+    Of<T> peak = splat(kLowest), total = {}, whole = {};
     lanes.each(
         [&](int64_t i, auto n) { peak = max(peak, keep_first(load(x + i, n), n, kLowest)); });
     peak = lanes.peak(peak);
     lanes.each([&](int64_t i, auto n) {
       const Of<T> weight = keep_first(exp(keep_first(load(x + i, n) - peak, n, T{0})), n, T{0});
-      if (!logarithm) store(y + i, weight, n);
-      total += weight;
+      if (logarithm) {
+        // Weights of 1 are counted apart, or they would round away the others' sum.
+        const Of<T> one = weight == 1 ? weight : Of<T>{};
+        whole += one;
+        total += weight - one;
+      } else {
+        store(y + i, weight, n);
+        total += weight;
+      }
     });
     total = lanes.sum(total);
-    const Of<T> log_total = logarithm || log_totals ? log(total) : total, scale = 1 / total;
+    const Of<T> scale = 1 / total;
+    Of<T> log_total = total;
+    if (logarithm) {
+      const Of<T> excess = total + (lanes.sum(whole) - 1), rounded = 1 + excess;
+      log_total = log(rounded) + (excess - (rounded - 1)) / rounded;  // log1p(excess).
+    } else if (log_totals) {
+      log_total = log(total);
+    }
     if (logarithm) {
       lanes.each([&](int64_t i, auto n) { store(y + i, load(x + i, n) - peak - log_total, n); });
     } else {
