@@ -25,7 +25,8 @@ REFUSED = {
     "there are no sequences": "*_seq loop16_seq_none identity_sequence sequence_* split_to_seq*",
     "there are no optional values": (
         "identity_opt if_opt optional_get_element_optional_* optional_get_element_sequence "
-        "optional_has_element_tensor_input optional_has_element_*optional_input"
+        "optional_has_element_tensor_input optional_has_element_optional_input "
+        "optional_has_element_empty_optional_input"
     ),
     "only the default domain is supported": (
         "ai_onnx_ml_* adagrad* adam* *momentum momentum_multiple gradient_of_*"
@@ -51,9 +52,16 @@ DIFFERENT = {
     ),
 }
 
+
+class NeverSkipping(backend.Backend):
+    """The suite would skip a model that is not compatible."""
+
+    is_compatible = None
+
+
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # Making the cases divides by zero on purpose.
-    SUITES = BackendTest(backend, __name__).test_cases.values()
+    SUITES = BackendTest(NeverSkipping, __name__).test_cases.values()
     NODE_CASES = load_model_tests(kind="node")
 TESTS = {
     name.removeprefix("test_").removesuffix("_cpu"): suite(name)

@@ -116,7 +116,8 @@ def test_gradients_match_differences(model, shape, weights):
 FIBONACCI = """net (int64 count, float limit) => (float a, float[n, 1] history) {
     one = Constant <value_float = 1.0> ()
     yes = Constant <value = bool {1}> ()
-    a, b, history = Loop (count, yes, one, one) <body = step (i, on, p, q) => (more, q, sum, row) {
+    a, b, history = Loop (count, yes, one, one) <
+        body = step (i, on, p, q) => (more, q, sum, float[1] row) {
         sum = Add (p, q)
         more = Less (sum, limit)
         axes = Constant <value_ints = [0]> ()
@@ -193,7 +194,7 @@ def test_an_initializer_may_be_a_default():
     text = "net (float[2] x, int64[1] shape) => (float[n] y) { y = Expand (x, shape) }"
     model, x = model_of(text, shape=np.int64([1])), normal(1)
     assert run(model, x)[0].shape == (1,)
-    assert backend.run_model(model, [x, np.int64([3])], inputs=["x", "shape"])[0].shape == (3,)
+    assert backend.prepare(model, inputs=["x", "shape"]).run([x, np.int64([3])])[0].shape == (3,)
 
 
 def test_sparse_initializers():

@@ -55,9 +55,11 @@ def sum_(g: Builder, n: Node) -> Value:
 def pow_(g: Builder, n: Node) -> Value:
     base, exponent = n.inputs
     number = None if exponent.is_weight else _fixed_number(exponent)
-    if number is not None and base.dtype is not None and is_float(base.dtype):
-        return g.Sqr(base) if number == 2 else g.Pow(base, exponent=number)
-    return g.Pow(base, exponent)
+    if base.dtype is None or not is_float(base.dtype):
+        return g.Pow(base, exponent)
+    if number is None:  # The gradient needs them to be of one type.
+        return g.Pow(base, g.cast_like(exponent, base))
+    return g.Sqr(base) if number == 2 else g.Pow(base, exponent=number)
 
 
 @lowering("Mod")
