@@ -4,6 +4,7 @@ import fnmatch
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import opreg
@@ -76,6 +77,12 @@ FAILURES = {
     for pattern in patterns.split()
     for name in fnmatch.filter(TESTS, pattern)
 }
+PASSING = [case for case in NODE_CASES if case.name.removeprefix("test_") not in FAILURES]
+
+
+def array_of(value):
+    is_proto = isinstance(value, onnx.TensorProto)
+    return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=FAILURES.get(n, ())) for n in TESTS])
@@ -83,6 +90,18 @@ def test_suite(name, monkeypatch, tmp_path_factory):
     # The model tests write their inputs there.
     monkeypatch.setenv("ONNX_MODELS", str(tmp_path_factory.getbasetemp() / "onnx"))
     TESTS[name].debug()
+
+
+@pytest.mark.parametrize("case", PASSING[::5], ids=lambda case: case.name)
+def test_with_constant_operands(case):
+    """The suite feeds axes, shapes and the like. Real models hold them, which lowers otherwise."""
+    model, (inputs, outputs) = onnx.ModelProto(), case.data_sets[0]
+    model.CopyFrom(case.model)
+    for declared, value in zip(model.graph.input[1:], inputs[1:], strict=True):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array_of(value), declared.name))
+    del model.graph.input[1:]
+    results = backend.run_model(model, list(map(array_of, inputs[:1])))
+    BackendTest.assert_similar_outputs(list(map(array_of, outputs)), results, case.rtol, case.atol)
 
 
 def test_every_pattern_matches():

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -16,7 +17,7 @@ from opreg.onnx.importer.inference import learn
 from opreg.onnx.importer.tensors import Unsupported
 from opreg.proto.caffe2_pb2 import NetDef, TensorProto
 
-ModelSource = onnx.ModelProto | bytes | str | os.PathLike[str]
+ModelSource: TypeAlias = onnx.ModelProto | bytes | str | os.PathLike[str]
 
 INPUT_TYPES = "input_types"
 
@@ -111,6 +112,7 @@ def _nets(
             value.array = None  # So that only one weight at a time is held twice.
     types = predict_net.arg.add(name=INPUT_TYPES).tensors
     for value in inputs:
+        assert value.dtype is not None
         dims = [-1 if size is None else size for size in value.shape or ()]
         types.add(name=value.name, data_type=data_type_of(value.dtype), dims=dims)
     return Model(init_net, predict_net)

@@ -197,7 +197,7 @@ def grid_sample_derivative(x: Array, grid: Array, along: Array, **args: Any) -> 
 
 
 def regions(d: Draw) -> Case:
-    args = {
+    args: dict[str, Any] = {
         "order": d.choice("NCHW", "NHWC"),
         "pooled_h": d.size(1, 3),
         "pooled_w": d.size(1, 3),
