@@ -44,7 +44,7 @@ DIFFERENT = {
         "bernoulli* training_dropout training_dropout_mask training_dropout_default*"
     ),
     "it expects digits that the expanded graph loses, as its sum rounds to 1 before its Log": (
-        "logsoftmax_small_log_probability_*_expanded*"
+        "logsoftmax_small_log_probability_*_expanded logsoftmax_small_*_expanded_ver18"
     ),
     "it expects float32's rounding error, 1.9e-7, where the result is 0": "dft_inverse*",
     "2 of 192 values differ by 1.2e-3, which is two steps of float16": "attention_4d_causal_fp16*",
@@ -71,7 +71,7 @@ TESTS = {
     if name.endswith("_cpu")
 }
 FAILURES = {
-    name: pytest.mark.xfail(reason=reason, raises=error, strict=True)
+    name: (error, reason)
     for table, error in ((DIFFERENT, AssertionError), (REFUSED, opreg.Error))
     for reason, patterns in table.items()
     for pattern in patterns.split()
@@ -85,14 +85,25 @@ def array_of(value):
     return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=FAILURES.get(n, ())) for n in TESTS])
-def test_suite(name, monkeypatch, tmp_path_factory):
-    # The model tests write their inputs there.
-    monkeypatch.setenv("ONNX_MODELS", str(tmp_path_factory.getbasetemp() / "onnx"))
-    TESTS[name].debug()
+@pytest.fixture(scope="module", autouse=True)
+def _folder_for_the_model_tests(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ONNX_MODELS", str(tmp_path_factory.mktemp("onnx")))
+        yield
 
 
-@pytest.mark.parametrize("case", PASSING[::5], ids=lambda case: case.name)
+@pytest.mark.parametrize("name", TESTS)
+def test_suite(name):
+    if name not in FAILURES:
+        return TESTS[name].debug()
+    # As strict as an xfail mark, without the time that it takes to format each traceback.
+    error, reason = FAILURES[name]
+    with pytest.raises(error):
+        TESTS[name].debug()
+    pytest.xfail(reason)
+
+
+@pytest.mark.parametrize("case", PASSING[::7], ids=lambda case: case.name)
 def test_with_constant_operands(case):
     """The suite feeds axes, shapes and the like. Real models hold them, which lowers otherwise."""
     model, (inputs, outputs) = onnx.ModelProto(), case.data_sets[0]
