@@ -114,6 +114,8 @@ IMAGES = values(1, 3, 4, 4)
         ("Squeeze", [X], {"dims": [1]}, "cannot squeeze axis 1"),
         ("ExpandDims", [X], {"dims": list(range(15))}, "limit of 16"),
         ("PrependDim", [X], {"dim_size": 3}, "does not divide"),
+        ("Concat", [X, X.astype(np.float16)], {}, "like .*got float16"),
+        ("Concat", [X.astype(np.int32), X.astype(np.float32)], {"widen": 1}, "must be int32"),
         ("Concat", [X, X], {"axis": 7}, "axis 7 is out of range for rank 2"),
         ("Concat", [X, X.T], {"axis": 0}, r"\[6, 4\].*only on axis 0"),
         ("Split", [X], {"outputs": 4}, "does not split evenly"),

@@ -64,6 +64,19 @@ Parts plan_parts(const TensorInfo& whole, int axis, Ints sizes, bool joining) {
   return parts;
 }
 
+DType joined_type(const PlanContext& c) {
+  const DType first = c.input(0).dtype;
+  DType joined = first;
+  for (int i = 1; i < c.num_inputs(); ++i) {
+    const DType part = c.input(i).dtype;
+    if (part == first) continue;
+    joined = widened(first);
+    OPREG_CHECK(c.bool_arg("widen") && widened(part) == joined, c.input_name(i), " must be ", first,
+                " like ", c.input_name(0), ", got ", part);
+  }
+  return joined;
+}
+
 Parts plan_concat(PlanContext& c) {
   const bool stacks = c.bool_arg("add_axis");
   const TensorInfo& first = c.input(0);
@@ -82,14 +95,26 @@ Parts plan_concat(PlanContext& c) {
     OPREG_CHECK(!c.has_output(1) || sizes.back() <= INT32_MAX, "the size ", sizes.back(),
                 " does not fit the int32 output split_info");
   }
-  c.set_output(0, first.dtype,
+  c.set_output(0, joined_type(c),
                stacks ? first.shape.inserted(axis, total) : first.shape.with(axis, total));
   c.set_output(1, DType::Int32, {c.num_inputs()});
   return plan_parts(c.outputs()[0].info, axis, std::move(sizes), true);
 }
 
 void run_concat(RunContext& c, const Parts& parts) {
-  move_parts<true>(parts, [&](int i) { return std::pair(c.output(0).raw(), c.input(i).raw()); });
+  Tensor& whole = c.output(0);
+  std::vector<Tensor> wider;  // Stays empty if all parts have one type.
+  for (int i = 0; i < c.num_inputs(); ++i) {
+    const Tensor& part = c.input(i);
+    if (part.dtype() == whole.dtype()) continue;
+    wider.resize(c.num_inputs());
+    wider[i] = Tensor(whole.dtype(), part.shape());
+    convert_elements(whole.dtype(), wider[i].raw(), part.dtype(), part.raw(), part.size());
+  }
+  move_parts<true>(parts, [&](int i) {
+    const Tensor& part = c.input(i).dtype() == whole.dtype() ? c.input(i) : wider[i];
+    return std::pair(whole.raw(), part.raw());
+  });
   if (int32_t* sizes = c.output<int32_t>(1)) {
     std::copy(parts.sizes.begin(), parts.sizes.end(), sizes);
   }
@@ -134,10 +159,14 @@ void run_split(RunContext& c, const Parts& parts) {
 }
 
 void declare_concat(Schema& schema) {
-  schema.same_type_inputs("parts", kTensors, "Tensors whose shapes differ only on the axis.")
+  schema
+      .variadic_input("parts", kTensors,
+                      "Tensors of one type whose shapes differ only on the axis.")
       .output("Y", "The parts, one after another.")
       .optional_output("split_info", "Each part's size on the axis, as int32.")
       .with(declare_axis)
+      .arg("widen", 0,
+           "Whether types may mix: halves and float32 give float32, and integers int64.")
       .plan(plan_concat)
       .cpu(run_concat);
 }

@@ -33,7 +33,8 @@ def concat(g: Builder, op: Op) -> Gradients:
     else:
         axis = op.args.get("axis", 3 if op.arg("order") == "NHWC" else 1)
         sizes = [g.Concat(*(g.Shape(part, axes=[axis]) for part in op.inputs), axis=0)]
-    return g.Split(op.grad(), *sizes, outputs=len(op.inputs), **op.args)
+    pieces = g.Split(op.grad(), *sizes, outputs=len(op.inputs), **op.args_for("Split"))
+    return list(map(g.CastLike, pieces, op.inputs)) if op.arg("widen") else pieces
 
 
 @gradient("Split", "DepthSplit")

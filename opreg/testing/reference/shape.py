@@ -148,12 +148,12 @@ def parts(d: Draw) -> tuple[list[Array], dict[str, Any]]:
 
 def joining(d: Draw) -> Case:
     tensors, args = parts(d)
-    return Case(*tensors, outputs=d.integer(1, 2), **args)
+    return Case(*tensors, outputs=d.integer(1, 2), widen=d.maybe(1), **args)
 
 
 @record(["Concat", "DepthConcat"], joining, dtypes=MOVED)
 def concat(
-    *tensors: Array, axis: int | None = None, order: str = "NCHW", add_axis: int = 0
+    *tensors: Array, axis: int | None = None, order: str = "NCHW", add_axis: int = 0, widen: int = 0
 ) -> tuple[Array, Array]:
     axis = joined_axis(axis, order)
     each = [np.expand_dims(x, axis) if add_axis else x for x in tensors]
