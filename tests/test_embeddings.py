@@ -170,3 +170,16 @@ def test_a_half_table_may_be_computed_and_also_used_densely(dtype):
     ws.run(net)
     assert ws[gradient].dtype == dtype
     assert ws[gradient].astype(float).tolist() == [[-4, -4], [-3, -3], [-5, -5]]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
+def test_lookups_of_different_types_share_a_table(dtype):
+    net = core.Net("shared")
+    lookups = [net.Gather(["table", "item"]), net.SparseLengthsSum(["table", "seen", "lengths"])]
+    first = net.AddGradientOperators([net.Sqr(each) for each in lookups])["table"]
+    second = net.AddGradientOperators([first.values])["table"]
+    feeds = {"item": np.int32([1]), "seen": ints(2, 0), "lengths": [2]}
+    ws = opreg.Workspace({"table": np.array([[1], [2], [4]], dtype), **feeds})
+    ws.run(net)
+    for gradient, expected in (first, {0: 10, 1: 4, 2: 10}), (second, {0: 4, 1: 2, 2: 4}):
+        assert dict(zip(ws[gradient.indices], ws[gradient.values][:, 0], strict=True)) == expected

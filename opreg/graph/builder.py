@@ -119,8 +119,9 @@ class Builder:
         slices = [self._flat(part, like) for part in parts if isinstance(part, Slice)]
         if len(slices) < len(parts):
             return self.Sum(*(self.dense(part, like) for part in parts))
-        indices, _ = self.Concat(*(part.indices for part in slices), axis=0, outputs=2)
-        values, _ = self.Concat(*(part.values for part in slices), axis=0, outputs=2)
+        # Ids may be int32 or int64, and a half table's rows of gradient half or float32.
+        indices, _ = self.Concat(*(part.indices for part in slices), axis=0, widen=1, outputs=2)
+        values, _ = self.Concat(*(part.values for part in slices), axis=0, widen=1, outputs=2)
         return Slice(indices, values, flat=True)
 
     def _flat(self, part: Slice, like: Value) -> Slice:
