@@ -11,9 +11,9 @@ from opreg.runtime.handles import WorkspaceHandle as Workspace
 from opreg.runtime.workspace import CreatedNet as Net
 
 __all__ = [
+    "DB",
     "Blob",
     "Cursor",
-    "DB",
     "Mode",
     "Net",
     "TensorCPU",

@@ -202,6 +202,16 @@ def test_mobile_exporter(trained):
     np.testing.assert_allclose(workspace.Predictor(init, net).run([x])[0], y, atol=1e-5)
 
 
+def test_mobile_exporter_saves_the_statistics_of_batch_renormalization():
+    model, ws = model_helper.ModelHelper("model"), opreg.Workspace()
+    brew.batch_renorm(model, "x", "y", 3)
+    ws.run(model.param_init_net)
+    ws["y_rm"] = X[0] - 1
+    net, _ = model_helper.ExtractPredictorNet(model.Proto(), ["x"], ["y"])
+    (y,) = opreg.Predictor(*mobile_exporter.Export(ws, net, model.params)).run([X])
+    np.testing.assert_allclose(y, [[1, 1, 1]], atol=1e-4)
+
+
 @pytest.mark.parametrize(("db_type", "name"), [("minidb", ""), ("lmdb", "named")])
 def test_predictor_exporter(trained, db_type, name):
     model, x, y = trained

@@ -31,7 +31,8 @@ def Export(workspace: Any, net: Net | NetDef, params: Iterable[Blob]) -> tuple[N
     init_net, predict_net = NetDef(), NetDef()
     predict_net.CopyFrom(load_net(net))
     needed = blobs_needed(predict_net.op)
-    statistics = {name for op in predict_net.op if op.type == "SpatialBN" for name in op.input[3:5]}
+    norms = (op for op in predict_net.op if op.type in ("SpatialBN", "BatchRenorm"))
+    statistics = {name for op in norms for name in op.input[3:5]}
     weights = dict.fromkeys([*map(blob_name, params), *filter(statistics.__contains__, needed)])
     inputs = [name for name in needed if name not in weights]
     for name in weights:
