@@ -1,6 +1,6 @@
 """Train a DLRM (Naumov et al. 2019) on made-up click data, with float16 tables.
 
-    python examples/dlrm.py [--steps N] [--rows N] [--batch N]
+    python examples/dlrm.py [--steps N] [--rows N] [--batch N] [--size small|large]
     mpiexec -n 2 python examples/dlrm.py
 
 Dense features go through one MLP, each list of ids is pooled from its own table, and a second MLP
@@ -10,6 +10,7 @@ scores the pairwise inner products of all those vectors.
 import argparse
 import time
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,13 +19,24 @@ from opreg import core, distributed, ops, optimizer
 from opreg.initializers import He, Initializer
 from opreg.model_helper import ExtractPredictorNet, ModelHelper
 
-FEATURES, TABLES, WIDTH = 13, 8, 32
+FEATURES, TABLES = 13, 8
+
+
+class Size(NamedTuple):
+    width: int
+    bottom: list[int]
+    top: list[int]
+    most_ids: int
+
+
+SIZES = {"small": Size(32, [64], [128], 5), "large": Size(64, [256], [512, 256], 40)}
 
 
 class Clicks:
     """Samples whose label depends on the dense features and on a hidden score for each id."""
 
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, most_ids: int) -> None:
+        self.most_ids = most_ids
         truth = np.random.default_rng(0)
         self.slopes = truth.normal(0, 0.2, FEATURES)
         self.scores = truth.normal(0, 0.7, (TABLES, rows))
@@ -34,7 +46,7 @@ class Clicks:
         blobs = {"dense": self.rng.normal(size=(size, FEATURES)).astype(np.float32)}
         logits = blobs["dense"] @ self.slopes
         for t, scores in enumerate(self.scores):
-            lengths = self.rng.integers(0, 6, size, np.int32)
+            lengths = self.rng.integers(0, self.most_ids + 1, size, np.int32)
             ids = self.rng.zipf(1.3, lengths.sum()) % len(scores)  # A few ids are very common.
             logits += np.bincount(np.repeat(np.arange(size), lengths), scores[ids], size)
             blobs |= {f"ids{t}": ids, f"lengths{t}": lengths}
@@ -51,17 +63,19 @@ def add_mlp(model: ModelHelper, x: core.BlobReference, name: str, widths: list[i
     return x
 
 
-def add_dlrm(model: ModelHelper, rows: int) -> core.BlobReference:
-    bottom = add_mlp(model, core.BlobReference("dense"), "bottom", [FEATURES, 64, WIDTH])
+def add_dlrm(model: ModelHelper, rows: int, size: Size) -> core.BlobReference:
+    bottom = add_mlp(
+        model, core.BlobReference("dense"), "bottom", [FEATURES, *size.bottom, size.width]
+    )
     small = Initializer("UniformFill", min=-0.05, max=0.05, dtype=core.DataType.FLOAT16)
     vectors = [bottom]
     for t in range(TABLES):
-        table = model.create_param(f"table{t}", [rows, WIDTH], small)
+        table = model.create_param(f"table{t}", [rows, size.width], small)
         vectors.append(model.SparseLengthsSum([table, f"ids{t}", f"lengths{t}"], f"pooled{t}"))
     stack, _ = model.Concat(vectors, 2, axis=1, add_axis=1)
     pairs = model.Flatten(model.BatchMatMul([stack, stack], trans_b=1))
     joined, _ = model.Concat([bottom, pairs], 2, axis=1)
-    return add_mlp(model, joined, "top", [WIDTH + len(vectors) ** 2, 128, 1])
+    return add_mlp(model, joined, "top", [size.width + len(vectors) ** 2, *size.top, 1])
 
 
 def main(argv: list[str] | None = None) -> float:
@@ -70,11 +84,12 @@ def main(argv: list[str] | None = None) -> float:
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--rows", type=int, default=100_000, help="in each table")
     parser.add_argument("--batch", type=int, default=1024, help="samples per step on each rank")
+    parser.add_argument("--size", choices=SIZES, default="small")
     args = parser.parse_args(argv)
     report = print if distributed.rank() == 0 else lambda text: None
 
     model = ModelHelper("dlrm")
-    logits = add_dlrm(model, args.rows)
+    logits = add_dlrm(model, args.rows, SIZES[args.size])
     predict_net, _ = ExtractPredictorNet(model.Proto(), [], [logits])
     loss = model.AveragedLoss(model.SigmoidCrossEntropyWithLogits([logits, "labels"]), "loss")
     model.AddGradientOperators([loss])
@@ -83,7 +98,7 @@ def main(argv: list[str] | None = None) -> float:
     if distributed.size() > 1:
         distributed.parallelize(model).convert(predict_net)
 
-    clicks = Clicks(args.rows)
+    clicks = Clicks(args.rows, SIZES[args.size].most_ids)
     workspace = opreg.Workspace(clicks.batch(args.batch), seed=0)
     workspace.run(model.param_init_net)
     step = workspace.create_net(model.net)

@@ -102,7 +102,10 @@ def matches_one_process(folder):
     ):
         job, model, ws = start_distributed(rule, dtype)
         assert sum("Fused" in op.type for op in model.Proto().op) == 3
-        assert all(len(ws[name]) == len(range(RANK, ROWS, SIZE)) for name in job.tables)
+        assert all(
+            len(ws[name]) == len(rows) <= ROWS // SIZE + 1 for name, rows in job.shards.items()
+        )
+        assert job.shards["sum"] != job.shards["gathered"]
         job.save(ws, folder)
         initial, single = distributed.merge(folder), build(rule, dtype)
         assert len(np.unique(initial["sum"], axis=0)) == ROWS
@@ -116,7 +119,7 @@ def matches_one_process(folder):
             [{k: np.concatenate([b[k] for b in each]) for k in each[0]} for each in steps],
         )
         for name, before in initial.items():
-            expected = alone[name][RANK::SIZE] if name in job.tables else alone[name]
+            expected = alone[name][job.shards.get(name, ...)]
             tolerance = 1e-5 if dtype == core.DataType.FLOAT else 2e-3
             np.testing.assert_allclose(
                 ws[name], expected, rtol=tolerance, atol=tolerance, err_msg=name
@@ -161,7 +164,7 @@ def load(folder, merged):
         job, model, ws = start_distributed()
         job.load(ws, path)
         for name, value in expected.items():
-            assert np.array_equal(ws[name], value[RANK::SIZE] if name in job.tables else value)
+            assert np.array_equal(ws[name], value[job.shards.get(name, ...)])
         train(ws, model, [batch(1, RANK)])
 
 

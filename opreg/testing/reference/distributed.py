@@ -46,17 +46,30 @@ def bags(d: Draw) -> Case:
     shape = d.shape() if lengths is None else (lengths.sum(),)
     weights = d.maybe(d.tensor(shape, dtype="float32"))
     return Case(
-        d.tensor(shape, 0, 19), lengths, weights, ranks=d.integer(1, 4), rows=20, mean=d.flag()
+        d.tensor(shape, 0, 19),
+        lengths,
+        weights,
+        ranks=(ranks := d.integer(1, 4)),
+        first=d.integer(0, ranks - 1),
+        rows=20,
+        mean=d.flag(),
     )
 
 
 @record("RouteIds", bags)
 def route_ids(
-    ids: Array, lengths: Any = None, weights: Any = None, *, ranks: int, rows: int, mean: bool
+    ids: Array,
+    lengths: Any = None,
+    weights: Any = None,
+    *,
+    ranks: int,
+    first: int,
+    rows: int,
+    mean: bool,
 ) -> Any:
     flat = ids.ravel().astype(np.int64)
     lengths = np.ones(len(flat), int) if lengths is None else lengths
-    bag, owner = np.repeat(np.arange(len(lengths)), lengths), flat % ranks
+    bag, owner = np.repeat(np.arange(len(lengths)), lengths), (flat + first) % ranks
     order = np.argsort(owner, kind="stable")
     parts, sizes = np.unique(np.stack([owner, bag], 1), axis=0, return_counts=True)
     scales = np.ravel(np.ones(len(flat)) if weights is None else weights) / (
@@ -73,16 +86,16 @@ def route_ids(
     )
 
 
-def pairs(d: Draw) -> list[Array]:
-    ranks, result = d.size(1), []
+def pairs(d: Draw) -> Case:
+    ranks, inputs = d.size(1), []
     for dtype in (d.dtype, "int64")[: d.integer(1, 2)]:
         counts = d.lengths(ranks).astype(np.int64)
-        result += [d.tensor((counts.sum(), *d.shape(max_rank=2)), dtype=dtype), counts]
-    return result
+        inputs += [d.tensor((counts.sum(), *d.shape(max_rank=2)), dtype=dtype), counts]
+    return Case(*inputs, rank=d.integer(0, ranks - 1))
 
 
-@record("PackByRank", lambda d: Case(*pairs(d)), widen=False)
-def pack(*inputs: Array) -> tuple[Array, Array]:
+@record("PackByRank", pairs, widen=False)
+def pack(*inputs: Array, rank: int) -> tuple[Array, Array]:
     shares = [
         np.split(x, np.cumsum(counts)[:-1])
         for x, counts in zip(inputs[::2], inputs[1::2], strict=True)
@@ -92,18 +105,16 @@ def pack(*inputs: Array) -> tuple[Array, Array]:
         + b"".join(rows.tobytes() for rows in mine)
         for mine in zip(*shares, strict=True)
     ]
+    messages[rank] = b""
     return np.frombuffer(b"".join(messages), np.uint8), np.array([len(each) for each in messages])
 
 
 def packed(d: Draw) -> Case:
-    inputs = pairs(d)
-    return Case(*pack(*inputs), *inputs[::2], outputs=len(inputs))
+    case = pairs(d)
+    return Case(*pack(*case.inputs, **case.args), *case.inputs, **case.args)
 
 
 @record("UnpackByRank", packed, dtypes=NUMBERS, widen=False)
-def unpack(messages: Array, sizes: Array, *originals: Array) -> list[Array]:
-    """The cases pass the very tensors that were packed as their own models."""
-    headers = [
-        messages[start:][: 8 * len(originals)].view(np.int64) for start in np.cumsum(sizes) - sizes
-    ]
-    return [each for pair in zip(originals, np.transpose(headers), strict=True) for each in pair]
+def unpack(messages: Array, sizes: Array, *own: Array, rank: int) -> tuple[Array, ...]:
+    """In these cases each rank sends back what it was sent."""
+    return own

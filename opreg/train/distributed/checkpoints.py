@@ -5,6 +5,7 @@ each rank. Replacing the manifest commits a save, so the last one is whole until
 """
 
 import json
+import math
 import re
 import secrets
 import shutil
@@ -15,10 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg.errors import Error
+from opreg.graph.tensors import Array
 from opreg.io.blobs import install
 from opreg.io.checkpoints import read_checkpoint, write_checkpoint
 from opreg.io.files import FilePath, about, atomic_write
 from opreg.runtime.workspace import RandomState, Workspace
+from opreg.train.distributed.tables import Table
 from opreg.train.distributed.world import world
 
 VERSION = 1
@@ -29,7 +32,7 @@ class _Manifest(NamedTuple):
     version: int
     save: str
     ranks: int
-    tables: dict[str, int]
+    tables: dict[str, Table]
 
     def shard(self, folder: FilePath, rank: int) -> Path:
         return Path(folder, self.save, f"rank{rank}.minidb")
@@ -44,8 +47,13 @@ def _read_manifest(folder: FilePath) -> _Manifest:
                 raise Error(
                     f"its format, {fields['version']}, is newer than this opreg's, {VERSION}"
                 )
-            manifest = _Manifest(**fields)
-            numbers = [manifest.ranks - 1, *manifest.tables.values()]
+            manifest = _Manifest(
+                **fields | {"tables": {k: Table(*v) for k, v in fields["tables"].items()}}
+            )
+            numbers = [
+                manifest.ranks - 1,
+                *(n for table in manifest.tables.values() for n in table),
+            ]
             if _SAVE.fullmatch(manifest.save) and all(type(n) is int and n >= 0 for n in numbers):
                 return manifest
         except (ValueError, TypeError, KeyError, AttributeError):
@@ -54,7 +62,7 @@ def _read_manifest(folder: FilePath) -> _Manifest:
 
 
 def save(
-    workspace: Workspace, folder: FilePath, names: Sequence[str], tables: Mapping[str, int]
+    workspace: Workspace, folder: FilePath, names: Sequence[str], tables: Mapping[str, Table]
 ) -> None:
     here = world()
     token = here.meet("saving a checkpoint", secrets.randbits(63))[0]
@@ -77,61 +85,61 @@ def save(
                     shutil.rmtree(older, ignore_errors=True)
 
 
-def _read_share(
-    folder: FilePath, rank: int, ranks: int
-) -> tuple[dict[str, Any], RandomState | None, dict[str, int]]:
-    """Return the blobs of one rank of `ranks`, reading one shard at a time."""
-    manifest = _read_manifest(folder)
+def _copy_common_rows(target: Array, mine: range, source: Array, theirs: range) -> None:
+    """The rows that two shares have in common recur at the least common multiple of their steps."""
+    period = math.lcm(mine.step, theirs.step)
+    for first in (row for row in range(theirs.start, period, theirs.step) if row in mine):
+        rows = source[first // theirs.step :: period // theirs.step]
+        target[first // mine.step :: period // mine.step] = rows
+
+
+def _read_shards(
+    folder: FilePath, manifest: _Manifest, shares: Mapping[str, range]
+) -> tuple[dict[str, Any], list[RandomState | None]]:
+    """Return the blobs, with those rows of each table, reading one shard at a time."""
     blobs: dict[str, Any] = {}
-    random_state, step = None, np.gcd(ranks, manifest.ranks)
+    random_states = []
     for source in range(manifest.ranks):
-        has_my_rows = source % step == rank % step
-        if not has_my_rows and source != 0:
-            continue
         path = manifest.shard(folder, source)
         shard = read_checkpoint(path, "minidb")
         if np.ravel(shard.blobs.pop("/shard", [])).tolist() != [int(manifest.save[5:], 16), source]:
             raise Error(f"'{path}' is not shard {source} of this checkpoint")
-        if source == rank % manifest.ranks:
-            random_state = shard.random_state
-        blobs |= {name: value for name, value in shard.blobs.items() if name not in manifest.tables}
-        for name, rows in manifest.tables.items() if has_my_rows else ():
-            theirs: Any = shard.blobs.get(name)
-            if np.shape(theirs)[:1] != (len(range(source, rows, manifest.ranks)),):
-                raise Error(f"'{path}' does not hold its share of the {rows} rows of '{name}'")
+        random_states.append(shard.random_state)
+        for name, table in manifest.tables.items():
+            rows, theirs = shard.blobs.pop(name, None), table.share(source, manifest.ranks)
+            if np.shape(rows)[:1] != (len(theirs),):
+                raise Error(f"'{path}' does not hold its share of the rows of '{name}'")
+            mine = shares.get(name, range(table.rows))
             if name not in blobs:
-                blobs[name] = np.empty(
-                    (len(range(rank, rows, ranks)), *theirs.shape[1:]), theirs.dtype
-                )
-            # The rows that both hold recur at the least common multiple of the two counts.
-            period = np.lcm(ranks, manifest.ranks)
-            first = next(
-                row for row in range(source, period, manifest.ranks) if row % ranks == rank
-            )
-            blobs[name][first // ranks :: period // ranks] = theirs[
-                first // manifest.ranks :: period // manifest.ranks
-            ]
-    return blobs, random_state if ranks == manifest.ranks else None, manifest.tables
+                blobs[name] = np.empty((len(mine), *rows.shape[1:]), rows.dtype)
+            _copy_common_rows(blobs[name], mine, rows, theirs)
+        blobs |= shard.blobs
+    return blobs, random_states
 
 
-def load(workspace: Workspace, path: FilePath, tables: Mapping[str, int]) -> None:
+def load(workspace: Workspace, path: FilePath, tables: Mapping[str, Table]) -> None:
     """No blob changes on any rank unless all have read their share."""
-    here = world()
+    here, random_state = world(), None
+
+    def check_rows(name: str, stored: int) -> None:
+        if stored != tables[name].rows:
+            raise Error(f"the checkpoint's '{name}' has {stored} rows, not {tables[name].rows}")
+
     with here.together("loading a checkpoint"):
+        sharded: Mapping[str, Table] = {}
         if Path(path).is_dir():
-            blobs, random_state, stored = _read_share(path, here.rank, here.size)
+            manifest = _read_manifest(path)
+            sharded = manifest.tables
+            for name in tables.keys() & sharded.keys():
+                check_rows(name, sharded[name].rows)
+            shares = {name: table.share(here.rank, here.size) for name, table in tables.items()}
+            blobs, random_states = _read_shards(path, manifest, shares)
+            random_state = random_states[here.rank] if manifest.ranks == here.size else None
         else:
-            blobs, random_state = read_checkpoint(path).blobs, None
-            stored = {name: len(blobs[name]) for name in tables if name in blobs}
-            blobs |= {name: blobs[name][here.rank :: here.size] for name in stored}
-        for name in stored:
-            if stored[name] != tables.get(name):
-                raise Error(
-                    f"the checkpoint's table '{name}' has {stored[name]} rows, "
-                    f"and this model's {tables.get(name, 'is not sharded')}"
-                )
-        for name in tables.keys() & blobs.keys() - stored.keys():
-            raise Error(f"the checkpoint's '{name}' is not sharded; merge it, and load that")
+            blobs = read_checkpoint(path).blobs
+        for name in tables.keys() & blobs.keys() - sharded.keys():
+            check_rows(name, len(np.atleast_1d(blobs[name])))
+            blobs[name] = blobs[name][tables[name].as_slice(here.rank, here.size)]
     install(workspace, blobs)
     if random_state is not None:
         workspace.random_state = random_state
@@ -142,7 +150,7 @@ def merge(folder: FilePath, path: FilePath | None = None) -> dict[str, Any]:
 
     One process does this, and needs no MPI.
     """
-    blobs, _, _ = _read_share(folder, 0, 1)
+    blobs, _ = _read_shards(folder, _read_manifest(folder), {})
     if path is not None:
         write_checkpoint(path, "minidb", blobs)
     return blobs

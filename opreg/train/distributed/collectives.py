@@ -197,7 +197,7 @@ def _alltoall(here: World, call: Call, arrays: list[Array]) -> list[Array | None
         "bucket_bytes",
         "Smaller tensors are joined into messages of up to this size.",
         "int",
-        1 << 22,
+        1 << 18,
     ),
 )
 def _allreduce_in_buckets(here: World, call: Call, arrays: list[Array]) -> list[Array]:

@@ -17,6 +17,7 @@ from opreg.proto.caffe2_pb2 import OperatorDef, TensorProto
 from opreg.runtime.workspace import Workspace
 from opreg.train.distributed import checkpoints
 from opreg.train.distributed.sharding import Sharder, is_sparse_update, make_operator, ports_of
+from opreg.train.distributed.tables import Table
 from opreg.train.distributed.world import world
 from opreg.train.model_helper import ModelHelper
 
@@ -26,14 +27,16 @@ _LINEAR_IN_THE_LOSS = ("Scale", "Add", "Sub", "Sum", "Copy")
 
 
 class Job:
-    """This rank's view of a distributed model.
+    """This rank's view of a distributed model."""
 
-    `tables` maps each sharded blob to its whole number of rows. Rank r of N holds `[r::N]`.
-    """
-
-    def __init__(self, tables: dict[str, int], weights: list[str]) -> None:
-        self.tables = tables
+    def __init__(self, tables: dict[str, Table], weights: list[str]) -> None:
+        self._tables = tables
         self._weights = weights
+
+    @property
+    def shards(self) -> dict[str, range]:
+        """For each sharded blob, the rows of the whole table that this rank holds."""
+        return {name: t.share(world().rank, world().size) for name, t in self._tables.items()}
 
     def convert(self, net: Net) -> Net:
         """Rewrite another net, such as one for testing, to read the sharded tables."""
@@ -41,22 +44,22 @@ class Job:
         return net
 
     def _sharded(self, net: Net, ops: Sequence[OperatorDef]) -> list[OperatorDef]:
-        return Sharder(self.tables, world().size, net.UsedBlobNames()).rewrite(ops)
+        return Sharder(self._tables, net.UsedBlobNames()).rewrite(ops)
 
     def save(self, workspace: Workspace, folder: FilePath) -> None:
         """Write what the init net made, in a folder that all ranks see. All ranks call it."""
-        checkpoints.save(workspace, folder, self._weights, self.tables)
+        checkpoints.save(workspace, folder, self._weights, self._tables)
 
     def load(self, workspace: Workspace, path: FilePath) -> None:
         """Read what any number of ranks saved, or an ordinary checkpoint. All ranks call it."""
-        checkpoints.load(workspace, path, self.tables)
+        checkpoints.load(workspace, path, self._tables)
 
 
 def parallelize(
     model: ModelHelper | tuple[Net, Net],
     *,
     batch: Blob | None = None,
-    bucket_bytes: int = 1 << 22,
+    bucket_bytes: int = 1 << 18,
 ) -> Job:
     """Rewrite a model that has its optimizer, or an init net and a training net, in place.
 
@@ -72,7 +75,7 @@ def parallelize(
         raise Error(f"net '{net}' must have its gradients and updates, and not be distributed yet")
     job = Job(_find_tables(ops, fills), list(dict.fromkeys(y for op in fills for y in op.output)))
     steps = job._sharded(net, _sum_gradients(_weigh_losses(ops, batch), bucket_bytes))
-    starts = [each for op in fills for each in _initialize(op, job.tables)]
+    starts = [each for op in fills for each in _initialize(op, job._tables)]
     _replace_ops(net, steps)
     _replace_ops(init, starts)
     return job
@@ -84,14 +87,15 @@ def _replace_ops(net: Net, ops: Sequence[OperatorDef]) -> None:
     net.Proto().op.extend(copies.op)
 
 
-def _find_tables(ops: Sequence[OperatorDef], fills: Sequence[OperatorDef]) -> dict[str, int]:
+def _find_tables(ops: Sequence[OperatorDef], fills: Sequence[OperatorDef]) -> dict[str, Table]:
     first_writers = {y: op for op in reversed(fills) for y in op.output}
     touching = defaultdict(list)
     for op in ops:
         if not op.is_gradient_op and not is_sparse_update(op):
             for name in (*op.input, *op.output):
                 touching[name].append(op.type)
-    tables: dict[str, int] = {}
+    tables: dict[str, Table] = {}
+    firsts: dict[str, int] = {}  # Tables with the same ids start alike, and share their messages.
     for op in filter(is_sparse_update, ops):
         ports = ports_of(op)
         table = ports["param"]
@@ -109,11 +113,14 @@ def _find_tables(ops: Sequence[OperatorDef], fills: Sequence[OperatorDef]) -> di
                 f"cannot shard '{table}': {other} would see only one rank's part of its gradient; "
                 "sparse gradients cannot be clipped or deduplicated"
             )
-        tables |= {y: shape[0] for y in op.output if y in op.input and y != ports["grad"]}
+        layout = tables.get(table) or Table(
+            shape[0], firsts.setdefault(ports["indices"], len(firsts))
+        )
+        tables |= {y: layout for y in op.output if y in op.input and y != ports["grad"]}
     return tables
 
 
-def _initialize(op: OperatorDef, tables: dict[str, int]) -> list[OperatorDef]:
+def _initialize(op: OperatorDef, tables: dict[str, Table]) -> list[OperatorDef]:
     """Fill only this rank's rows of a table, and give all ranks the same random weights."""
     here, name = world(), op.output[0] if op.output else ""
     is_random = Effect.RANDOM in schema_of(op.type).effects
@@ -123,13 +130,12 @@ def _initialize(op: OperatorDef, tables: dict[str, int]) -> list[OperatorDef]:
     if op.input or not args.get("shape"):
         return [op]  # It takes its shape from a shard.
     shape, values = args["shape"], args.get("values")
-    args["shape"] = [len(range(here.rank, shape[0], here.size)), *shape[1:]]
+    args["shape"] = [len(tables[name].share(here.rank, here.size)), *shape[1:]]
+    mine = tables[name].as_slice(here.rank, here.size)
     if isinstance(values, TensorProto):
-        args["values"] = array_to_proto(
-            proto_to_array(values).reshape(shape)[here.rank :: here.size]
-        )
+        args["values"] = array_to_proto(proto_to_array(values).reshape(shape)[mine])
     elif values is not None:
-        args["values"] = np.reshape(values, shape)[here.rank :: here.size]
+        args["values"] = np.reshape(values, shape)[mine]
     shard = OperatorDef(
         type=op.type, output=[name], arg=[make_argument(*each) for each in args.items()]
     )

@@ -1,6 +1,6 @@
 """Rewriting the lookups and updates of tables that are sharded by row.
 
-Row i lives on rank i % N. A lookup sends each owner its part of every bag, and gets back one
+A lookup sends each owner its part of every bag, and gets back one
 partial sum for each part. An update sends the bag's gradient to each part, and the owner runs the
 same fused operator as one process would, on the ranks' samples in order.
 """
@@ -14,6 +14,8 @@ from opreg.graph.blobs import BlobReference, UniqueNames
 from opreg.graph.operators import CreateOperator
 from opreg.graph.schema import schema_of
 from opreg.proto.caffe2_pb2 import OperatorDef
+from opreg.train.distributed.tables import Table
+from opreg.train.distributed.world import world
 
 _LOOKUPS = ("Gather", "SparseLengthsSum", "SparseLengthsMean", "SparseLengthsWeightedSum")
 
@@ -42,7 +44,7 @@ class _Request(NamedTuple):
     lengths: str
     weights: str
     mean: bool
-    rows: int
+    table: Table
 
 
 class _Route(NamedTuple):
@@ -77,16 +79,18 @@ class _Exchange:
                 self._sharder.blobs(self._inputs[0], f"{way}_bytes", f"{way}_sizes")
                 for way in ("out", "in")
             )
-            self._sharder.add("PackByRank", self._inputs, packed)
+            self._sharder.add("PackByRank", self._inputs, packed, rank=world().rank)
             self._sharder.add("Alltoall", packed, arrived)
-            self._sharder.add("UnpackByRank", [*arrived, *self._inputs[::2]], self._outputs)
+            self._sharder.add(
+                "UnpackByRank", [*arrived, *self._inputs], self._outputs, rank=world().rank
+            )
 
 
 class Sharder:
-    """Rewrites one net. `tables` gives the rows of each whole table, and of each of its states."""
+    """Rewrites one net. `tables` has each table, and each of its states."""
 
-    def __init__(self, tables: Mapping[str, int], ranks: int, used_names: set[str]) -> None:
-        self._tables, self._ranks = tables, ranks
+    def __init__(self, tables: Mapping[str, Table], used_names: set[str]) -> None:
+        self._tables = tables
         self._names = UniqueNames(used_names)
         self._routes: dict[_Request, _Route] = {}
         self._ops: list[OperatorDef] = []
@@ -149,7 +153,15 @@ class Sharder:
                 scales if key.mean or weights else "",
             )
             outputs = [ids, id_counts, lengths, parts, bags, positions, scales]
-            self.add("RouteIds", key[:3], outputs, ranks=self._ranks, rows=key.rows, mean=key.mean)
+            self.add(
+                "RouteIds",
+                key[:3],
+                outputs,
+                ranks=world().size,
+                rows=key.table.rows,
+                first=key.table.first % world().size,
+                mean=key.mean,
+            )
             ids, received = exchange.send(ids, id_counts)
             lengths, received = exchange.send(lengths, parts) if key.lengths else ["", received]
             scales = scales and exchange.send(scales, id_counts)[0]
