@@ -8,10 +8,14 @@ namespace opreg::optimizers {
 namespace {
 
 void count_one(Tensor& counter, const std::string& name) {
-  int64_t& count = *counter.data<int64_t>();
-  OPREG_CHECK(count >= 0 && count < INT64_MAX, "the counter '", name, "' must be from 0 to ",
-              INT64_MAX - 1, ", got ", count);
-  ++count;
+  visit_dtype<int32_t, int64_t>(counter.dtype(), [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    constexpr T kLast = std::numeric_limits<T>::max() - 1;
+    T& count = *counter.data<T>();
+    OPREG_CHECK(count >= 0 && count <= kLast, "the counter '", name, "' must be from 0 to ", kLast,
+                ", got ", count);
+    ++count;
+  });
 }
 
 // A procedure, because old nets name the counter only as an output, which a kernel cannot read.
@@ -23,8 +27,8 @@ class Iter : public Procedure {
     if (blob_->frozen) fail_frozen(name_);
     Tensor& counter = blob_->tensor;
     if (!counter.defined()) *(counter = Tensor(DType::Int64, {1})).data<int64_t>() = 0;
-    OPREG_CHECK(counter.dtype() == DType::Int64 && counter.size() == 1, "the counter '", name_,
-                "' must be one int64, got ", counter.info());
+    OPREG_CHECK(kIndices.contains(counter.dtype()) && counter.size() == 1, "the counter '", name_,
+                "' must be one int32 or int64, got ", counter.info());
     OPREG_CHECK(counter.writable(), "the counter '", name_, "' is read-only memory");
     count_one(counter, name_);
   }
@@ -42,7 +46,7 @@ void plan_iter(PlanContext& c) {
 
 OPREG_OPERATOR(Iter)
     .doc("Adds one to a counter, in place.")
-    .optional_input("iter", DType::Int64, "The counter. If left out, the output counts from 0.")
+    .optional_input("iter", kIndices, "The counter. If left out, the output counts from 0.")
     .output("output_iter", "The counter.")
     .require_in_place("iter", "output_iter")
     .effect(Effect::Stateful)
@@ -81,7 +85,7 @@ void run_atomic_iter(RunContext& c) {
 OPREG_OPERATOR(AtomicIter)
     .doc("Adds one to a counter, in place, while holding a mutex.")
     .input("mutex", DType::Object, "From CreateMutex.")
-    .input("iter", DType::Int64, "The counter.")
+    .input("iter", kIndices, "The counter.")
     .output("output_iter", "The counter.")
     .require_in_place("iter", "output_iter")
     .effect(Effect::Stateful)

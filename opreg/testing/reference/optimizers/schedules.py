@@ -124,7 +124,7 @@ def learning_rate(count: Array, base_lr: float, **args: Any) -> Array:
     return np.array(base_lr * factor(count.item(), base_lr, **args), np.float32)
 
 
-@record("Iter", lambda d: Case(np.array([d.integer(0, 2**40)])))
+@record("Iter", lambda d: Case(d.tensor(1, 0, np.iinfo(d.dtype.name).max - 1)))
 def iterate(count: Array) -> Array:
     return count + 1
 
