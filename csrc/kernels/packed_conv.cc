@@ -28,7 +28,9 @@ void divide_output(int64_t rows, int64_t blocks, int64_t work_per_cell, double r
                    const Body& body) {
   const int64_t tasks = task_count(rows * blocks, grain_for(work_per_cell));
   const auto cost = [&](int64_t down) {
-    return (ceil_div(rows, down) + 4.0) * (ceil_div(blocks, tasks / down) + row_cost);
+    // Fewer than 20 rows are no faster: they wait for the filter to come from memory.
+    return (std::max<int64_t>(ceil_div(rows, down), 20) + 4.0) *
+           (ceil_div(blocks, tasks / down) + row_cost);
   };
   int64_t down = std::min(tasks, rows);
   for (int64_t parts = down - 1; parts >= 1; --parts) {
