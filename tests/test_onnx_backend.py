@@ -29,7 +29,7 @@ REFUSED = {
         "optional_has_element_tensor_input optional_has_element_optional_input "
         "optional_has_element_empty_optional_input"
     ),
-    "only the default domain is supported": (
+    "operators of other domains need a function body": (
         "ai_onnx_ml_* adagrad* adam* *momentum momentum_multiple gradient_of_*"
     ),
     "there are no operators on text": (

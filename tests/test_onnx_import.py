@@ -65,6 +65,18 @@ def test_a_cnn_is_fused_and_takes_any_size():
         assert_allclose(prepared.run({"x": x})["y"], expected, rtol=1e-4, atol=1e-4)
 
 
+def test_nearest_upsampling_stays_channels_last():
+    text = """net (float[1, 2, 3, 5] x) => (float[1, 2, 6, 20] y) {
+        a = Conv (x, w)
+        b = Resize <coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"> (a, , s)
+        y = Conv (b, w)
+    }"""
+    model, x = model_of(text, w=normal(2, 2, 1, 1), s=np.float32([1, 1, 2, 4])), normal(1, 2, 3, 5)
+    prepared = backend.prepare(model)
+    assert [op.type for op in prepared.predictor.net.op].count("NCHW2NHWC") == 1
+    assert_allclose(prepared.run(x), ReferenceEvaluator(model).run(None, {"x": x}), atol=1e-5)
+
+
 def test_the_nets_declare_their_inputs_and_outputs():
     _, net = import_model(residual_network().SerializeToString())
     assert (net.external_input[0], net.external_output) == ("x", ["y"])
@@ -297,6 +309,7 @@ def test_unsupported_operators_are_listed_together():
         ("y = Relu <slope = 1> (x)", "has no attribute 'slope'"),
         ("y = Relu (x)  y = Neg (x)", "defines 'y' more than once"),
         ('y = Einsum <equation = "i->j"> (x)', "labels of the result"),
+        ("y = OneHot <axis = -99> (x, x, x)", "axis -99 is out of range"),
         ("y = own.Forever (x)", "nest more than 48 deep"),
         ("i = Constant <value = int64[1, 1] {2}> ()  y = GatherND (x, i)", "out of range"),
         ("k = Constant <value_ints = [3]> ()  y, i = TopK (x, k)", "k exceeds"),

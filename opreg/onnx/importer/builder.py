@@ -20,6 +20,7 @@ from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
 from opreg.runtime.workspace import Workspace
 
 SMALL = 64  # The most elements in a constant that is computed with while importing.
+MAX_RANK = 16  # kMaxRank in csrc/core/shape.h.
 END = 2**63 - 1  # Of a slice that goes all the way.
 
 Shape = tuple[int | None, ...]

@@ -30,8 +30,7 @@ def coverage_table() -> str:
     for name, schemas in sorted(versions.items()):
         schemas.sort(key=lambda schema: schema.since_version)
         ways = {max(schema.since_version, OLDEST_OPSET): _how(schema) for schema in schemas}
-        # Function bodies for sequences expand into operators that are missing.
-        if not any(ways.values()) or "Sequence" in name.removeprefix("ReverseSequence"):
+        if not any(ways.values()) or name == "SequenceMap":  # Its body needs sequences.
             missing.append(name)
             continue
         for how, opsets in itertools.groupby(ways, ways.get):

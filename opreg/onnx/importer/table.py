@@ -19,9 +19,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import onnx
 
+from opreg.errors import Error
 from opreg.graph.tensors import DType
 from opreg.onnx.importer import lowerings
-from opreg.onnx.importer.builder import Builder, Value
+from opreg.onnx.importer.builder import MAX_RANK, Builder, Value
 from opreg.onnx.importer.tensors import Unsupported
 
 # The entries have been checked against the opsets up to this one. A later version of an operator
@@ -65,7 +66,10 @@ class Node:
 
     def axes_after(self, axis: int, i: int = 0) -> int:
         """Return how many axes of an input follow `axis`."""
-        return -axis - 1 if axis < 0 else self.rank(i) - axis - 1
+        count = -axis - 1 if axis < 0 else self.rank(i) - axis - 1
+        if not -1 <= count < MAX_RANK:
+            raise Error(f"axis {axis} is out of range")
+        return count
 
 
 Results = Value | Sequence[Value | None] | None

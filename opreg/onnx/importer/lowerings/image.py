@@ -12,6 +12,9 @@ from opreg.onnx.importer.tensors import Unsupported
 rename("AffineGrid", args=same("align_corners"))
 rename("NonMaxSuppression", args=same("center_point_box"))
 
+# All that there was before opset 11, and what exporters still write for nearest neighbours.
+_EARLY_RULES = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+
 
 def _in_floats(g: Builder, op_type: str, x: Value, *others: Any, **args: Any) -> Value:
     if x.dtype is None or is_float(x.dtype):
@@ -22,20 +25,30 @@ def _in_floats(g: Builder, op_type: str, x: Value, *others: Any, **args: Any) ->
     return g.cast(y, x.dtype)
 
 
+def _resize(g: Builder, x: Value, roi: Any, scales: Any, sizes: Any, **args: Any) -> Value:
+    """Plain repetition of pixels has an operator that keeps a CNN in its channels-last layout."""
+    factors = [] if scales is None or scales.array is None else scales.array.tolist()
+    repeats = args["mode"] == "nearest" and args.items() >= _EARLY_RULES.items()
+    if repeats and np.shape(factors) == (4,) and not args.get("axes") and sizes is None:
+        batch, channels, height, width = factors
+        if batch == channels == 1 and {height, width} <= {1, 2, 4, 8}:
+            return _in_floats(g, "ResizeNearest", x, height_scale=height, width_scale=width)
+    return _in_floats(g, "Resize", x, roi, scales, sizes, **args)
+
+
 @lowering("Upsample", since=7)
 @lowering("Resize")
 def upsample(g: Builder, n: Node) -> Value:
     scales = n.operand("scales")
     scales = scales if isinstance(scales, Value) else g.constant(scales, np.float32)
-    rules = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    return _in_floats(g, "Resize", n.inputs[0], None, scales, mode=n["mode"], **rules)
+    return _resize(g, n.inputs[0], None, scales, None, mode=n["mode"], **_EARLY_RULES)
 
 
 @lowering("Resize", since=11)
 def resize(g: Builder, n: Node) -> Value:
     # An empty tensor was once the way to leave an input out.
     roi, scales, sizes = (None if x and x.shape == (0,) else x for x in n.inputs[1:])
-    return _in_floats(g, "Resize", n.inputs[0], roi, scales, sizes, **n.attributes)
+    return _resize(g, n.inputs[0], roi, scales, sizes, **n.attributes)
 
 
 @lowering("GridSample")

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from opreg.errors import Error
 from opreg.graph.tensors import DType
 from opreg.onnx.importer.builder import Builder, Value
 from opreg.onnx.importer.lowerings.windows import window
@@ -28,6 +29,8 @@ def _spread(g: Builder, n: Node, parameter: Value) -> Value:
 
 
 def _rounded(g: Builder, x: Value, zero: Value | None, dtype: DType) -> Value:
+    if dtype.kind not in "iu":
+        raise Error(f"the result must be of an integer type, got {dtype}")
     wide = np.float32 if dtype.itemsize <= 2 else np.float64
     y = g.Round(g.cast(x, wide) if x.dtype != np.float64 else x)
     y = y + g.cast_like(zero, y) if zero else y

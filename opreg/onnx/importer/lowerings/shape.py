@@ -1,6 +1,6 @@
 """Operators that only move elements."""
 
-from opreg.onnx.importer.builder import END, Builder, Value
+from opreg.onnx.importer.builder import END, MAX_RANK, Builder, Value
 from opreg.onnx.importer.table import Node, Results, lowering, rename, same
 
 rename("Flatten", args=same("axis"))
@@ -37,8 +37,8 @@ def size(g: Builder, n: Node) -> Value:
 def reshape(g: Builder, n: Node) -> Value:
     x, new = n.inputs
     y = g.call_with("Reshape", x, {"shape": new}, allow_zero=bool(n["allowzero"]))
-    if y.shape is None and new.rank == 1 and new.shape[0] is not None:
-        y.shape = (None,) * min(new.shape[0], 64)
+    if y.shape is None and new.rank == 1 and new.shape[0] in range(MAX_RANK + 1):
+        y.shape = (None,) * new.shape[0]
     return y
 
 

@@ -3,7 +3,7 @@
 import math
 
 from opreg.errors import Error
-from opreg.onnx.importer.builder import Builder, Value
+from opreg.onnx.importer.builder import MAX_RANK, Builder, Value
 from opreg.onnx.importer.table import Node, Results, lowering, rename, same
 from opreg.onnx.importer.tensors import Unsupported
 
@@ -77,6 +77,8 @@ def col2im(g: Builder, n: Node) -> Value:
     columns, image, block = n.inputs
     if not image.shape or (rank := image.shape[0]) is None:
         raise Unsupported("an image of unknown rank")
+    if 2 * rank > MAX_RANK:
+        raise Unsupported(f"an image of rank {rank}")
     strides, dilations = (_per_axis(n, name, rank, 1) for name in ("strides", "dilations"))
     pads = _per_axis(n, "pads", 2 * rank, 0)
     padded = image + pads[:rank] + pads[rank:]
@@ -103,6 +105,8 @@ def deform_conv(g: Builder, n: Node) -> Value:
     if w.shape is None or None in w.shape:
         raise Unsupported("a mask, with filters of unknown shape")
     # Filters that each pick one tap give the samples, which are masked and then weighted.
+    if len(w.shape) < 3 or n["offset_group"] < 1:
+        raise Error(f"W of shape {list(w.shape)} does not suit offset_group {n['offset_group']}")
     filters, depth, *kernel = w.shape
     channels, taps, groups = depth * n["group"], math.prod(kernel), n["offset_group"]
     one_tap = g.EQ(g.arange(taps), g.Mod(g.arange(channels * taps, trailing=1), divisor=taps))
