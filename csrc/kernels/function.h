@@ -45,6 +45,7 @@ struct Instance<F, T, Result (F<T>::*)(Operands...) const> {
 
   static Loop loop() {
     Loop loop{nullptr, sizeof...(Operands), {Element<Operands>::kType...}, Element<Result>::kType};
+    loop.functor = &typeid(F<T>);
     constexpr int kPosition = fn::Vectorized<T>::template position<F>();
     if constexpr (kPosition < fn::Vectorized<T>::kSize) {
       loop.run = simd<MapLoops<T>>().each[kPosition];

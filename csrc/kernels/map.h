@@ -4,6 +4,8 @@
 // like that, because it is broadcast, strided or narrower, is staged in a tile that stays in cache.
 #pragma once
 
+#include <typeinfo>
+
 #include "core/tensor.h"
 #include "kernels/functors/functor.h"
 
@@ -17,6 +19,8 @@ struct Loop {
   DType result = DType::Undefined;
   // The same with halves in and out, where that is built.
   decltype(run) run_float16 = nullptr, run_bfloat16 = nullptr;
+  // The functor and its value type, by which another device finds its own loop.
+  const std::type_info* functor = nullptr;
 };
 
 // A functor's loop for a type to compute in. See function.h.
@@ -74,7 +78,6 @@ class Map {
   };
   Call as_call(DType dtype) const;
 
- private:
   // An operand as the result's positions see it, with the dimensions that run on merged.
   struct View {
     int slot;
@@ -85,6 +88,13 @@ class Map {
 
     bool contiguous() const { return dims.rank() == 1 && strides[0] == 1; }
   };
+
+  // For other devices.
+  const Loop& loop() const { return loop_; }
+  const fn::Parameters& parameters() const { return parameters_; }
+  const std::vector<View>& views() const { return views_; }
+
+ private:
   class Reader;
 
   void bind(const Operands& operands);

@@ -115,10 +115,6 @@ Totals total_products(const Walk& walk, const Tables& tables) {
     totals.param_grad += rows[i].param_grad;
     totals.grad_grad += rows[i].grad_grad;
   }
-  const double decay = walk.weight_decay;
-  const double added =
-      decay == 0 ? 0 : decay * (2 * totals.param_grad + decay * totals.param_param);
-  totals.decayed_grad_grad = std::max(totals.grad_grad + added, 0.0);
   return totals;
 }
 

@@ -43,7 +43,7 @@ void for_each_batch(const Walk& walk, const Body& body) {
 
 // The Products of the walk's rows, added up in an order that does not depend on threads.
 struct Totals {
-  double param_param = 0, param_grad = 0, grad_grad = 0, decayed_grad_grad = 0;
+  double param_param = 0, param_grad = 0, grad_grad = 0;
 };
 Totals total_products(const Walk& walk, const Tables& tables);
 

@@ -54,14 +54,15 @@ class Program {
               c.input(call_.slots[2]).raw(), call_.count, call_.parameters);
   }
 
- private:
   struct Step {
     Reduction work;
     DType dtype;
     int output;      // -1 for a temporary.
     int64_t offset;  // Of a temporary, in bytes.
   };
+  const std::vector<Step>& steps() const { return steps_; }
 
+ private:
   void run_steps(RunContext& c, const void* supplied) const;
 
   Map::Call call_;  // All there is to a small operator.

@@ -2,11 +2,10 @@
 #include "kernels/gather_scatter.h"
 
 #include "ops/embeddings/segments.h"
+#include "ops/embeddings/slices.h"
 
 namespace opreg {
-namespace {
 
-// Input `i` checked against `limit`. If `wrap`, negative values count from the end.
 Tensor resolved_indices(const RunContext& c, int i, int64_t limit, bool wrap) {
   const Indices given = wrap ? c.indices(i) : c.checked_indices(i, limit);
   if (!wrap || find_out_of_range(given, limit) == given.size) return c.input(i);
@@ -20,16 +19,13 @@ Tensor resolved_indices(const RunContext& c, int i, int64_t limit, bool wrap) {
   return resolved;
 }
 
+namespace {
+
 Indices view(const Tensor& indices) {
   return {indices.raw(), indices.size(), indices.dtype() == DType::Int64};
 }
 
 // Slices along an axis.
-
-struct Slices : RowSelection {
-  Shape shape;
-  bool wrap = false;
-};
 
 Slices select_slices(PlanContext& c) {
   const Shape &data = c.expect_min_rank(0, 1).shape, &indices = c.input(1).shape;

@@ -1,6 +1,7 @@
 // Random fills. Each element's draw depends on its position alone, not on the thread that makes it.
 #include <unordered_set>
 
+#include "ops/fill/distribution.h"
 #include "ops/fill/filled_shape.h"
 
 namespace opreg {
@@ -22,12 +23,6 @@ void fill_blocks(Tensor& y, const Draw& draw) {
     }
   });
 }
-
-// offset + scale * (a draw from [0, 1), or from the standard normal distribution).
-struct Distribution {
-  bool normal;
-  double offset, scale;
-};
 
 // 1 - x^2 / ((n + 1)(n + 2)) (1 - ...): cos(x) from n = 0, and sin(x) / x from n = 1. It is exact
 // to rounding for |x| <= pi / 2, and unlike libm has no branch for random angles to mispredict.
@@ -130,16 +125,6 @@ Distribution plan_xavier(PlanContext& c) {
 Distribution plan_msra(PlanContext& c) {
   return {true, 0, std::sqrt(2 / fan(plan_real_output(c), 1))};
 }
-
-struct IntegerRange {
-  int64_t least, most;
-
-  // Each value's chance is within 2^-64 of the others'.
-  int64_t draw(RandomStream stream, int64_t i) const {
-    const unsigned __int128 choices = __int128{most} - least + 1;
-    return static_cast<int64_t>(least + static_cast<uint64_t>(stream.bits(i) * choices >> 64));
-  }
-};
 
 IntegerRange checked_range(DType dtype, int64_t least, int64_t most) {
   for (const int64_t bound : {least, most}) {

@@ -55,6 +55,7 @@ struct Definition {
   std::string lr_argument;  // If set, the rate is this argument, or an optional input of its name.
   bool iter = false, norms = false, counter = false;
 
+  const std::type_info* rule;  // By which another device finds its kernel.
   int element_states;
   bool paired;
   DTypes row_state;
@@ -95,6 +96,7 @@ class Optimizer : OptimizerBase {
       : OptimizerBase(doc, file) {
     using RowState = typename R::RowState;
     definition_.element_states = R::kPaired ? 1 : R::kStates;
+    definition_.rule = &typeid(R);
     definition_.paired = R::kPaired;
     if (std::is_same_v<RowState, float>) definition_.row_state = kHalves | DType::Float32;
     if (std::is_same_v<RowState, int64_t>) definition_.row_state = DType::Int64;

@@ -1,7 +1,6 @@
 #include "ops/optimizers/update.h"
 
 #include "kernels/optimizers/rounding.h"
-#include "kernels/optimizers/walk.h"
 
 namespace opreg::optimizers {
 namespace {
@@ -59,38 +58,22 @@ void check_gradient(const PlanContext& c, const Layout& layout, int model) {
 }
 
 // The tensor to update: the output, holding the input's values.
-Array updated(const RunContext& c, Layout::Updated port) {
+Array updated(const RunContext& c, Layout::Updated port, const Driver& driver) {
   if (port.input == Layout::kAbsent) return {};
   const Tensor& input = c.input(port.input);
   Tensor& output = c.output(port.output);
-  copy_elements(input.dtype(), output.raw(), input.raw(), input.size());
+  if (output.raw() != input.raw()) driver.copy(output, input);
   return array_of(output);
 }
 
-Walk checked_walk(const RunContext& c, const UpdatePlan& plan) {
-  const Layout& layout = *plan.layout;
-  const bool by_row = has_input(c, layout.row_state.input);
-  Walk walk = layout.form != Form::Dense
-                  ? Walk::over_indices(c.checked_indices(layout.indices, plan.rows), plan.width)
-              : by_row ? Walk::over_rows(plan.rows, plan.width)
-                       : Walk::over_elements(plan.rows * plan.width);
-  walk.pooled = has_input(c, layout.lengths);
-  if (walk.pooled) walk.lengths = c.checked_lengths(layout.lengths, walk.count);
-  walk.mean = layout.form == Form::FusedMean;
-  walk.scale = plan.grad_scale;
-  walk.weight_decay = plan.weight_decay;
-  walk.row_state = by_row;
-  walk.halflife = plan.halflife;
-  if (plan.halflife > 0) walk.counts = c.input<double>(layout.counter);
-  return walk;
-}
-
-Tables gather_tables(RunContext& c, const UpdatePlan& plan, const Walk& walk) {
+Tables gather_tables(RunContext& c, const UpdatePlan& plan, const Walk& walk,
+                     const Driver& driver) {
   const Layout& layout = *plan.layout;
   Tables tables;
-  tables.param = updated(c, layout.param);
-  tables.row_state = updated(c, layout.row_state);
-  for (size_t k = 0; k < layout.states.size(); ++k) tables.states[k] = updated(c, layout.states[k]);
+  tables.param = updated(c, layout.param, driver);
+  tables.row_state = updated(c, layout.row_state, driver);
+  for (size_t k = 0; k < layout.states.size(); ++k)
+    tables.states[k] = updated(c, layout.states[k], driver);
   tables.grad = array_of(c.input(layout.grad));
   for (size_t k = 0; k < layout.reports.size(); ++k) {
     if (has_output(c, layout.reports[k])) tables.reports[k] = array_of(c.output(layout.reports[k]));
@@ -101,63 +84,44 @@ Tables gather_tables(RunContext& c, const UpdatePlan& plan, const Walk& walk) {
   return tables;
 }
 
-// Uses the rows as the lookup saw them, so it must precede every update.
-void write_weights_grad(Tensor& result, Walk walk, const Tables& tables) {
-  walk.scale = 1;
-  walk.weights = nullptr;
-  const Scratch<Products> products(walk.count);
-  for_each_batch(walk, [&](const Batch& batch) {
-    simd<ProductKernel>().measure(products.data(), tables, batch);
-  });
-  const Scratch<float> values(walk.count);
-  for (int64_t i = 0; i < walk.count; ++i) values[i] = walk.width ? products[i].param_grad : 0;
-  convert_elements(result.dtype(), result.raw(), DType::Float32, values.data(), walk.count);
-}
-
 void write_tensor_state(const RunContext& c, const Layout& layout, const Tables& tables,
-                        float value) {
+                        float value, const Driver& driver) {
   Tensor& state = c.output(layout.tensor_state.output);
   if (tables.stochastic) {
     const auto noise = static_cast<uint32_t>(tables.random.fork(0).bits(0));
     visit_dtype<Float16, BFloat16>(state.dtype(),
                                    [&](auto tag) { value = round_randomly(value, noise, tag); });
   }
-  write_scalar(state, value);
+  driver.write(state, value);
 }
 
-void take_step(RunContext& c, const UpdatePlan& plan, const Walk& walk) {
-  const Layout& layout = *plan.layout;
-  const Definition& definition = layout.definition;
-  RuleBytes rule = plan.rule;
-  Step step;
-  step.sparse = walk.sparse;
-  step.weight_decay = plan.weight_decay;
-  if (has_input(c, layout.iter)) step.number = read_iter(c, layout.iter) + 1;
-  if (has_input(c, layout.lr)) {
-    const auto lr = static_cast<float>(c.scalar(layout.lr));
-    OPREG_CHECK(definition.lr_argument.empty() || lr > 0, c.input_name(layout.lr),
-                " must be above 0, got ", lr);
-    set_member(rule, definition.lr_offset, lr);
+class CpuDriver : public Driver {
+  void copy(Tensor& to, const Tensor& from) const override {
+    copy_elements(from.dtype(), to.raw(), from.raw(), from.size());
   }
-  const bool has_state = has_input(c, layout.tensor_state.input);
-  const float state = step.state = has_state ? c.scalar(layout.tensor_state.input) : 0;
+  void write(Tensor& scalar, double value) const override { write_scalar(scalar, value); }
 
-  const Tables tables = gather_tables(c, plan, walk);
-  if (has_output(c, layout.weights_grad)) {
-    write_weights_grad(c.output(layout.weights_grad), walk, tables);
+  void write_weights_grad(Tensor& result, const Walk& given, const Tables& tables) const override {
+    Walk walk = given;
+    walk.scale = 1;
+    walk.weights = nullptr;
+    const Scratch<Products> products(walk.count);
+    for_each_batch(walk, [&](const Batch& batch) {
+      simd<ProductKernel>().measure(products.data(), tables, batch);
+    });
+    const Scratch<float> values(walk.count);
+    for (int64_t i = 0; i < walk.count; ++i) values[i] = walk.width ? products[i].param_grad : 0;
+    convert_elements(result.dtype(), result.raw(), DType::Float32, values.data(), walk.count);
   }
-  if (definition.norms) {
-    const Totals totals = total_products(walk, tables);
-    step.param_squares = totals.param_param;
-    step.grad_squares = totals.grad_grad;
-    step.decayed_grad_squares = totals.decayed_grad_grad;
+
+  Totals totals(const Walk& walk, const Tables& tables) const override {
+    return total_products(walk, tables);
   }
-  definition.begin_step(rule, step);
-  for_each_batch(walk, [&](const Batch& batch) { definition.update(rule, tables, batch); });
-  if (has_state) write_tensor_state(c, layout, tables, walk.count > 0 ? step.state : state);
-  if (has_output(c, layout.tensor_report))
-    write_scalar(c.output(layout.tensor_report), step.report);
-}
+  void update(const Definition& definition, const RuleBytes& rule, const Walk& walk,
+              const Tables& tables) const override {
+    for_each_batch(walk, [&](const Batch& batch) { definition.update(rule, tables, batch); });
+  }
+};
 
 }  // namespace
 
@@ -200,14 +164,71 @@ UpdatePlan plan_update(PlanContext& c) {
   return plan;
 }
 
+Walk unchecked_walk(const RunContext& c, const UpdatePlan& plan) {
+  const Layout& layout = *plan.layout;
+  const bool by_row = has_input(c, layout.row_state.input);
+  Walk walk = layout.form != Form::Dense ? Walk::over_indices(c.indices(layout.indices), plan.width)
+              : by_row                   ? Walk::over_rows(plan.rows, plan.width)
+                                         : Walk::over_elements(plan.rows * plan.width);
+  walk.pooled = has_input(c, layout.lengths);
+  if (walk.pooled) walk.lengths = c.indices(layout.lengths);
+  walk.mean = layout.form == Form::FusedMean;
+  walk.scale = plan.grad_scale;
+  walk.weight_decay = plan.weight_decay;
+  walk.row_state = by_row;
+  walk.halflife = plan.halflife;
+  if (plan.halflife > 0) walk.counts = c.input<double>(layout.counter);
+  return walk;
+}
+
+void take_step(RunContext& c, const UpdatePlan& plan, const Walk& walk, const Driver& driver) {
+  const Layout& layout = *plan.layout;
+  const Definition& definition = layout.definition;
+  RuleBytes rule = plan.rule;
+  Step step;
+  step.sparse = walk.sparse;
+  step.weight_decay = plan.weight_decay;
+  if (has_input(c, layout.iter)) step.number = read_iter(c, layout.iter) + 1;
+  if (has_input(c, layout.lr)) {
+    const auto lr = static_cast<float>(c.scalar(layout.lr));
+    OPREG_CHECK(definition.lr_argument.empty() || lr > 0, c.input_name(layout.lr),
+                " must be above 0, got ", lr);
+    set_member(rule, definition.lr_offset, lr);
+  }
+  const bool has_state = has_input(c, layout.tensor_state.input);
+  const float state = step.state = has_state ? c.scalar(layout.tensor_state.input) : 0;
+
+  const Tables tables = gather_tables(c, plan, walk, driver);
+  if (has_output(c, layout.weights_grad)) {
+    // Uses the rows as the lookup saw them, so it must precede every update.
+    driver.write_weights_grad(c.output(layout.weights_grad), walk, tables);
+  }
+  if (definition.norms) {
+    const Totals totals = driver.totals(walk, tables);
+    step.param_squares = totals.param_param;
+    step.grad_squares = totals.grad_grad;
+    const double decay = walk.weight_decay;
+    const double added =
+        decay == 0 ? 0 : decay * (2 * totals.param_grad + decay * totals.param_param);
+    step.decayed_grad_squares = std::max(totals.grad_grad + added, 0.0);
+  }
+  definition.begin_step(rule, step);
+  driver.update(definition, rule, walk, tables);
+  if (has_state) write_tensor_state(c, layout, tables, walk.count > 0 ? step.state : state, driver);
+  if (has_output(c, layout.tensor_report))
+    driver.write(c.output(layout.tensor_report), step.report);
+}
+
 void run_update(RunContext& c, const UpdatePlan& plan) {
-  Walk walk = checked_walk(c, plan);
-  if (!has_input(c, plan.layout->weights)) return take_step(c, plan, walk);
+  Walk walk = unchecked_walk(c, plan);
+  if (walk.sparse) c.checked_indices(plan.layout->indices, plan.rows);
+  if (walk.pooled) c.checked_lengths(plan.layout->lengths, walk.count);
+  if (!has_input(c, plan.layout->weights)) return take_step(c, plan, walk, CpuDriver());
   const Tensor& given = c.input(plan.layout->weights);
   const Scratch<float> weights(walk.count);
   convert_elements(DType::Float32, weights.data(), given.dtype(), given.raw(), walk.count);
   walk.weights = weights.data();
-  take_step(c, plan, walk);
+  take_step(c, plan, walk, CpuDriver());
 }
 
 double float_arg_in(const OperatorContext& c, std::string_view name, const Range& range) {

@@ -1,6 +1,7 @@
 // The plan and the CPU kernel that all the forms of all the rules share.
 #pragma once
 
+#include "kernels/optimizers/walk.h"
 #include "ops/optimizers/optimizer.h"
 
 namespace opreg::optimizers {
@@ -37,6 +38,21 @@ struct UpdatePlan {
 
 UpdatePlan plan_update(PlanContext& c);
 void run_update(RunContext& c, const UpdatePlan& plan);
+
+// The parts of a step that touch tensors, and so differ from one device to another.
+class Driver {
+ public:
+  virtual void copy(Tensor& to, const Tensor& from) const = 0;
+  virtual void write(Tensor& scalar, double value) const = 0;
+  virtual void write_weights_grad(Tensor& result, const Walk&, const Tables&) const = 0;
+  virtual Totals totals(const Walk&, const Tables&) const = 0;
+  virtual void update(const Definition&, const RuleBytes&, const Walk&, const Tables&) const = 0;
+};
+
+// Reads no tensor's elements, so it checks none, and leaves out the weights.
+Walk unchecked_walk(const RunContext& c, const UpdatePlan& plan);
+// The inputs of one number must be on the host.
+void take_step(RunContext& c, const UpdatePlan& plan, const Walk& walk, const Driver& driver);
 
 // Helpers for the family's other operators.
 
