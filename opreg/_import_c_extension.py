@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from opreg.graph import devices
 from opreg.graph.schema import operator_names as registered_operators
 from opreg.io.databases import DB, Cursor, Mode, Transaction, create_db, registered_dbs
 from opreg.runtime.current import created_net
@@ -25,7 +26,8 @@ __all__ = [
     "registered_operators",
 ]
 
-has_gpu_support = has_cuda_support = has_hip_support = has_fbgemm = use_mkldnn = is_asan = False
+has_gpu_support = has_cuda_support = devices.library_path() is not None
+has_hip_support = has_fbgemm = use_mkldnn = is_asan = False
 
 
 def benchmark_net(name: str, warmup_runs: int, main_runs: int, run_individual: bool) -> list[float]:

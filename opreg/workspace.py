@@ -10,10 +10,12 @@ import numpy as np
 
 from opreg import _import_c_extension as C
 from opreg.errors import Error, warn
+from opreg.graph import devices
 from opreg.graph.blobs import Blob, blob_name
 from opreg.graph.net import Net
 from opreg.graph.plans import ExecutionStep, Plan
 from opreg.graph.schema import operator_names as RegisteredOperators
+from opreg.graph.scope import CurrentDeviceScope
 from opreg.graph.scope import CurrentNameScope as GetNameScope
 from opreg.graph.shapes import Known, TensorType, infer_types
 from opreg.io.blobs import deserialize_blob, install, serialize_blob
@@ -82,14 +84,23 @@ __all__ = [
 ]
 
 GpuDeviceType = PROTO_CUDA
-has_gpu_support = has_cuda_support = has_hip_support = has_fbgemm = is_asan = False
+has_gpu_support, has_cuda_support = C.has_gpu_support, C.has_cuda_support
+has_hip_support = has_fbgemm = is_asan = False
 
 
 def NumGpuDevices() -> int:
+    return devices.cuda().device_count
+
+
+NumCudaDevices = NumGpuDevices
+
+
+def GetCUDAVersion() -> int:
+    return devices.cuda().version
+
+
+def GetCuDNNVersion() -> int:
     return 0
-
-
-NumCudaDevices = GetCuDNNVersion = GetCUDAVersion = NumGpuDevices
 
 
 def GlobalInit(args: Sequence[str]) -> None:
@@ -153,8 +164,9 @@ def CreateBlob(name: Blob) -> bool:
 
 
 def FeedBlob(name: Blob, arr: Any, device_option: DeviceOption | None = None) -> bool:
-    """Copy an array, a scalar, a string or a TensorProto into a blob."""
-    return BlobHandle(current_workspace(), blob_name(name)).feed(arr)
+    """Copy an array, a scalar, a string or a TensorProto into a blob, on the scope's device."""
+    device = CurrentDeviceScope() if device_option is None else device_option
+    return BlobHandle(current_workspace(), blob_name(name)).feed(arr, device)
 
 
 def FetchBlob(name: Blob) -> Any:

@@ -17,11 +17,12 @@ void (*interrupt_check)() = nullptr;
 constexpr int64_t kWorkBetweenPolls = 1 << 16;
 thread_local int64_t work_since_poll = 0;
 
-void poll_interrupt() {
+void poll_interrupt(Workspace& workspace) {
   thread_local Clock::time_point next_check;
   const Clock::time_point now = Clock::now();
   if (!interrupt_check || now < next_check) return;
   next_check = now + std::chrono::milliseconds(50);
+  workspace.finish_stream();  // A signal handler may read blobs, or end the run.
   interrupt_check();
 }
 
@@ -92,17 +93,19 @@ void Net::run_steps(size_t begin, size_t end) {
   for (size_t index = begin;; ++index, ++step) {
     if (OPREG_UNLIKELY(work > kWorkBetweenPolls)) {
       work = work_since_poll = 0;
-      poll_interrupt();
+      poll_interrupt(workspace_);
     }
     if (index == end) break;
     try {
       step->run();
     } catch (...) {
+      workspace_.finish_stream();
       rethrow_at(index, step->describe_inputs());
     }
     work += step->cost();
   }
   work_since_poll = work;
+  if (OPREG_UNLIKELY(workspace_.has_started_stream())) workspace_.finish_stream();
 }
 
 void Net::run() { run_steps(0, steps_.size()); }

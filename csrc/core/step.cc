@@ -65,20 +65,26 @@ bool Step::plan_holds() const {
 void Step::replan() {
   reusable_plan_ = direct_ = false;
   std::vector<PlanContext::Input> inputs(input_count_);
+  off_cpu_ = !spec().device.is_cpu();
   for (int i = 0; i < input_count_; ++i) {
-    if (inputs_[i]) inputs[i] = {&inputs_[i]->info(), inputs_[i]};
+    if (!inputs_[i]) continue;
+    inputs[i] = {&input(i).info(), input(i).info().device.is_cpu() ? inputs_[i] : nullptr};
+    off_cpu_ |= !ports_[i].blob->tensor.info().device.is_cpu();
   }
   PlanContext context(schema(), spec(), std::move(inputs));
   plan_ = make_plan(context);
   if (procedure_) return;
 
   const DType dtype = context.dispatch();
-  const KernelChoice choice = choose_kernel(schema(), spec().device.type, spec().engine, dtype);
+  device_ = {};
+  const KernelChoice choice = spec().device.is_cpu()
+                                  ? choose_kernel(schema(), DeviceType::CPU, spec().engine, dtype)
+                                  : choose_device(context);
   kernel_ = choice.kernel;
   widened_ = !choice.widen ? DTypes{} : kHalves.contains(dtype) ? kHalves : DTypes{dtype};
   planned_isa_ = active_isa();
   reusable_plan_ = !context.read_values();
-  bool direct = reusable_plan_ && !choice.widen;
+  bool direct = reusable_plan_ && !choice.widen && !off_cpu_;
   for (int i = 0; i < input_count_; ++i) {
     if (inputs_[i]) ports_[i].planned = inputs_[i]->info();
   }
@@ -92,7 +98,8 @@ void Step::replan() {
     const Tensor& present = port.blob->tensor;
     port.in_place = state.partner >= 0 && (state.must_share || !state.other_readers) &&
                     !state.deferred && present.dtype() == port.planned.dtype &&
-                    present.size() == port.planned.size();
+                    present.size() == port.planned.size() &&
+                    (state.must_share || may_stay(present));
     direct &= !state.deferred && !state.other_readers && state.is_input == port.in_place;
   }
   cost_ = 16;
@@ -122,9 +129,18 @@ void Step::isolate_readers(int j) {
   const Blob* blob = output_port(j).blob.get();
   for (int i = 0; i < input_count_; ++i) {
     if (!inputs_[i] || !input(i).overlaps(blob->tensor)) continue;
-    if (ports_[i].blob.get() != blob || !find_in_place(*this, i, j))
-      stage_input(i, input(i).clone());
+    if (ports_[i].blob.get() == blob && find_in_place(*this, i, j)) continue;
+    workspace_.wait_for_stream();
+    stage_input(i, input(i).clone());
   }
+}
+
+Tensor Step::new_output(int j, const Shape& shape) {
+  const Port& port = output_port(j);
+  const DType dtype = kernel_dtype(port.planned.dtype);
+  if (!device_.is_cpu()) return allocate_on_device(dtype, shape);
+  const bool reuse = !states_[j].is_input && dtype == port.planned.dtype;
+  return reuse ? port.blob->tensor.recycled(dtype, shape) : Tensor(dtype, shape);
 }
 
 void Step::prepare_output(int j) {
@@ -132,7 +148,6 @@ void Step::prepare_output(int j) {
   OutputState& state = states_[j];
   if (port.blob->frozen) fail_frozen(spec().outputs[j]);
   const Tensor& present = port.blob->tensor;
-  const DType dtype = kernel_dtype(port.planned.dtype);
   const Shape& shape = port.planned.shape;
   if (port.in_place && (present.writable() || state.must_share)) {
     OPREG_CHECK(present.writable(), input_name(state.partner),
@@ -140,13 +155,13 @@ void Step::prepare_output(int j) {
     if (state.other_readers || present.shared()) isolate_readers(j);
     state.staged = input(state.partner).reshaped(shape);
   } else if (!state.deferred) {
-    const bool reuse = !state.is_input && dtype == port.planned.dtype;
-    state.staged = reuse ? present.recycled(dtype, shape) : Tensor(dtype, shape);
+    state.staged = new_output(j, shape);
   }
   outputs_[j] = &state.staged;
 }
 
 void Step::commit_output(int j) {
+  if (off_cpu_) return commit_across_devices(j);
   const Port& port = output_port(j);
   Tensor &staged = states_[j].staged, &present = port.blob->tensor;
   if (widened_.contains(port.planned.dtype) && staged.dtype() != port.planned.dtype) {
@@ -166,16 +181,25 @@ void Step::unstage() {
   }
 }
 
+void Step::run_procedure() {
+  workspace_.finish_stream();
+  bool off_cpu = !spec().device.is_cpu();
+  for (const Port& port : ports_) off_cpu |= port.blob && !port.blob->tensor.info().device.is_cpu();
+  off_cpu ? run_procedure_across_devices() : procedure_->run();
+}
+
 void Step::prepare_and_run() {
-  if (procedure_) {
-    if (schema()->planner.call) replan();
-    return procedure_->run();
-  }
-  if (!plan_holds()) replan();
   struct Unstage {
     Step* step;
     ~Unstage() { step->unstage(); }
   } unstage{this};
+  try {
+    if (procedure_ ? schema()->planner.call != nullptr : !plan_holds()) replan();
+  } catch (const PlanContext::ValueUnknown&) {
+    replan_with_values();
+  }
+  if (procedure_) return run_procedure();
+  if (off_cpu_) move_inputs();
   widen_inputs();
   for (int j = 0; j < output_count_; ++j) {
     if (outputs_[j]) prepare_output(j);
@@ -224,11 +248,8 @@ Tensor& RunContext::allocate_output(int j, const Shape& shape) {
   auto& step = *static_cast<Step*>(this);
   OPREG_CHECK(has_output(j) && step.states_[j].deferred, "output ", j,
               " was not deferred by the plan");
-  const Step::Port& port = step.output_port(j);
-  const DType dtype = step.kernel_dtype(port.planned.dtype);
-  const bool reuse = !step.states_[j].is_input && dtype == port.planned.dtype;
   output(j) = {};
-  return output(j) = reuse ? port.blob->tensor.recycled(dtype, shape) : Tensor(dtype, shape);
+  return output(j) = step.new_output(j, shape);
 }
 
 void RunContext::set_output(int j, Tensor tensor) {

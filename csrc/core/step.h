@@ -8,6 +8,8 @@
 
 namespace opreg {
 
+struct Placement;
+
 // The kernel usually works straight on the blobs' tensors. An output that needs another shape or
 // buffer is staged instead, and replaces the blob's tensor only once the kernel has succeeded, so
 // a refused run leaves every blob as it was.
@@ -30,6 +32,8 @@ class Step : public RunContext {
 
  private:
   friend class RunContext;
+  friend Stream& stream_of(RunContext&);
+  friend void fetch_input(RunContext&, int);
 
   struct Port {
     std::shared_ptr<Blob> blob;  // Null if left out.
@@ -71,6 +75,18 @@ class Step : public RunContext {
   void commit_output(int j);
   void unstage();
   RandomStream next_stream();
+  Tensor new_output(int j, const Shape& shape);
+  void run_procedure();
+
+  // In step_devices.cc.
+  void replan_with_values();
+  KernelChoice choose_device(const PlanContext& c);
+  bool may_stay(const Tensor& present) const;
+  void move_input(int i, Device device);
+  void move_inputs();
+  Tensor allocate_on_device(DType dtype, const Shape& shape);
+  void commit_across_devices(int j);
+  void run_procedure_across_devices();
 
   bool direct_ = false;
   Isa planned_isa_ = Isa::Baseline;
@@ -86,6 +102,10 @@ class Step : public RunContext {
   std::vector<Tensor> staged_inputs_;
   std::unique_ptr<Procedure> procedure_;
   Workspace& workspace_;
+
+  bool off_cpu_ = false;  // The operator or an input is on a device.
+  Device device_, home_;  // Where the kernel runs, and where new outputs go.
+  const Placement* placement_ = nullptr;
 };
 
 }  // namespace opreg

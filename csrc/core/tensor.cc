@@ -1,12 +1,14 @@
 #include "core/tensor.h"
 
-#include "core/convert.h"
+#include "core/backend.h"
 #include "core/memory.h"
 
 namespace opreg {
 
 std::string to_string(const TensorInfo& info) {
-  return kTensors.contains(info.dtype) ? concat({info.dtype, info.shape}) : dtype_name(info.dtype);
+  if (!kTensors.contains(info.dtype)) return dtype_name(info.dtype);
+  if (info.device.is_cpu()) return concat({info.dtype, info.shape});
+  return concat({info.dtype, info.shape, " on ", info.device});
 }
 
 Object::~Object() = default;
@@ -50,8 +52,8 @@ bool Tensor::overlaps(const Tensor& other) const {
 
 Tensor Tensor::clone() const {
   if (!kTensors.contains(dtype())) return *this;
-  Tensor copy(dtype(), shape());
-  copy_elements(dtype(), copy.data_, data_, size());
+  Tensor copy = allocate_tensor(info_);
+  copy_tensor(copy, *this);
   return copy;
 }
 

@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <random>
+#include <utility>
+
+#include "core/backend.h"
 
 namespace opreg {
 namespace {
@@ -70,6 +73,27 @@ void Workspace::set(const std::string& name, Tensor tensor) {
 Tensor& Workspace::allocate(const std::string& name, DType dtype, const Shape& shape) {
   Tensor& tensor = writable_blob(name).tensor;
   return tensor = tensor.recycled(dtype, shape);
+}
+
+Stream& Workspace::stream(Device device) {
+  auto found = std::find_if(streams_.begin(), streams_.end(),
+                            [&](const auto& each) { return each.first == device; });
+  if (found == streams_.end()) {
+    found = streams_.emplace(found, device, backend_for(device).create_stream(device.id));
+  }
+  if (started_ != found->second.get()) {
+    finish_stream();
+    (started_ = found->second.get())->start();
+  }
+  return *started_;
+}
+
+void Workspace::wait_for_stream() {
+  if (started_) started_->wait();
+}
+
+void Workspace::finish_stream() {
+  if (started_) std::exchange(started_, nullptr)->finish();
 }
 
 std::recursive_mutex& Workspace::mutex() {

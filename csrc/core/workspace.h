@@ -4,11 +4,14 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <set>
 #include <unordered_map>
 
 #include "core/tensor.h"
 
 namespace opreg {
+
+class Stream;
 
 // A slot that operators hold on to, whatever is later stored in it.
 struct Blob {
@@ -44,6 +47,13 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   Tensor& allocate(const std::string& name, DType dtype, const Shape& shape);
 
   RandomState random;
+  std::set<std::string> fallbacks;  // Operators that have said that they run on the CPU instead.
+
+  // This workspace's stream on a device, started. Work on any other device is finished first.
+  Stream& stream(Device device);
+  void wait_for_stream();
+  bool has_started_stream() const { return started_ != nullptr; }
+  void finish_stream();
 
   // Recursive, because an operator written in Python may use the workspace that it runs in. A
   // forked child gets a new one, since the thread that held the old one is gone.
@@ -57,6 +67,8 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   std::unordered_map<std::string, std::shared_ptr<Blob>> blobs_;
   std::recursive_mutex mutex_;
   int forks_seen_;
+  std::vector<std::pair<Device, std::shared_ptr<Stream>>> streams_;
+  Stream* started_ = nullptr;
 };
 
 [[noreturn]] void fail_frozen(const std::string& name);

@@ -24,11 +24,15 @@ py::object from_argument(const Argument& argument);
 
 // `array` is C-contiguous and native-endian. Numbers are borrowed, and strings copied.
 Tensor from_array(py::handle array);
-// A copy, or with `share` a view that keeps the memory alive.
+// A copy, or with `share` a view that keeps the memory alive. A device's is a read-only copy.
 py::object to_array(const Tensor& tensor, bool share);
 // Keeps a Python object alive from C++. Any thread may drop the last reference.
 std::shared_ptr<void> keep_alive(py::object object);
 
+// The CUDA device of that number, or the CPU for -1.
+Device numbered_device(int number);
+
+py::tuple dlpack_device(const Tensor& tensor);
 py::capsule to_dlpack(const Tensor& tensor);
 Tensor from_dlpack(py::capsule capsule);
 

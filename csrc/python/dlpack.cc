@@ -1,4 +1,5 @@
 // Tensors to and from DLPack capsules, without a copy.
+#include "core/backend.h"
 #include "python/bindings.h"
 
 namespace opreg::python {
@@ -17,7 +18,7 @@ struct Managed {
   void (*deleter)(Managed*);
 };
 
-constexpr int32_t kHost = 1;
+constexpr int32_t kHost = 1, kCuda = 2;
 constexpr const char *kFresh = "dltensor", *kTaken = "used_dltensor";
 
 uint8_t type_code(DType dtype) {
@@ -44,15 +45,34 @@ void release(Managed* managed) {
   if (managed->deleter) managed->deleter(managed);
 }
 
+// Another library's streams are unknown here, so memory changes hands on an idle device.
+void synchronize(Device device) {
+  if (!device.is_cpu()) backend_for(device).synchronize(device.id);
+}
+
+void end_export(Managed* managed) {
+  const std::unique_ptr<Export> held(static_cast<Export*>(managed->context));
+  try {
+    synchronize(held->tensor.info().device);
+  } catch (const Error&) {
+    // A deleter cannot fail. A device that has failed refuses the next call too.
+  }
+}
+
 }  // namespace
+
+py::tuple dlpack_device(const Tensor& tensor) {
+  const Device device = tensor.info().device;
+  return py::make_tuple(device.is_cpu() ? kHost : kCuda, int{device.id});
+}
 
 py::capsule to_dlpack(const Tensor& tensor) {
   OPREG_CHECK(kPlain.contains(tensor.dtype()), "DLPack cannot carry ", tensor.dtype());
   OPREG_CHECK(tensor.writable(), "DLPack would make read-only memory writable; use a view");
   auto* held = new Export{{}, tensor, tensor.shape(), tensor.shape().strides()};
   held->managed = {held->tensor.raw(),
-                   kHost,
-                   0,
+                   tensor.info().device.is_cpu() ? kHost : kCuda,
+                   tensor.info().device.id,
                    tensor.rank(),
                    type_code(tensor.dtype()),
                    static_cast<uint8_t>(element_size(tensor.dtype()) * 8),
@@ -61,7 +81,7 @@ py::capsule to_dlpack(const Tensor& tensor) {
                    &held->strides[0],
                    0,
                    held,
-                   [](Managed* managed) { delete static_cast<Export*>(managed->context); }};
+                   end_export};
   return py::reinterpret_steal<py::capsule>(
       PyCapsule_New(&held->managed, kFresh, [](PyObject* capsule) {
         if (!PyCapsule_IsValid(capsule, kFresh)) return;
@@ -72,9 +92,11 @@ py::capsule to_dlpack(const Tensor& tensor) {
 Tensor from_dlpack(py::capsule capsule) {
   OPREG_CHECK(PyCapsule_IsValid(capsule.ptr(), kFresh), "expected an unused DLPack capsule");
   auto* managed = capsule.get_pointer<Managed>();
-  OPREG_CHECK(managed->device_type == kHost, "cannot share memory of DLPack device type ",
-              managed->device_type);
-  const TensorInfo info{find_dtype(*managed), {}, Shape(managed->shape, managed->rank)};
+  OPREG_CHECK(managed->device_type == kHost || managed->device_type == kCuda,
+              "cannot share memory of DLPack device type ", managed->device_type);
+  const Device device = numbered_device(managed->device_type == kHost ? -1 : managed->device_id);
+  synchronize(device);
+  const TensorInfo info{find_dtype(*managed), device, Shape(managed->shape, managed->rank)};
   const Shape strides = info.shape.strides();
   for (int axis = 0; managed->strides && info.size() > 0 && axis < info.rank(); ++axis) {
     OPREG_CHECK(info.shape[axis] == 1 || managed->strides[axis] == strides[axis],

@@ -1,4 +1,5 @@
 // The extension module, opreg._native: errors, warnings and process-wide settings.
+#include "core/backend.h"
 #include "core/net.h"
 #include "core/parallel.h"
 #include "python/bindings.h"
@@ -40,6 +41,11 @@ void install_hooks(py::module_& module) {
 }
 
 void bind_settings(py::module_& module) {
+  module.def("cuda_status", []() -> py::object {
+    Backend* backend = find_backend(DeviceType::CUDA);
+    if (!backend) return py::none();
+    return py::make_tuple(backend->device_count(), backend->version());
+  });
   module.def("num_threads", num_threads);
   module.def("set_num_threads", set_num_threads);
   module.def("set_eager_splitting", set_eager_splitting);

@@ -46,7 +46,7 @@ py::list infer(py::handle op, const py::list& known) {
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (py::isinstance<Tensor>(known[i])) {
       const auto& tensor = known[i].cast<const Tensor&>();
-      inputs[i] = {&tensor.info(), &tensor};
+      inputs[i] = {&tensor.info(), tensor.info().device.is_cpu() ? &tensor : nullptr};
     } else if (!known[i].is_none()) {
       const auto [code, dims] = known[i].cast<std::pair<int, Ints>>();
       OPREG_CHECK(code >= 0 && code < 32, "no tensor type has the number ", code);

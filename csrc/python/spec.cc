@@ -37,6 +37,11 @@ Argument to_argument(py::handle name, py::handle value) {
 
 }  // namespace
 
+Device numbered_device(int number) {
+  OPREG_CHECK(number >= -1 && number <= UINT8_MAX, "no device has the number ", number);
+  return number < 0 ? Device{} : Device{DeviceType::CUDA, static_cast<uint8_t>(number)};
+}
+
 OperatorSpec to_operator_spec(py::handle op) {
   const auto fields = op.cast<py::tuple>();
   OperatorSpec spec;
@@ -48,6 +53,7 @@ OperatorSpec to_operator_spec(py::handle op) {
   }
   spec.engine = fields[4].cast<std::string>();
   spec.seed = fields[5].cast<std::optional<uint64_t>>();
+  spec.device = numbered_device(fields[6].cast<int>());
   return spec;
 }
 

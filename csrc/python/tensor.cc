@@ -1,6 +1,7 @@
 // Tensors to and from NumPy arrays and Python objects.
 #include <pybind11/numpy.h>
 
+#include "core/backend.h"
 #include "core/convert.h"
 #include "python/bindings.h"
 
@@ -74,6 +75,11 @@ py::object to_array(const Tensor& tensor, bool share) {
     return py::reinterpret_borrow<py::object>(static_cast<PyObject*>(held->owner.get()));
   }
   if (tensor.object()) return py::cast(tensor);
+  if (!tensor.info().device.is_cpu()) {
+    py::object copy = to_array(to_device(tensor, {}), true);
+    if (share) copy.attr("setflags")(false);
+    return copy;
+  }
   const Ints dims = tensor.shape().to_vector();
   if (share && tensor.dtype() != DType::String) {
     py::array view(numpy_dtype(tensor.dtype()), dims, tensor.raw(), py::cast(tensor));
@@ -104,6 +110,10 @@ void bind_tensor(py::module_& module) {
                              [](const Tensor& t) { return static_cast<int>(t.dtype()); })
       .def_property_readonly(
           "shape", [](const Tensor& t) { return py::tuple(py::cast(t.shape().to_vector())); })
+      .def_property_readonly(
+          "device",
+          [](const Tensor& t) { return t.info().device.is_cpu() ? -1 : t.info().device.id; })
+      .def("to", [](const Tensor& t, int device) { return to_device(t, numbered_device(device)); })
       .def("clone", &Tensor::clone)
       .def("view", [](const Tensor& tensor) { return to_array(tensor, true); })
       .def("__dlpack__",
@@ -111,7 +121,7 @@ void bind_tensor(py::module_& module) {
              const bool copy = options.contains("copy") && py::bool_(options["copy"]);
              return to_dlpack(copy ? tensor.clone() : tensor);
            })
-      .def("__dlpack_device__", [](const Tensor&) { return py::make_tuple(1, 0); })
+      .def("__dlpack_device__", dlpack_device)
       .def("__repr__", [](const Tensor& t) {
         return concat({"<opreg ", t.object() ? t.object()->type_name() : to_string(t.info()), ">"});
       });

@@ -2,6 +2,7 @@
 #include <chrono>
 #include <thread>
 
+#include "core/backend.h"
 #include "core/convert.h"
 #include "core/net.h"
 #include "python/bindings.h"
@@ -35,12 +36,22 @@ auto locked(Result (*method)(Workspace&, Args...)) {
 
 using Name = const std::string&;
 
-void feed(Workspace& workspace, Name name, py::handle array) {
-  const Tensor from = from_array(array);
+void feed_host(Workspace& workspace, Name name, const Tensor& from) {
   Tensor& to = workspace.allocate(name, from.dtype(), from.shape());
   if (from.dtype() != DType::Bool)
     return copy_elements(from.dtype(), to.raw(), from.raw(), from.size());
-  convert_elements(DType::Bool, to.raw(), DType::UInt8, from.raw(), from.size());  // Only 0 and 1.
+  convert_elements(DType::Bool, to.raw(), DType::UInt8, from.raw(),
+                   from.size());  // Only 0 and 1.
+}
+
+void feed(Workspace& workspace, Name name, py::handle array, int number) {
+  Tensor from = from_array(array);
+  if (number < 0 || !kNumbers.contains(from.dtype())) {
+    feed_host(workspace, name, from);
+    if (number < 0) return;
+    from = workspace.get(name);
+  }
+  workspace.set(name, to_device(from, numbered_device(number)));
 }
 
 py::object allocate(Workspace& workspace, Name name, py::handle like, const Ints& shape) {

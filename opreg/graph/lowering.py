@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from opreg import _native
 from opreg.errors import Error
+from opreg.graph import devices
 from opreg.graph.arguments import raw_value
 from opreg.graph.schema import is_operator, schema_of
 from opreg.graph.tensors import proto_to_array
@@ -20,6 +21,7 @@ class OperatorSpec(NamedTuple):
     args: dict[str, Any]
     engine: str
     seed: int | None
+    device: int
 
 
 class NetSpec(NamedTuple):
@@ -52,7 +54,8 @@ class Lowering:
     ) -> OperatorSpec:
         own = op.device_option
         device = own if net_device is None or own.HasField("device_type") else net_device
-        self.falls_back |= device.device_type != 0
+        number = devices.number_of(device)
+        self.falls_back |= number == devices.CPU and device.device_type != 0
         if is_operator(op.type) and op.engine:
             engines = {engine for _, engine in schema_of(op.type).kernels}
             self.falls_back |= engines.isdisjoint(op.engine.split(","))
@@ -63,7 +66,7 @@ class Lowering:
             # Under one seed for the net, two fills of the same shape should still differ.
             seed = net_device.random_seed + (position << 32)
         args = {argument.name: self._value(op, argument) for argument in op.arg}
-        return OperatorSpec(op.type, op.input[:], op.output[:], args, op.engine, seed)
+        return OperatorSpec(op.type, op.input[:], op.output[:], args, op.engine, seed, number)
 
     def _value(self, op: OperatorDef, argument: Argument) -> Any:
         if argument.nets or argument.tensors:

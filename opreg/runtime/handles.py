@@ -13,6 +13,8 @@ from opreg.runtime.current import current_workspace
 from opreg.runtime.plans import run_plan
 from opreg.runtime.workspace import CreatedNet, Runnable, Workspace
 
+_HOST = DeviceOption(device_type=0)  # For memory that is about to be written through `data`.
+
 
 class BlobHandle:
     """A blob, and the tensor in it."""
@@ -21,7 +23,8 @@ class BlobHandle:
         self._workspace, self._name = workspace, name
 
     def feed(self, arg: Any, device_option: DeviceOption | None = None) -> bool:
-        self._workspace[self._name] = proto_to_array(arg) if isinstance(arg, TensorProto) else arg
+        value = proto_to_array(arg) if isinstance(arg, TensorProto) else arg
+        self._workspace.feed(self._name, value, device_option)
         return True
 
     def fetch(self) -> Any:
@@ -48,12 +51,14 @@ class BlobHandle:
         return self._workspace.tensor(self._name).shape
 
     def init(self, dims: Sequence[int], caffe_type: int) -> None:
-        self.feed(np.zeros(dims, numpy_dtype(caffe_type)))
+        self.feed(np.zeros(dims, numpy_dtype(caffe_type)), _HOST)
 
     def reshape(self, dims: Sequence[int]) -> None:
         """Keep the values if the size stays; otherwise start from zeros, float32 in a new blob."""
         old = self.data if self._name in self._workspace else np.zeros(dims, np.float32)
-        self.feed(old.reshape(dims) if old.size == np.prod(dims) else np.zeros(dims, old.dtype))
+        self.feed(
+            old.reshape(dims) if old.size == np.prod(dims) else np.zeros(dims, old.dtype), _HOST
+        )
 
 
 class _BlobHandles(Mapping[Any, BlobHandle]):
@@ -92,7 +97,7 @@ class WorkspaceHandle:
         return self.blobs[name]
 
     def feed_blob(self, name: Blob, arr: Any, device_option: DeviceOption | None = None) -> bool:
-        return self.create_blob(name).feed(arr)
+        return self.create_blob(name).feed(arr, device_option)
 
     def fetch_blob(self, name: Blob) -> Any:
         return self.blobs[name].fetch()

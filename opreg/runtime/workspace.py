@@ -9,11 +9,12 @@ import numpy as np
 
 from opreg import _native
 from opreg.errors import Error, warn
+from opreg.graph import devices
 from opreg.graph.blobs import Blob, blob_name
 from opreg.graph.lowering import Lowering, NetSpec
 from opreg.graph.net import Net
 from opreg.graph.tensors import as_tensor_array
-from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
+from opreg.proto.caffe2_pb2 import PROTO_CUDA, DeviceOption, NetDef, OperatorDef
 
 Runnable = Net | NetDef | OperatorDef | Iterable[OperatorDef]
 
@@ -86,12 +87,17 @@ class Workspace(MutableMapping[Any, Any]):
             raise MissingBlob(*error.args) from None
 
     def __setitem__(self, blob: Blob, value: Any) -> None:
-        name = blob_name(blob)
+        self.feed(blob, value)
+
+    def feed(self, blob: Blob, value: Any, device: DeviceOption | None = None) -> None:
+        """Copy a value into a blob on a device. Where that is not available, the CPU stands in."""
+        name, number = blob_name(blob), devices.number_of(device)
         if isinstance(value, _native.Tensor):
-            self._native.set(name, value.clone())
+            moved = value if device is None else value.to(number)
+            self._native.set(name, value.clone() if moved.device == value.device else moved)
             return
         try:
-            self._native.feed(name, as_tensor_array(value))
+            self._native.feed(name, as_tensor_array(value), number)
         except (Error, ValueError) as error:
             raise Error(f"cannot feed '{name}': {error}") from None
 
@@ -138,8 +144,18 @@ class Workspace(MutableMapping[Any, Any]):
         return self._native.get(blob_name(blob))
 
     def view(self, blob: Blob) -> Any:
-        """Return an array over a blob's memory. It sees in-place updates, and outlives the blob."""
+        """Return an array over a blob's memory. It sees in-place updates, and outlives the blob.
+
+        NumPy cannot reach a GPU's memory, so of a blob there this is a read-only copy.
+        """
         return self.tensor(blob).view()
+
+    def device(self, blob: Blob) -> DeviceOption:
+        """Return where a blob's memory is."""
+        number = self.tensor(blob).device
+        if number == devices.CPU:
+            return DeviceOption()
+        return DeviceOption(device_type=PROTO_CUDA, device_id=number)
 
     def _set_object(self, blob: Blob, value: object) -> None:
         """Store any Python object, which fetching returns as it is."""

@@ -1,5 +1,6 @@
 // If and While. Their nets run in the workspace of the net around them. The host limits how
 // deep they nest, as it reads the NetDef.
+#include "core/backend.h"
 #include "core/net.h"
 #include "core/operator.h"
 #include "core/validate.h"
@@ -53,7 +54,7 @@ class Condition {
     OPREG_CHECK(value.defined(), name_, " has no value yet");
     OPREG_CHECK(value.dtype() == DType::Bool && value.size() == 1, name_, " must be one bool, got ",
                 value.info());
-    return *static_cast<const uint8_t*>(value.raw()) != 0;
+    return *static_cast<const uint8_t*>(to_device(value, {}).raw()) != 0;
   }
 
  private:

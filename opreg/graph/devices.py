@@ -1,0 +1,64 @@
+"""Which CUDA devices there are. The CUDA library, if it was built, loads when first asked."""
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from opreg import _native
+from opreg.errors import Error, warn
+from opreg.graph import schema
+from opreg.proto.caffe2_pb2 import PROTO_CUDA, DeviceOption
+
+# The core knows a CUDA device by its number, and the CPU as this.
+CPU = -1
+
+_default = CPU
+
+
+class Cuda(NamedTuple):
+    device_count: int = 0
+    version: int = 0
+
+
+def library_path() -> str | None:
+    built = os.path.join(os.path.dirname(_native.__file__), "libopreg_cuda.so")
+    return os.environ.get("OPREG_CUDA_LIBRARY") or (built if os.path.exists(built) else None)
+
+
+@functools.cache
+def cuda() -> Cuda:
+    if (path := library_path()) is None:
+        return Cuda()
+    try:
+        _native.load_library(os.path.abspath(path))
+        schema.forget_schemas()
+        status = _native.cuda_status()
+    except Error as error:
+        warn(f"CUDA is not available: {error}")
+        return Cuda()
+    return Cuda() if status is None else Cuda(*status)
+
+
+def number_of(option: DeviceOption | None) -> int:
+    """Return the device that an option asks for, or the CPU if that device is not here."""
+    if option is None or not option.HasField("device_type"):
+        return _default
+    is_here = option.device_type == PROTO_CUDA and 0 <= option.device_id < cuda().device_count
+    return option.device_id if is_here else CPU
+
+
+def default_number() -> int:
+    return _default
+
+
+@contextmanager
+def default_device(number: int) -> Iterator[None]:
+    """For the checking kit: send operators and fed arrays that name no device to this one."""
+    global _default
+    before, _default = _default, number
+    try:
+        yield
+    finally:
+        _default = before
