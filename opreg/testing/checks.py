@@ -170,6 +170,15 @@ class Trial:
         for backend in backends.other_instruction_sets():
             with backend.active():
                 self.check_values(self.run(), f" on {backend.instruction_set}")
+        if backends.has_cuda():
+            self.check_cuda()
+
+    def check_cuda(self) -> None:
+        """The same values on a GPU, in place or not."""
+        with backends.CUDA.active():
+            outputs = self.run()
+            self.check_values(outputs, " on CUDA")
+            self.check_in_place(outputs)
 
     def check_rerun(self, outputs: list[Array]) -> None:
         """Run one created operator on a doubled batch and back, over stale outputs."""
@@ -206,6 +215,12 @@ class Trial:
         if not pullback.seeds:
             return
         gradients = pullback.gradients()
+        if backends.has_cuda():
+            types = [self.dtype, *(x.dtype for x in (*self.feeds.values(), *gradients.values()))]
+            with backends.CUDA.active():
+                for name, gradient in pullback.gradients().items():
+                    what = f"the gradient of {name} on CUDA"
+                    assert_close(gradient, gradients[name], what, GRADIENTS[coarsest(*types)])
         with backends.SEVERAL_THREADS.active():
             for name, gradient in pullback.gradients().items():
                 assert_same(gradient, gradients[name], f"the gradient of {name} on several threads")

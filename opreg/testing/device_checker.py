@@ -10,7 +10,7 @@ from opreg.graph.net import Net
 from opreg.graph.tensors import as_tensor_array
 from opreg.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
 from opreg.runtime.workspace import Workspace
-from opreg.testing.backends import ONE_THREAD, SEVERAL_THREADS
+from opreg.testing.backends import ONE_THREAD, SEVERAL_THREADS, quiet_fallback
 from opreg.testing.tolerances import CheckFailure, assert_allclose
 
 __all__ = ["DeviceChecker"]
@@ -47,8 +47,10 @@ class DeviceChecker:
         first = None
         for device in self._devices:
             for backend in (ONE_THREAD, SEVERAL_THREADS):
-                workspace = Workspace(feeds, seed=0)
-                with backend.active():
+                workspace = Workspace(seed=0)
+                for name, value in feeds.items():
+                    workspace.feed(name, value, device)
+                with backend.active(), quiet_fallback():
                     workspace.run([on_device(op, device) for op in ops])
                 first = workspace if first is None else first
                 for name in set(workspace if blobs is None else blobs) - set(ignore):

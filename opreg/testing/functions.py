@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opreg.errors import Error
+from opreg.graph import devices
 from opreg.graph.tensors import Array, as_tensor_array, is_float
 from opreg.runtime import settings
 from opreg.runtime.eager import Tape
@@ -211,8 +212,9 @@ class FunctionTestCase(unittest.TestCase):
     def _function(self, *inputs: Any) -> Any:
         if len(inspect.signature(self.forward).parameters) == 1:
             return self.forward(inputs)
+        device = "cpu" if devices.default_number() == devices.CPU else "cuda"
         return self.forward(
-            inputs, Backend(settings.get_instruction_set(), settings.get_num_threads(), "cpu")
+            inputs, Backend(settings.get_instruction_set(), settings.get_num_threads(), device)
         )
 
     def _inputs(self, test: str) -> list[Array]:

@@ -17,6 +17,7 @@ from opreg.proto import caffe2_pb2
 from opreg.proto.caffe2_pb2 import OperatorDef
 from opreg.runtime import current
 from opreg.runtime.workspace import Workspace
+from opreg.testing.backends import has_cuda
 from opreg.testing.checks import check_inference
 from opreg.testing.device_checker import DeviceChecker, named_inputs, on_device
 from opreg.testing.gradient_checker import GradientChecker
@@ -82,7 +83,7 @@ Device = caffe2_pb2.DeviceOption
 cpu_do = Device()
 cuda_do = gpu_do = DeviceOption(caffe2_pb2.PROTO_CUDA)
 hip_do = DeviceOption(caffe2_pb2.PROTO_HIP)
-device_options = [cpu_do]
+device_options = [cpu_do, gpu_do] if has_cuda() else [cpu_do]
 expanded_device_options = device_options
 
 

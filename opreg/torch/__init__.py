@@ -1,7 +1,7 @@
 """opreg's update rules as `torch.optim.Optimizer` classes. See docs/optimizers.md.
 
-They update CPU tensors in place and take dense and sparse gradients. Where PyTorch has the same
-rule, the arguments, the results and the keys of `state_dict` are PyTorch's.
+They update CPU and CUDA tensors in place and take dense and sparse gradients. Where PyTorch has
+the same rule, the arguments, the results and the keys of `state_dict` are PyTorch's.
 """
 
 from opreg.torch._rules import (

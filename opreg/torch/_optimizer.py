@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable
@@ -10,9 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from opreg.errors import Error
+from opreg.graph import devices
 from opreg.graph.blobs import BlobReference
 from opreg.graph.operators import CreateOperator
 from opreg.graph.schema import schema_of
+from opreg.proto.caffe2_pb2 import PROTO_CUDA, DeviceOption
 from opreg.runtime.workspace import CreatedNet, RandomState, Workspace
 
 Group = dict[str, Any]
@@ -65,7 +68,7 @@ class _Runner:
         self._net = functools.lru_cache(64)(functools.partial(self._create, self._workspace))
 
     @staticmethod
-    def _create(workspace: Workspace, op_type: str, **args: Any) -> CreatedNet:
+    def _create(workspace: Workspace, op_type: str, gpu: int | None, **args: Any) -> CreatedNet:
         schema = schema_of(op_type)
         inputs = [port.name for port in schema.inputs if port.name != "counter"]
         outputs = [port.name.removeprefix("output_") for port in schema.outputs]
@@ -73,7 +76,11 @@ class _Runner:
         for name in inputs:
             workspace.setdefault(name, 0)
         blobs = ([BlobReference(name) for name in names] for names in (inputs, outputs))
-        return workspace.create_net(CreateOperator(op_type, next(blobs), next(blobs), **args))
+        option = (
+            DeviceOption() if gpu is None else DeviceOption(device_type=PROTO_CUDA, device_id=gpu)
+        )
+        op = CreateOperator(op_type, next(blobs), next(blobs), device_option=option, **args)
+        return workspace.create_net(op)
 
     def seed(self, seed: int) -> None:
         self._workspace.random_state = RandomState(seed, {})
@@ -83,10 +90,13 @@ class _Runner:
     ) -> None:
         self._lr[0], self._iter[0] = lr, step
         packed = {name: tensor.contiguous() for name, tensor in tensors.items()}
+        gpu = tensors["param"].device.index if tensors["param"].is_cuda else None
         try:
-            for name, tensor in packed.items():
-                self._workspace.share(name, tensor)
-            self._net(op_type, **args).run()
+            # PyTorch exports only from its current device. Sharing waits for its work there.
+            with contextlib.nullcontext() if gpu is None else torch.cuda.device(gpu):
+                for name, tensor in packed.items():
+                    self._workspace.share(name, tensor)
+            self._net(op_type, gpu, **args).run()
         finally:
             for name in packed:
                 self._workspace.share(name, self._lr)  # Lets go of the tensor.
@@ -151,9 +161,11 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return loss
 
     def _step_parameter(self, number: int, group: Group, param: Any) -> None:
-        if not param.is_cpu or param.dtype not in _DTYPES:
+        if param.is_cuda and not devices.cuda().device_count:
+            raise Error(f"a parameter is on {param.device}, but opreg was built without CUDA")
+        if not (param.is_cpu or param.is_cuda) or param.dtype not in _DTYPES:
             raise Error(
-                "a parameter must be float32, float16 or bfloat16 and on the CPU, "
+                "a parameter must be float32, float16 or bfloat16 and on the CPU or CUDA, "
                 f"got {param.dtype} on {param.device}"
             )
         state = self.state[param]

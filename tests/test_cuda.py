@@ -1,0 +1,48 @@
+"""The CUDA plug-in, built by the host compiler as a stand-in device, and life without it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import opreg
+from opreg import core, workspace
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_on_the_emulated_device(tmp_path):
+    cmake, ninja = pytest.importorskip("cmake"), pytest.importorskip("ninja")
+    program = Path(cmake.CMAKE_BIN_DIR) / "cmake"
+    env = os.environ | {"PATH": os.pathsep.join([ninja.BIN_DIR, os.environ["PATH"]])}
+    options = ["-GNinja", f"-Dopreg_DIR={opreg.get_cmake_dir()}", "-DOPREG_CUDA_EMULATION=ON"]
+    subprocess.run(
+        [program, "-S", ROOT / "csrc/cuda", "-B", tmp_path, *options], env=env, check=True
+    )
+    subprocess.run([program, "--build", tmp_path], env=env, check=True)
+
+    # In a process of its own, since a device cannot be unloaded.
+    env["OPREG_CUDA_LIBRARY"] = str(tmp_path / "libopreg_cuda.so")
+    command = [sys.executable, "-m", "pytest", "-q", ROOT / "tests/programs/on_cuda.py"]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-20000:] + result.stderr
+
+
+@pytest.mark.skipif(workspace.NumGpuDevices() > 0, reason="there is a GPU")
+def test_without_a_gpu_the_cpu_stands_in():
+    with core.DeviceScope(core.DeviceOption(workspace.GpuDeviceType)):
+        workspace.FeedBlob("x", np.float32([-1, 2]))
+        with pytest.warns(opreg.OpregWarning, match="not available; running on the CPU"):
+            workspace.RunOperatorOnce(core.CreateOperator("Abs", "x", "y"))
+    assert workspace.FetchBlob("y").tolist() == [1, 2]
+
+
+def test_a_library_that_does_not_load_is_a_warning(tmp_path):
+    code = "from opreg import workspace; print(workspace.NumGpuDevices())"
+    env = os.environ | {"OPREG_CUDA_LIBRARY": str(tmp_path / "absent.so")}
+    result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert result.stdout == "0\n"
+    assert "CUDA is not available: cannot load" in result.stderr
