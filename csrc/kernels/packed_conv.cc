@@ -10,6 +10,8 @@
 namespace opreg {
 namespace {
 
+constexpr int64_t kLargeFilter = (768 << 10) / sizeof(float);
+
 Interval share(int64_t count, int64_t part, int64_t parts) {
   return {count * part / parts, count * (part + 1) / parts};
 }
@@ -63,12 +65,15 @@ void convolve_direct(PackedConv conv) {
   const DirectConvKernels& kernels = simd<DirectConvKernels>();
   const int64_t work = (conv.depth() + 8) * (pixels < 4 ? 4 : 1);
   // Rows are dear: the last layer left them in the cache of the thread that had the same pixels.
-  divide_output(pixels, conv.groups * blocks, work, 10, [&](Interval rows, Interval all) {
-    const Scratch<float> scratch(kernels.scratch_size);
-    for (int64_t group = all.begin / blocks; group * blocks < all.end; ++group) {
-      kernels.convolve(conv, group, rows, part_within(all, group, blocks), scratch.data());
-    }
-  });
+  // But a large filter comes from main memory, and each thread had better fetch only its part.
+  const bool large = conv.groups * blocks * conv.depth() * kFilterBlock > kLargeFilter;
+  divide_output(
+      pixels, conv.groups * blocks, work, large ? 2 : 10, [&](Interval rows, Interval all) {
+        const Scratch<float> scratch(kernels.scratch_size);
+        for (int64_t group = all.begin / blocks; group * blocks < all.end; ++group) {
+          kernels.convolve(conv, group, rows, part_within(all, group, blocks), scratch.data());
+        }
+      });
 }
 
 void convolve_depthwise(const PackedConv& conv) {
