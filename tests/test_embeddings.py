@@ -152,8 +152,10 @@ def test_a_full_index_takes_none_of_the_batch():
     ws = opreg.Workspace({"some": ints(7), "more": ints(7, 8, 8, 9)})
     ws.run(core.CreateOperator("LongIndexCreate", [], "index", max_elements=3))
     ws.run(core.CreateOperator("IndexGet", ["index", "some"], "ids"))
+    ws["ids"] = np.zeros(4, np.int64)
     with pytest.raises(opreg.Error, match="full: the key '9'"):
         ws.run(core.CreateOperator("IndexGet", ["index", "more"], "ids"))
+    assert not ws["ids"].any()
     with pytest.raises(opreg.Error, match="cannot load 4 keys"):
         ws.run(core.CreateOperator("IndexLoad", ["index", "more"], "index"))
     ws.run(core.CreateOperator("IndexStore", "index", "keys"))

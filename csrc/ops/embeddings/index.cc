@@ -134,7 +134,12 @@ void uses_index(Schema& schema) {
 
 void plan_get(PlanContext& c) { c.set_output(0, DType::Int64, c.input(1).shape); }
 
-void run_get(RunContext& c) { Locked(c)->get(c.input(1), c.output<int64_t>(0)); }
+// Through a copy, since the index may turn out to be full after some of the keys.
+void run_get(RunContext& c) {
+  Scratch<int64_t> ids(c.input(1).size());
+  Locked(c)->get(c.input(1), ids.data());
+  std::copy_n(ids.data(), c.input(1).size(), c.output<int64_t>(0));
+}
 
 OPREG_OPERATOR(IndexGet)
     .doc("The id of each key. A new key gets the next free id, or 0 if the index is frozen.")
