@@ -200,18 +200,23 @@ class Trial:
             net.run()
             self._compare([workspace[name] for name in self.op.output], expected, "on a rerun")
 
-    def _wrt(self) -> list[str]:
+    @property
+    def gradient_outputs(self) -> list[str]:
+        return [y for j, y in enumerate(self.op.output) if j in self.record.gradient_outputs]
+
+    @property
+    def wrt(self) -> list[str]:
         chosen = self.record.wrt if self.case.wrt is None else self.case.wrt
         floats = [name for name, x in self.feeds.items() if is_float(x.dtype)]
         return [name for name in floats if chosen is None or int(name[1:]) in chosen]
 
     def check_gradients(self) -> None:
         """Check the widest dtype by finite differences, and the others against the widest."""
-        wrt = self._wrt()
+        wrt = self.wrt
         if not wrt or not is_differentiable(self.record.name):
             return
-        outputs = [y for j, y in enumerate(self.op.output) if j in self.record.gradient_outputs]
-        pullback = Pullback.seeded_at_random(Function([self.op], self.feeds, outputs), wrt)
+        forward = Function([self.op], self.feeds, self.gradient_outputs)
+        pullback = Pullback.seeded_at_random(forward, wrt)
         if not pullback.seeds:
             return
         gradients = pullback.gradients()
