@@ -19,11 +19,13 @@ elseif(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
   add_compile_options(-Wno-bitwise-conditional-parentheses)
 endif()
 
+include(tools/Sanitizers.cmake)
 include(cmake/OpregSources.cmake)
 find_package(Threads REQUIRED)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/core/*.cc csrc/kernels/*.cc csrc/ops/*.cc)
+opreg_reuse_plain_objects(sources)
 add_library(opreg SHARED)
 target_include_directories(opreg PUBLIC csrc)
 target_link_libraries(opreg PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
@@ -31,10 +33,11 @@ target_precompile_headers(opreg PRIVATE csrc/core/operator.h)
 opreg_target_sources(opreg ${sources})
 
 file(GLOB bindings CONFIGURE_DEPENDS csrc/python/*.cc)
+opreg_reuse_plain_objects(bindings)
 Python_add_library(_native MODULE WITH_SOABI ${bindings})
 target_include_directories(_native SYSTEM PRIVATE ${PYBIND11_INCLUDE_DIR})
 target_link_libraries(_native PRIVATE opreg)
-set_target_properties(_native PROPERTIES CXX_VISIBILITY_PRESET hidden
+set_target_properties(_native PROPERTIES CXX_VISIBILITY_PRESET hidden LINKER_LANGUAGE CXX
                       INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
 
 install(TARGETS opreg _native LIBRARY DESTINATION .)

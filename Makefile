@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 BUILD_TOOLS := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,)
 CPP_FILES = $(shell find csrc examples tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test build lint format generated bench clean
+.PHONY: demo test build lint format generated bench fuzz sanitize clean
 
 demo: build
 	$(BIN)/opreg demo
@@ -35,6 +35,15 @@ generated: $(VENV)/.dev build
 
 bench: build
 	$(BIN)/python -m benchmarks
+
+SEED ?= $(shell date +%s)
+fuzz: $(VENV)/.dev build
+	$(BIN)/python -m opreg.testing.sweep --examples 30 --mutations 60 --seed $(SEED)
+	OPREG_EXAMPLES=100 OPREG_SEED=$(SEED) $(BIN)/pytest -q tests/test_reader_fuzzing.py
+
+sanitize: $(VENV)/.dev build
+	PYTHON=$(BIN)/python tools/sanitize address
+	PYTHON=$(BIN)/python tools/sanitize thread
 
 clean:
 	rm -rf build dist opreg/*.so opreg/include opreg/cmake

@@ -60,7 +60,7 @@ class CMakeBuild(build_ext):
         ]
         subprocess.run([program, "-S", source, "-B", build, "-GNinja", *options], check=True)
         subprocess.run([program, "--build", build, "--", "-k0"], check=True)
-        strip = [] if self.inplace else ["--strip"]
+        strip = [] if self.inplace or self.debug else ["--strip"]
         subprocess.run([program, "--install", build, "--prefix", package, *strip], check=True)
 
 
