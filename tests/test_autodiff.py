@@ -124,3 +124,13 @@ def test_what_a_nested_net_writes_is_seen():
     np.testing.assert_allclose(run(net, x=X, condition=True)[gradients["x"]], 2 * X)
     with pytest.raises(opreg.Error, match=r"If has no gradient.*'h'"):
         build("after")
+
+
+def test_an_empty_name_at_the_end_is_an_input_left_out():
+    def backward(inputs):
+        net = core.Net("old_form")
+        net.DivGradient(inputs, ["da", "db"])
+        net.AddGradientOperators(["db"])
+        return net.Proto().op[1:]
+
+    assert backward(["b", "c", "dc", ""]) == backward(["b", "c", "dc"])

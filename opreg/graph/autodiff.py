@@ -82,6 +82,8 @@ class _Trace:
         for position, op in enumerate(ops):
             reads, writes = _blobs_of(op)
             inputs = [self.read(name) if name else None for name in reads]
+            while inputs and inputs[-1] is None:  # Rules tell an operator's forms by the count.
+                inputs.pop()
             outputs = [self._write(name, position) if name else None for name in writes]
             # Fills may hold whole weights as arguments, and nothing flows through them.
             args = argument_values(op.arg) if inputs else {}
