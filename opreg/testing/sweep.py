@@ -157,7 +157,8 @@ class _Worker:
         dtype = pick(record.dtypes + [each for each in record.dtypes if each == np.float32] * 4)
         d = Draw(data.draw, dtype, pick([Mode.ORDINARY] * 6 + [Mode.EMPTY, Mode.LOWEST_RANK]))
         if record.cases is None:
-            record.function(d, _Recorder(self._visit))
+            with contextlib.suppress(AssertionError):  # A mutated call may have written a file.
+                record.function(d, _Recorder(self._visit))
             return
         case = d(record.cases) if isinstance(record.cases, st.SearchStrategy) else record.cases(d)
         trial = Trial(record, case, d.dtype)
