@@ -91,6 +91,21 @@ def test_winograd_keeps_its_error_bound_and_can_be_turned_off(channels):
     assert 0 < np.abs(run(net, blobs, winograd=True) - exact).max() < 1e-5 * np.abs(exact).max()
 
 
+def test_small_weights_are_gathered_into_one_block():
+    net, blobs, y = core.Net("net"), {"x": uniform(2, 401)}, "x"
+    for i in range(4):
+        blobs[f"w{i}"], blobs[f"b{i}"] = uniform(401, 401) / 10, uniform(401)
+        y = net.FC([y, f"w{i}", f"b{i}"], "y" if i == 3 else f"h{i}")
+    ws = opreg.Workspace(blobs)
+    fused = opreg.optimize(net, ws)
+    ws.run(fused)
+    np.testing.assert_allclose(ws["y"], run(net, blobs), atol=1e-4)
+    weights = [ws.view(name) for op in fused.op for name in op.input[1:]]
+    starts = [w.ctypes.data for w in weights]
+    assert all(start % 64 == 0 for start in starts)
+    assert max(starts) - min(starts) < sum(w.nbytes for w in weights)
+
+
 def test_nan_passes_through_a_fused_relu():
     net = core.Net("net")
     net.Relu(net.FC(["x", "w"]), "y")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from opreg.graph.passes.affine import fold_affine
-from opreg.graph.passes.buffers import reuse_buffers
+from opreg.graph.passes.buffers import gather_weights, reuse_buffers
 from opreg.graph.passes.fusion import fuse_depthwise, fuse_epilogues, pack_weights, products_to_fc
 from opreg.graph.passes.graph import Graph
 from opreg.graph.passes.layout import move_channels_last
@@ -22,5 +22,6 @@ PASSES: tuple[Pass, ...] = (
     pack_weights,
     fuse_epilogues,
     fuse_depthwise,
+    gather_weights,
     reuse_buffers,  # Last, because names are no longer written once after it.
 )

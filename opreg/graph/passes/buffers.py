@@ -1,8 +1,12 @@
-"""Sharing a few blobs among all the values that nothing outside the net reads."""
+"""Passes that arrange memory."""
+
+import numpy as np
 
 from opreg.graph.passes.fusion import FUSED
-from opreg.graph.passes.graph import Graph, Node
+from opreg.graph.passes.graph import Graph, Node, aligned_copy
 from opreg.graph.passes.layout import POINTWISE
+
+_HUGE_PAGE, _CACHE_LINE = 2 << 20, 64
 
 # Where the result is as large as the input that it may replace. An operator that is asked to work
 # in place and cannot, such as an Add that broadcasts, would allocate on every run.
@@ -20,7 +24,10 @@ def _replaceable_input(node: Node, j: int, dying: list[str]) -> str | None:
 
 
 def reuse_buffers(graph: Graph) -> None:
-    """Give each value the blob that was freed last, which is the likeliest to be in the cache."""
+    """Share a few blobs among all the values that nothing outside the net reads.
+
+    Each value takes the blob that was freed last, which is the likeliest to be in the cache.
+    """
     reads_left = graph.uses.copy()
     buffers: dict[str, str] = {}
     free: list[str] = []
@@ -41,3 +48,23 @@ def reuse_buffers(graph: Graph) -> None:
         node.inputs = [buffers.get(name, name) for name in node.inputs]
         node.outputs = [buffers.get(name, name) for name in node.outputs]
     graph.set_nodes(graph.nodes)
+
+
+def gather_weights(graph: Graph) -> None:
+    """Move the small packed weights into one block, which is large enough for huge pages.
+
+    They are read once in a run, so on pages of their own each few kilobytes cost a TLB miss.
+    """
+    starts, size = {}, 0
+    for name, value in graph.constants.items():
+        if name in graph.added and 0 < value.nbytes < _HUGE_PAGE:
+            starts[name] = size
+            size += value.nbytes + -value.nbytes % _CACHE_LINE
+    if size < _HUGE_PAGE:
+        return
+    block = aligned_copy(np.zeros(size, np.uint8))
+    for name, start in starts.items():
+        value = graph.constants[name]
+        moved = block[start : start + value.nbytes].view(value.dtype).reshape(value.shape)
+        moved[...] = value
+        graph.constants[name] = moved

@@ -78,6 +78,12 @@ class Node:
         return op
 
 
+def aligned_copy(value: Array) -> Array:
+    """Return a copy in a tensor's own memory, which is aligned for the widest vectors."""
+    copy: Array = _native.Tensor.from_array(as_tensor_array(value)).clone().view()
+    return copy
+
+
 def all_operators(ops: Iterable[OperatorDef]) -> Iterator[OperatorDef]:
     """Yield the operators, and those of every net in their arguments."""
     for op in ops:
@@ -129,6 +135,7 @@ class Graph:
         self.nodes = [Node.of(op) for op in net.op]
         self.keep = set(keep)
         self.baked: set[str] = set()  # The constants that others were computed from.
+        self.added: set[str] = set()  # By `add_constant`.
         self._derived: dict[tuple[str, str], str] = {}
         self._suffix, self._names = f"@{os.urandom(4).hex()}.", itertools.count()
 
@@ -187,9 +194,8 @@ class Graph:
     def add_constant(self, hint: str, value: Array) -> str:
         """Return the name of a new constant that has one reader."""
         name = self.new_name(hint)
-        # In a tensor's own memory, which is aligned for the widest vectors.
-        self.constants[name] = _native.Tensor.from_array(as_tensor_array(value)).clone().view()
-        self.uses[name] = 1
+        self.constants[name], self.uses[name] = aligned_copy(value), 1
+        self.added.add(name)
         return name
 
     def derive(self, name: str, how: str, compute: Callable[[Array], Array]) -> str:
