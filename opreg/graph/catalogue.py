@@ -144,7 +144,7 @@ def _stub(schema: Schema) -> str:
     keywords = [
         f"{p.name}: {_ANNOTATIONS.get(p.type, 'Any')}{'' if p.required else ' = ...'}" for p in args
     ]
-    listed = ", ".join([*inputs, *keywords, "outputs: int = ...", "**options: Any"])
+    listed = ", ".join([*inputs, *keywords, "outputs: int = ...", "**others: Any"])
     return f"def {schema.name}({listed}) -> Any: {summary(schema)!r}"
 
 
