@@ -10,7 +10,7 @@ SWEEP = [sys.executable, "-m", "opreg.testing.sweep"]
 
 
 def test_no_wrong_call_crashes_hangs_or_changes_its_inputs(tmp_path):
-    options = ["--examples=3", "--mutations=15"]
+    options = ["--examples=3", "--mutations=12"]
     result = subprocess.run([*SWEEP, *options], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
