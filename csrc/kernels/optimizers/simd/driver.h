@@ -43,8 +43,10 @@ OPREG_INLINE void read_states(Floats* states, const Tables& t, int64_t at, N n) 
     for (int k = 0; k < 2; ++k) {
       Floats state = {};
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i)
-        state[i] = (2 * i < kLanes ? low : high)[(2 * i + k) % kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        const int lane = (2 * i + k) % kLanes;
+        state[i] = 2 * i < kLanes ? low[lane] : high[lane];
+      }
       states[k] = state;
     }
   } else {
