@@ -152,9 +152,9 @@ class Mutator:
         """Change dimensions alike in all inputs, so that the call gets past the plan's checks."""
         sizes = sorted({size for x in call.arrays.values() for size in x.shape})
         self._rng.shuffle(sizes)
-        table = dict(zip(sizes, new_sizes, strict=False))
+        table = {size: size for size in sizes} | dict(zip(sizes, new_sizes, strict=False))
         for name, x in call.arrays.items():
-            call.blobs[name] = _resized(x, [table.get(size, size) for size in x.shape])
+            call.blobs[name] = _resized(x, [table[size] for size in x.shape])
 
     def _change_size_everywhere(self, call: Call) -> None:
         self._replace_sizes(call, [self._pick([0, 0, 0, 1, 1, 2, 7, 17, 65])])
@@ -168,7 +168,7 @@ class Mutator:
                 return x
             x = x.copy()
             value = self._pick(FLOATS) if is_float(x.dtype) else self._int(int(x.max()))
-            where = self._pick([0, -1, self._rng.randrange(x.size), slice(None)])
+            where: Any = self._pick([0, -1, self._rng.randrange(x.size), slice(None)])
             if x.dtype.kind in "iu":
                 value = min(max(value, np.iinfo(x.dtype.name).min), np.iinfo(x.dtype.name).max)
             x.reshape(-1)[where] = np.array(value).astype(x.dtype)

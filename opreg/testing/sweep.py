@@ -60,7 +60,7 @@ class _Recorder(Workspace):
         self._visit = visit
 
     def run(self, runnable: Runnable) -> None:
-        given = runnable.Proto() if isinstance(runnable, Net) else runnable
+        given: Any = runnable.Proto() if isinstance(runnable, Net) else runnable
         ops = given.op if isinstance(given, NetDef) else given
         for op in [ops] if isinstance(ops, OperatorDef) else ops:
             nested = any(argument.HasField("n") for argument in op.arg)
