@@ -149,9 +149,13 @@ Schema& Schema::kernel(DeviceType device, std::string_view engine, const Kernel&
   return *this;
 }
 
-Schema& Schema::procedure(ProcedureFactory factory, std::shared_ptr<void> data) {
+Schema& Schema::procedure(ProcedureFactory factory) {
   fields_.procedure = factory;
-  fields_.procedure_data = std::move(data);
+  return *this;
+}
+
+Schema& Schema::data(std::shared_ptr<void> data) {
+  fields_.data = std::move(data);
   return *this;
 }
 

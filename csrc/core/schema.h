@@ -175,7 +175,9 @@ class Schema {
     return kernel(DeviceType::CPU, "", kernels);
   }
   // In place of kernels, for operators that work on the workspace itself. See procedure.h.
-  Schema& procedure(ProcedureFactory factory, std::shared_ptr<void> data = nullptr);
+  Schema& procedure(ProcedureFactory factory);
+  // For declarations that share one plan or factory, which reads it from `schema()->data`.
+  Schema& data(std::shared_ptr<void> data);
 
   // The gradient is one operator, which also gets the arguments that it declares. Its inputs are
   // ports of this operator, or "d" + an output's name; its outputs are "d" + an input's name.
@@ -201,7 +203,7 @@ class Schema {
     Planner planner;
     std::vector<Binding> kernels;
     ProcedureFactory procedure = nullptr;
-    std::shared_ptr<void> procedure_data;
+    std::shared_ptr<void> data;
     Gradient gradient;
     std::string mistake;  // Declarations run as a library loads, where they cannot throw.
   };

@@ -82,7 +82,7 @@ class PythonProcedure : public Procedure {
     call_python([&] {
       py::dict args;
       for (const Argument& given : c.spec().args) args[py::str(given.name)] = from_argument(given);
-      const py::handle factory = static_cast<PyObject*>(c.schema()->procedure_data.get());
+      const py::handle factory = static_cast<PyObject*>(c.schema()->data.get());
       run_ = keep_alive(
           factory(workspace.shared_from_this(), c.spec().inputs, c.spec().outputs, args));
     });
@@ -153,8 +153,8 @@ void register_procedure(const std::string& name, const std::string& family, cons
   schema.procedure(
       [](const OperatorContext& c, Workspace& workspace) -> std::unique_ptr<Procedure> {
         return std::make_unique<PythonProcedure>(c, workspace);
-      },
-      keep_alive(std::move(factory)));
+      });
+  schema.data(keep_alive(std::move(factory)));
   register_operator(std::move(schema));
 }
 

@@ -148,7 +148,7 @@ void run_scatter(RunContext& c, const int& terms) {
 
 OPREG_DECLARATIONS_(attach_optimizers) {
   for (const Schema* schema : planned_as(typeid(UpdatePlan))) {
-    const auto& layout = *static_cast<const optimizers::Layout*>((*schema)->procedure_data.get());
+    const auto& layout = *static_cast<const optimizers::Layout*>((*schema)->data.get());
     if (!find_update_kernel(*layout.definition.rule)) continue;
     attach((*schema)->name, run_rule,
            only_if(accepts_update, {"lr", layout.definition.lr_argument, "iter", "lengths"}));

@@ -177,7 +177,7 @@ void declare_form(const Definition& definition, Form form, std::string_view name
   const bool has_param = layout->param.input != Layout::kAbsent;
   schema.doc(definition.doc + (has_param ? form_doc(form) : " Gives the step without taking it."))
       .effect(Effect::Random)
-      .procedure(nullptr, layout)  // No procedure: this is how the plan finds the layout.
+      .data(layout)
       .plan(plan_update)
       .cpu(run_update)
       .not_differentiable();

@@ -126,7 +126,7 @@ class CpuDriver : public Driver {
 }  // namespace
 
 UpdatePlan plan_update(PlanContext& c) {
-  const Layout& layout = *static_cast<const Layout*>(c.schema()->procedure_data.get());
+  const Layout& layout = *static_cast<const Layout*>(c.schema()->data.get());
   check_definition(layout);
   UpdatePlan plan = {};
   plan.layout = &layout;
