@@ -1,6 +1,6 @@
 """Checking gradients against finite differences."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -103,29 +103,55 @@ def _dense(
 
 
 class _Objective:
-    """The sum of the outputs weighted by the seeds, or of half their squares, given one input."""
+    """How one input changes the outputs' sum: weighted by the seeds, or of half their squares.
+
+    It sums the changes of the outputs, most of which are zero, so float32 loses nothing.
+    """
 
     def __init__(
-        self, forward: Function, seeds: Mapping[str, Array], squared: bool = False
+        self, forward: Function, seeds: Mapping[str, Array], name: str, squared: bool = False
     ) -> None:
-        self._inputs, self._squared = forward.inputs, squared
-        self._seeds = {y: seed.astype(np.float64).ravel() for y, seed in seeds.items()}
+        self._inputs, self._name, self._squared, self._seeds = forward.inputs, name, squared, seeds
         self._workspace = Workspace(forward.inputs)
         self._net = self._workspace.create_net(forward.ops)
-        self._stale = self._overwritten = {y for op in forward.ops for y in op.output} & set(
-            forward.inputs
-        )
+        self._overwritten = {y for op in forward.ops for y in op.output} & set(forward.inputs)
+        self._centres = [y.copy() for y in self._outputs(forward.inputs[name])]
+        self._weights = self._centres if squared else [_flat_floats(s) for s in seeds.values()]
 
-    def __call__(self, name: str, value: Array) -> float:
+    def _outputs(self, value: Array) -> list[Array]:
         workspace = self._workspace
-        for each in self._stale - {name}:
+        for each in self._overwritten:
             workspace[each] = self._inputs[each]
-        workspace[name] = value
-        self._stale = self._overwritten | {name}
+        workspace[self._name] = value
         workspace.random_state = RandomState(0, {})
         self._net.run()
-        ys = {k: workspace[k].astype(np.float64).ravel() for k in self._seeds}
-        return float(sum(y @ (y / 2 if self._squared else self._seeds[k]) for k, y in ys.items()))
+        return [_flat_floats(workspace.view(y)) for y in self._seeds]
+
+    def _change(self, value: Array) -> float:
+        total = 0.0
+        with np.errstate(invalid="ignore", over="ignore"):
+            for y, centre, weight in zip(
+                self._outputs(value), self._centres, self._weights, strict=True
+            ):
+                moved = y - centre
+                total += float(moved @ weight) + (float(moved @ moved) / 2 if self._squared else 0)
+        return total
+
+    def along(self, direction: Array) -> Callable[[float], float]:
+        x = self._inputs[self._name]
+        return lambda step: self._change(np.asarray(x + step * direction).astype(x.dtype))
+
+    def at(self, position: int) -> Callable[[float], float]:
+        def change(step: float) -> float:
+            x = self._inputs[self._name].copy()
+            x.flat[position] = float(x.flat[position]) + step
+            return self._change(x)
+
+        return change
+
+
+def _flat_floats(array: Array) -> Array:
+    return array.astype(np.float64 if array.itemsize > 4 else np.float32, copy=False).ravel()
 
 
 class _Slope(NamedTuple):
@@ -141,21 +167,14 @@ class _Slope(NamedTuple):
         return min(max(claimed, self.low), self.high)
 
 
-def _slope(
-    objective: _Objective,
-    name: str,
-    x: Array,
-    centre: float,
-    direction: Array,
-    method: FiniteDifference,
-) -> _Slope:
+def _slope(change: Callable[[float], float], method: FiniteDifference) -> _Slope:
     """Return the central difference, or a range where the one-sided ones disagree.
 
     Curvature and rounding part them too, so passing over such points could pass any gradient.
     """
 
     def one_sided(step: float) -> float:
-        return (objective(name, (x + step * direction).astype(x.dtype)) - centre) / step
+        return change(step) / step
 
     step, tolerance = method
     ahead, behind = one_sided(step), one_sided(-step)
@@ -189,13 +208,10 @@ def finite_differences(
     to `claimed`, which also supplies the other elements. With `squared`, the loss is half the sum
     of the squares of the seeded outputs.
     """
-    objective, x = _Objective(forward, seeds, squared), forward.inputs[name]
-    centre, estimate, unit = objective(name, x), claimed.astype(np.float64), np.zeros(x.shape)
-    for position in range(x.size) if positions is None else positions:
-        unit.flat[position] = 1
-        slope = _slope(objective, name, x, centre, unit, method)
+    objective, estimate = _Objective(forward, seeds, name, squared), claimed.astype(np.float64)
+    for position in range(estimate.size) if positions is None else positions:
+        slope = _slope(objective.at(position), method)
         estimate.flat[position] = slope.nearest(estimate.flat[position])
-        unit.flat[position] = 0
     return estimate
 
 
@@ -214,11 +230,8 @@ def check_pullback(
         expected = finite_differences(forward, seeds, name, chosen, gradient, positions)
         assert_close(gradient, expected, f"the {what} of {name}", chosen.tolerance)
         if x.size > PROBES and precision == "float64":
-            objective, direction = (
-                _Objective(forward, seeds),
-                rng.normal(size=x.shape) / np.sqrt(x.size),
-            )
-            slope = _slope(objective, name, x, objective(name, x), direction, chosen)
+            direction = rng.normal(size=x.shape) / np.sqrt(x.size)
+            slope = _slope(_Objective(forward, seeds, name).along(direction), chosen)
             if not slope.at_kink:  # Choices made at several kinks need not add up.
                 along = f"the {what} of {name} along a random direction"
                 claimed = (gradient * direction).sum()
