@@ -1,5 +1,6 @@
 import hypothesis
 import pytest
+from hypothesis.internal.conjecture import providers
 
 import opreg
 from opreg import workspace
@@ -12,6 +13,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("opreg")
+# Hypothesis also draws the constants of whatever source has been imported, which would make one
+# test's cases depend on the tests that ran before it.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 @pytest.fixture(autouse=True)
