@@ -9,7 +9,7 @@ import pytest
 
 import opreg
 
-onnx = pytest.importorskip("onnx")
+onnx = pytest.importorskip("onnx", minversion="1.24")  # The lists below are that release's.
 
 from onnx.backend.test import BackendTest  # noqa: E402
 from onnx.backend.test.loader import load_model_tests  # noqa: E402
