@@ -78,7 +78,7 @@ def tensor1d(
     dtype: npt.DTypeLike = np.float32,
     elements: Strategy | None = None,
 ) -> Strategy:
-    return tensor(1, 1, dtype, elements, min_value=min_len, max_value=max_len)
+    return dims(min_len, max_len).flatmap(lambda size: arrays(size, dtype, elements))
 
 
 def tensors(
@@ -181,4 +181,5 @@ def sparse_segmented_tensor(
 
 
 def sparse_lengths_tensor(**kwargs: Any) -> Strategy:
-    return sparse_segmented_tensor(segment_generator=lengths, **kwargs)
+    """`(data, indices, lengths)`, with the lengths adding up to the number of indices."""
+    return sparse_segmented_tensor(**kwargs, segment_generator=lengths)

@@ -141,7 +141,7 @@ class ModelHelper:
         return _in_scope(self._computed_params, namescope)
 
     def GetAllParams(self, namescope: str | None = None) -> list[Any]:
-        return self.GetParams(namescope) + self.GetComputedParams(namescope)
+        return _in_scope([*self.params, *self._computed_params], namescope)
 
     def Validate(self) -> None:
         repeated = [name for name, count in Counter(map(str, self.params)).items() if count > 1]
