@@ -55,6 +55,7 @@ LOOPS = {
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("name", LOOPS)
 def test_steps_leak_nothing(name):
+    """smaps_rollup counts the pages. statm gives an estimate, off by up to 32 for each CPU."""
     count, loop = LOOPS[name]
     script = f"""
         import contextlib, numpy as np, opreg
@@ -67,8 +68,8 @@ def test_steps_leak_nothing(name):
         created = ws.create_net(net)
         for count in ({count} // 10, {count}):
             exec({loop!r})
-            print(open("/proc/self/statm").read().split()[1])
+            print(open("/proc/self/smaps_rollup").read().split("Anonymous:")[1].split()[0])
     """
     output = subprocess.check_output([sys.executable, "-c", textwrap.dedent(script)], text=True)
     before, after = map(int, output.split())
-    assert after - before < 32  # Pages. The least that malloc gives, at each step, would be more.
+    assert after - before < 128  # KiB. The least that malloc gives, at each step, would be more.
