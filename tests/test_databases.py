@@ -1,5 +1,7 @@
 import os
+from pathlib import Path
 
+import lmdb
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from opreg import brew, core, model_helper, optimizer, workspace
 from opreg.core import C, CreateOperator
 from opreg.graph.tensors import array_to_proto
 from opreg.io import load_net, save_net
+from opreg.io.databases import read_records, write_records
 from opreg.proto.caffe2_pb2 import TensorProto, TensorProtos
 
 both_types = pytest.mark.parametrize("db_type", ["minidb", "lmdb"])
@@ -112,6 +115,63 @@ def test_a_truncated_lmdb_is_refused():
     os.truncate("data/data.mdb", os.path.getsize("data/data.mdb") // 2)
     with pytest.raises(opreg.Error, match="truncated"):
         opened()
+
+
+@pytest.mark.parametrize("options", [{}, {"lib_version": 1}], ids=["0.9", "1.0"])
+def test_an_lmdb_reads_as_its_own_library_reads_it(options):
+    rng = np.random.default_rng(0)
+    with lmdb.open("data", map_size=1 << 28, sync=False, **options) as environment:
+        assert list(read_records("data")) == []
+        for _ in range(3):
+            with environment.begin(write=True) as transaction:
+                for i in rng.integers(0, 900, 700):
+                    key, size = b"%d" % i + b"-" * (i % 400), rng.choice([-1, 0, 7, 2000, 9000])
+                    if size < 0:
+                        transaction.delete(key)
+                    else:
+                        transaction.put(key, rng.bytes(size))
+            with environment.begin() as transaction:
+                expected = list(transaction.cursor())
+            assert list(read_records("data")) == expected
+            assert list(read_records("data", skip=200)) == expected[200:]
+        assert environment.stat()["depth"] >= 3
+
+
+def test_an_lmdb_may_be_written_while_it_is_read():
+    keys = [b"%05d" % i for i in range(2000)]
+    write_records("data", "lmdb", [(key, [b"old"]) for key in keys])
+    records = read_records("data")
+    first = [next(records) for _ in range(700)]
+    for _ in range(4):  # Enough to reuse the pages that the reader began with.
+        write_records("data", "lmdb", [(key, [b"new" * 9]) for key in keys], append=True)
+    write_records("data", "lmdb", [(b"other", [b""])])
+    rest = list(records)
+    assert [key for key, _ in first + rest] == keys and rest[-1][1] == b"new" * 9
+
+
+@both_types
+def test_a_damaged_database_may_be_replaced_but_not_added_to(db_type):
+    write(db_type, numbers(500))
+    file = Path("data/data.mdb" if db_type == "lmdb" else "data")
+    file.write_bytes(damaged := file.read_bytes()[:8192].ljust(file.stat().st_size, b"\xff"))
+    with pytest.raises(opreg.Error, match="damaged"):
+        write(db_type, numbers(1), C.Mode.write)
+    assert file.read_bytes() == damaged
+    write(db_type, numbers(2))
+    assert batch(opened(), 3) == [0, 1, 0]
+
+
+@both_types
+@pytest.mark.parametrize("append", [False, True])
+def test_a_failed_write_changes_nothing(db_type, append):
+    records = [(b"good", [b"1" * 10**5]), (b"", [b"2"])]
+    with pytest.raises(opreg.Error, match="cannot write 'data'"):
+        write_records("data", db_type, records)
+    assert os.listdir() == []
+    write_records("data", db_type, [(b"old", [b"0"])])
+    with pytest.raises(opreg.Error, match="cannot write 'data'"):
+        write_records("data", db_type, records, append)
+    assert list(read_records("data")) == [(b"old", b"0")]
 
 
 def test_a_text_net_trains_on_an_lmdb():

@@ -134,3 +134,22 @@ def test_damage_raises_only_errors_of_ours(name, tmp_path):
             read(str(damaged))
             accepted += 1
     assert accepted < MUTANTS * 0.9
+
+
+def test_a_damaged_lmdb_raises_only_errors_of_ours(tmp_path):
+    records = [(b"%03d" % i, [b"v" * (30 if i % 50 else 5000)]) for i in range(150)]
+    write_records(tmp_path, "lmdb", records)
+    file, rng = tmp_path / "data.mdb", random.Random(os.environ.get("OPREG_SEED", "0"))
+    sound, refused = file.read_bytes(), 0
+    for _ in range(3 * MUTANTS):
+        damaged = bytearray(sound)
+        for _ in range(rng.choice([1, 3, 10])):  # Pages have their structure at the two ends.
+            start = rng.randrange(0, len(sound), 4096) + rng.randrange(-100, 160)
+            piece = rng.choice([rng.randbytes(1), bytes([rng.randrange(20)]), *EXTREMES[:4]])
+            damaged[start % len(sound) : start % len(sound) + len(piece)] = piece
+        file.write_bytes(damaged)
+        try:
+            list(read_records(tmp_path))
+        except opreg.Error:
+            refused += 1
+    assert refused > MUTANTS // 2

@@ -2,6 +2,7 @@
 
 import enum
 import os
+import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
@@ -43,13 +44,17 @@ def read_records(path: FilePath, db_type: str = "", skip: int = 0) -> Iterator[R
 def write_records(
     path: FilePath, db_type: str, records: Iterable[PiecedRecord], append: bool = False
 ) -> None:
-    """Replace a database's records, all or none, or add to them."""
+    """Replace a database's records, or add to them: all or none."""
     with about(path, "write"):
         _backend(db_type, path).write(os.fspath(path), records, append)
 
 
+def exists(path: FilePath, db_type: str = "") -> bool:
+    return os.path.isfile(_backend(db_type, path).data_file(os.fspath(path)))
+
+
 def stored_bytes(path: FilePath, db_type: str = "") -> int:
-    return _backend(db_type, path).size(os.fspath(path))
+    return os.path.getsize(_backend(db_type, path).data_file(os.fspath(path)))
 
 
 class Mode(enum.Enum):
@@ -100,8 +105,11 @@ class DB:
         self._mode: Mode | None = Mode(mode)
         if self._mode is Mode.read:
             next(read_records(source, self._db_type), None)
+        elif self._mode is Mode.write and exists(source, self._db_type):
+            next(read_records(source, self._db_type, skip=sys.maxsize), None)  # Is it sound?
+            write_records(source, self._db_type, [], append=True)
         else:
-            write_records(source, self._db_type, [], append=self._mode is Mode.write)
+            write_records(source, self._db_type, [])
 
     def new_cursor(self) -> Cursor:
         self._expect("read", Mode.read)

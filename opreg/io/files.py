@@ -81,16 +81,27 @@ def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
         with open(path, "wb") as stream:  # A pipe or a device must stay what it is.
             yield stream
         return
+    with replacing(path) as partial, open(partial, "wb") as stream:
+        yield stream
+
+
+@contextmanager
+def replacing(path: FilePath) -> Iterator[str]:
+    """Give the name of an empty file, which is synced and renamed to `path` if all goes well."""
     target = os.path.realpath(path)
     folder, name = os.path.split(target)
     partial = os.path.join(folder, f".{name[:48]}.{os.urandom(6).hex()}.partial")
     try:
-        with open(partial, "xb") as stream:
+        with open(partial, "xb") as held:
+            old = None
             with suppress(OSError):  # There is no old file, or the file system has no modes.
-                os.fchmod(stream.fileno(), stat.S_IMODE(os.stat(target).st_mode))
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
+                old = stat.S_IMODE(os.stat(target).st_mode)
+                os.fchmod(held.fileno(), old | stat.S_IRUSR | stat.S_IWUSR)
+            yield partial
+            if old is not None:
+                with suppress(OSError):
+                    os.fchmod(held.fileno(), old)
+            os.fsync(held.fileno())
         os.replace(partial, target)
     except BaseException:
         with suppress(OSError):

@@ -1,69 +1,74 @@
-"""LMDB databases, through the lmdb package.
-
-LMDB forbids opening a database twice in one process, and two readers of one data set are common.
-So none stays open: reading takes a batch of records at a time, under one lock.
-"""
+"""LMDB databases. The lmdb package writes them, and `lmdb_pages` reads them."""
 
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import suppress
 from typing import Any
 
 from opreg.errors import Error
-from opreg.io.files import require
+from opreg.io.files import replacing, require
 from opreg.io.formats import Format, identify_file
+from opreg.io.lmdb_pages import Outdated, Tree
 from opreg.io.wire import Buffer
 
-_BATCH_RECORDS, _BATCH_BYTES = 1024, 8 << 20
+_Records = Iterable[tuple[bytes, Sequence[Buffer]]]
+
 _MAP_BYTES = 1 << 40  # Address space, not disk: the most that a database may grow to.
 
-_lock = threading.RLock()
+_appending = threading.RLock()  # LMDB forbids opening a database twice in one process.
 
 
-def size(path: str) -> int:
-    return os.path.getsize(os.path.join(path, "data.mdb"))
-
-
-@contextmanager
-def _opened(path: str, **options: Any) -> Iterator[Any]:
-    lmdb = require("lmdb", "an LMDB database")
-    try:
-        with _lock, lmdb.open(path, **options) as environment:
-            # The file is mapped, so reading a page that it lacks would end the process.
-            pages = environment.info()["last_pgno"] + 1
-            if size(path) < pages * environment.stat()["psize"]:
-                raise Error(f"it is truncated: data.mdb is too short for its {pages} pages")
-            yield environment
-    except lmdb.Error as error:
-        raise Error(str(error)) from None
+def data_file(path: str) -> str:
+    return os.path.join(path, "data.mdb")
 
 
 def read(path: str, skip: int) -> Iterator[tuple[bytes, bytes]]:
     if identify_file(path) is not Format.LMDB:
         raise Error("it is not an LMDB database, which is a folder that holds data.mdb")
-    following = b""
-    while True:
-        batch: list[tuple[bytes, bytes]] = []
-        batch_bytes = 0
-        with _opened(path, readonly=True, lock=False) as environment, environment.begin() as txn:
-            cursor = txn.cursor()
-            more = cursor.set_range(following)
-            while more and skip:
-                more, skip = cursor.next(), skip - 1
-            while more and len(batch) < _BATCH_RECORDS and batch_bytes < _BATCH_BYTES:
-                batch.append(cursor.item())
-                batch_bytes += len(batch[-1][1])
-                more = cursor.next()
-            following = cursor.key()
-        yield from batch
-        if not more:
-            return
+    last = b""
+    with open(data_file(path), "rb", buffering=0) as stream:
+        while True:
+            with suppress(Outdated):  # Go on from the same key in the newer tree.
+                tree = Tree(stream.fileno())
+                for node in tree.nodes(after=last):
+                    if skip:
+                        skip -= 1
+                    else:
+                        yield node.key, tree.value(node)
+                    last = node.key
+                return
 
 
-def write(path: str, records: Iterable[tuple[bytes, Sequence[Buffer]]], append: bool) -> None:
-    with _opened(path, map_size=_MAP_BYTES) as environment, environment.begin(write=True) as txn:
-        if not append:
-            txn.drop(environment.open_db(txn=txn), delete=False)
-        for key, parts in records:
-            txn.put(key, b"".join(parts))
+def write(path: str, records: _Records, append: bool) -> None:
+    if append:
+        with _appending:
+            _put(path, records)
+        return
+    # A new file, so that whatever state the old one is in, liblmdb never sees it.
+    is_new = not os.path.isdir(path)
+    if is_new:
+        os.mkdir(path)
+    try:
+        with replacing(data_file(path)) as partial:
+            _put(partial, records, subdir=False, lock=False)
+    except BaseException:
+        if is_new:
+            with suppress(OSError):
+                os.rmdir(path)
+        raise
+    with suppress(FileNotFoundError):  # It describes the old file, while any process has that open.
+        os.unlink(os.path.join(path, "lock.mdb"))
+
+
+def _put(path: str, records: _Records, **options: Any) -> None:
+    lmdb = require("lmdb", "writing an LMDB database")
+    try:
+        with (
+            lmdb.open(path, map_size=_MAP_BYTES, **options) as environment,
+            environment.begin(write=True) as transaction,
+        ):
+            for key, parts in records:
+                transaction.put(key, b"".join(parts))
+    except lmdb.Error as error:
+        raise Error(str(error)) from None

@@ -3,6 +3,8 @@
 import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
 
 from opreg.errors import Error
 from opreg.io.files import MAX_MESSAGE_BYTES, atomic_write
@@ -14,8 +16,8 @@ MAX_KEY_BYTES = 2**16 - 1
 _HEADER = struct.Struct("<ii")
 
 
-def size(path: str) -> int:
-    return os.path.getsize(path)
+def data_file(path: str) -> str:
+    return path
 
 
 def read(path: str, skip: int) -> Iterator[tuple[bytes, bytes]]:
@@ -54,8 +56,21 @@ def check_record(key: bytes, value_size: int) -> None:
         raise Error(f"record {key!r} has {value_size} bytes, and the limit is 2 GiB")
 
 
+@contextmanager
+def _appending(path: str) -> Iterator[BinaryIO]:
+    """Half a record would hide every record that is added after it."""
+    size = os.path.getsize(path) if os.path.exists(path) else 0
+    try:
+        with open(path, "ab") as stream:
+            yield stream
+    except BaseException:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise
+
+
 def write(path: str, records: Iterable[tuple[bytes, Sequence[Buffer]]], append: bool) -> None:
-    with open(path, "ab") if append else atomic_write(path) as stream:
+    with _appending(path) if append else atomic_write(path) as stream:
         for key, parts in records:
             value_size = sum(map(len, parts))
             check_record(key, value_size)

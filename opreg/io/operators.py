@@ -13,7 +13,7 @@ from opreg.graph.schema import Effect, Parameter, Port
 from opreg.graph.tensors import OBJECT, Array, proto_to_array
 from opreg.io.blobs import DEFAULT_CHUNK, MAX_CHUNK, Layout, install
 from opreg.io.checkpoints import read_checkpoint, write_checkpoint
-from opreg.io.databases import resolve_type
+from opreg.io.databases import exists, resolve_type
 from opreg.io.files import about
 from opreg.io.readers import DBReader
 from opreg.proto.caffe2_pb2 import (
@@ -261,9 +261,7 @@ def db_exists(call: Call) -> Run:
 
     def run() -> None:
         path = _in_root_folder(call, call.args["db_name"])
-        if resolve_type(call.args["db_type"], path) == "lmdb":
-            path = os.path.join(path, "data.mdb")
-        call.workspace[call.outputs[0]] = np.array(os.path.isfile(path))
+        call.workspace[call.outputs[0]] = np.array(exists(path, call.args["db_type"]))
 
     return run
 
