@@ -31,8 +31,13 @@ has_hip_support = has_fbgemm = use_mkldnn = is_asan = False
 
 
 def benchmark_net(name: str, warmup_runs: int, main_runs: int, run_individual: bool) -> list[float]:
-    """Return the mean milliseconds of a created net, and on request of each operator."""
+    """Print and return a created net's mean milliseconds, and on request each operator's."""
     net = created_net(name)
     net.run(warmup_runs)
     each = np.mean([net.profile() for _ in range(max(main_runs, 1))], axis=0) * 1e3
-    return [float(each.sum()), *(each.tolist() if run_individual else ())]
+    print(f"Net '{name}' takes {each.sum():.4f} ms a run")
+    if not run_individual:
+        return [float(each.sum())]
+    for position, (op_type, milliseconds) in enumerate(zip(net.operator_types, each, strict=True)):
+        print(f"{milliseconds:12.4f} ms  {position} {op_type}")
+    return [float(each.sum()), *each.tolist()]

@@ -3,6 +3,8 @@
 `opreg.Workspace` does the same without global state.
 """
 
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -19,7 +21,8 @@ from opreg.graph.scope import CurrentDeviceScope
 from opreg.graph.scope import CurrentNameScope as GetNameScope
 from opreg.graph.shapes import Known, TensorType, infer_types
 from opreg.io.blobs import deserialize_blob, install, serialize_blob
-from opreg.io.messages import load_plan
+from opreg.io.files import FilePath, about
+from opreg.io.messages import load_operator, load_plan
 from opreg.io.models import Predictor, load_net
 from opreg.proto.caffe2_pb2 import (
     PROTO_CUDA,
@@ -105,9 +108,8 @@ def GetCuDNNVersion() -> int:
 
 def GlobalInit(args: Sequence[str]) -> None:
     """Accept Caffe2's flags. Only `--caffe2_omp_num_threads=N` means anything here."""
-    for flag, _, value in (arg.partition("=") for arg in args):
-        if flag == "--caffe2_omp_num_threads" and int(value) > 0:
-            set_num_threads(int(value))
+    for count in re.findall(r"--caffe2_omp_num_threads[= ]([1-9]\d*)", " ".join(args)):
+        set_num_threads(int(count))
 
 
 class _Blobs(MutableMapping[Any, Any]):
@@ -139,9 +141,12 @@ def Workspaces() -> list[str]:
     return list(current.slots)
 
 
-def ResetWorkspace(root_folder: str | None = None) -> bool:
-    """Replace the current workspace with an empty one."""
-    current.reset(root_folder)
+def ResetWorkspace(root_folder: FilePath | None = None) -> bool:
+    """Replace the current workspace with an empty one. A root folder is made if need be."""
+    if root_folder:
+        with about(root_folder, "make"):
+            os.makedirs(root_folder, exist_ok=True)
+    current.reset(os.fspath(root_folder or ""))
     return True
 
 
@@ -193,7 +198,7 @@ def RunOperatorOnce(operator: OperatorDef | bytes) -> bool:
 
 def RunOperatorsOnce(operators: Iterable[OperatorDef | bytes]) -> bool:
     for op in operators:
-        current_workspace().run(OperatorDef.FromString(op) if isinstance(op, bytes) else op)
+        current_workspace().run(load_operator(op) if isinstance(op, bytes) else op)
     return True
 
 
@@ -217,8 +222,12 @@ def Nets() -> list[str]:
     return list(current_workspace().nets)
 
 
-def GetNetName(net: str | Net | NetDef) -> str:
-    return net.name if isinstance(net, NetDef) else str(net)
+def GetNetName(net: str | bytes | Net | NetDef) -> str:
+    if isinstance(net, NetDef):
+        return net.name
+    if not isinstance(net, (str, bytes, Net)):
+        raise Error(f"expected a net or its name, got {type(net).__name__}")
+    return net.decode() if isinstance(net, bytes) else str(net)
 
 
 def RunOperatorMultiple(operator: OperatorDef, num_runs: int) -> bool:

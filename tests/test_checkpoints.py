@@ -195,7 +195,8 @@ def test_names():
 
 
 def test_paths_start_in_the_root_folder():
-    workspace.ResetWorkspace("root")
+    workspace.ResetWorkspace(Path("root"))
+    assert os.path.isdir("root")
     workspace.FeedBlob("x", np.ones(1))
     workspace.RunOperatorOnce(CreateOperator("Save", "x", [], db="inside"))
     workspace.RunOperatorOnce(CreateOperator("Save", "x", [], db="outside", absolute_path=1))

@@ -93,6 +93,8 @@ def test_run(cli, flags):
     ("command", "message"),
     [
         (f"run {MODEL}", "needs --input x=FILE.npy"),
+        ("run predict.pb --input x=x.npy", "or else its init net"),
+        ("exec .", "no script '.'"),
         (f"run {MODEL} --input z=x.npy", "no input 'z'; it takes ['x']"),
         (f"run {MODEL} --input x=x.npy x=x.npy", "given twice"),
         (f"run {MODEL} --input x=init.pb", "not a .npy file"),

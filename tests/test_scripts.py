@@ -53,14 +53,28 @@ def test_the_demo_learns_and_saves_a_float16_table(tmp_path):
 
 def test_exec_runs_a_script_and_names_a_missing_module(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    result = command("exec", tmp_path / "script.py", "--flag", "1")
-    assert (result.returncode, result.stdout) == (1, "[0. 2.] ['--flag', '1']\n")
+    result = command("exec", tmp_path / "script.py", "--", "--help")
+    assert (result.returncode, result.stdout) == (1, "[0. 2.] ['--', '--help']\n")
     assert "no counterpart of Caffe2's module caffe2.python.rnn_cell" in result.stderr
 
 
 def test_a_script_from_caffe2s_day_gives_caffe2s_result():
     result = command("exec", Path(__file__).parent / "programs/old_script.py")
-    assert result.stdout == "RESULT 0.2621 0.5706 0.6109 0.1691\n"
+    assert result.stdout.splitlines()[-1] == "RESULT 0.2621 0.5706 0.6109 0.1691"
+
+
+def test_a_scripts_worker_processes_find_caffe2_too(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import multiprocessing\n"
+        "from caffe2.python import core\n"
+        "def work():\n"
+        "    print(core.__name__)\n"
+        "if __name__ == '__main__':\n"
+        "    worker = multiprocessing.get_context('spawn').Process(target=work)\n"
+        "    worker.start()\n"
+        "    worker.join()\n"
+    )
+    assert command("exec", tmp_path / "script.py").stdout == "opreg.core\n"
 
 
 def test_the_pytest_option(tmp_path):

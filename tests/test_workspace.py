@@ -163,3 +163,33 @@ def test_caffe2s_workspace_object_runs_plans():
     ws.create_blob("x").feed(np.float32([1]))
     ws.run(plan)
     assert ws.blobs["x"].fetch() == 8
+
+
+def test_a_benchmark_prints_what_it_returns(capsys):
+    net = core.Net("timed")
+    net.ConstantFill([], "x", shape=[1]).Relu([], "y")
+    workspace.CreateNet(net)
+    times = workspace.BenchmarkNet(net.Name().encode(), 1, 2, True)
+    lines = capsys.readouterr().out.splitlines()
+    assert all(f"{ms:.4f} ms" in line for ms, line in zip(times, lines, strict=True))
+    assert [line.split()[-1] for line in lines[1:]] == ["ConstantFill", "Relu"]
+
+
+@pytest.mark.parametrize("flag", ["--caffe2_omp_num_threads=3", "--caffe2_omp_num_threads 3"])
+def test_global_init_sets_the_threads(flag, threads):
+    threads(1)
+    workspace.GlobalInit(["caffe2", *flag.split(), "--caffe2_log_level=0"])
+    assert opreg.get_num_threads() == 3
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: workspace.RunNet(object()), "a net or its name, got object"),
+        (lambda: workspace.RunOperatorOnce(b"junk"), "not a serialized OperatorDef"),
+        (lambda: workspace.C.Workspace(workspace.C.Workspace.current), "no child workspaces"),
+    ],
+)
+def test_misuse_of_caffe2s_functions(call, message):
+    with pytest.raises(opreg.Error, match=message):
+        call()

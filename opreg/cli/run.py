@@ -27,7 +27,8 @@ def run(args: argparse.Namespace) -> None:
     unfed = [name for name in model.inputs(inputs) if name not in inputs]
     flags = " ".join(f"--input {name}=FILE.npy" for name in unfed)
     if set(unfed) - {name for op in model.init_net.op for name in op.output}:
-        raise Error(f"the model needs {flags}")
+        hint = "" if model.init_net.op or len(unfed) == 1 else ", or else its init net or weights"
+        raise Error(f"the model needs {flags}{hint}")
     if unfed:
         warn(f"without {flags}, the model runs on what its init net puts there")
     predictor = _models.open_predictor(model, args, inputs)

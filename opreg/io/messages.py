@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
-from google.protobuf.message import DecodeError, EncodeError
+from google.protobuf.message import DecodeError, EncodeError, Message
 
 from opreg.errors import Error, warn
 from opreg.graph.lowering import MAX_NESTING
@@ -21,6 +21,7 @@ from opreg.proto.caffe2_pb2 import NetDef, OperatorDef, PlanDef
 
 NetSource = Net | NetDef | bytes | FilePath
 M = TypeVar("M", NetDef, PlanDef)
+T = TypeVar("T", bound=Message)
 
 TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txt", ".textproto", ".txtpb")
 
@@ -43,6 +44,13 @@ def load_net(source: NetSource) -> NetDef:
 def load_plan(source: Plan | PlanDef | bytes | FilePath) -> PlanDef:
     """Return the PlanDef in a file, in bytes or in a Plan."""
     return source.Proto() if isinstance(source, Plan) else _load(PlanDef, source)
+
+
+def load_operator(data: bytes) -> OperatorDef:
+    op = _decode(OperatorDef, data)
+    if op is None:
+        raise Error("the bytes are not a serialized OperatorDef")
+    return op
 
 
 def load_net_or_plan(path: FilePath) -> NetDef | PlanDef:
@@ -181,7 +189,7 @@ def _pack_argument(data: memoryview) -> list[wire.Buffer]:
     return [data[:start], *wire.delimited(_FLOATS, run["bits"].copy().view(np.uint8).data)]
 
 
-def _decode(kind: type[M], data: bytes) -> M | None:
+def _decode(kind: type[T], data: bytes) -> T | None:
     try:
         return kind.FromString(data)
     except (DecodeError, UnicodeDecodeError):

@@ -1,6 +1,5 @@
 """The `io` family of operators."""
 
-import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +13,6 @@ from opreg.graph.tensors import OBJECT, Array, proto_to_array
 from opreg.io.blobs import DEFAULT_CHUNK, MAX_CHUNK, Layout, install
 from opreg.io.checkpoints import read_checkpoint, write_checkpoint
 from opreg.io.databases import exists, resolve_type
-from opreg.io.files import about
 from opreg.io.readers import DBReader
 from opreg.proto.caffe2_pb2 import (
     BlobSerializationOptions,
@@ -122,9 +120,6 @@ def _saver(call: Call) -> Callable[[str], None]:
     def save_to(path: str) -> None:
         blobs = dict(zip(names, map(workspace.view, call.inputs), strict=True))
         place = _in_root_folder(call, path)
-        if place != path:
-            with about(place, "write"):
-                os.makedirs(place.removesuffix(path), exist_ok=True)
         write_checkpoint(place, db_type, blobs, workspace.random_state, layouts.__getitem__)
 
     return save_to

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opreg.errors import Error
 from opreg.graph.blobs import Blob, blob_name
 from opreg.graph.plans import Plan
 from opreg.graph.tensors import numpy_dtype, proto_to_array
@@ -88,6 +89,8 @@ class WorkspaceHandle:
     current = _Current()
 
     def __init__(self, workspace: Workspace | None = None) -> None:
+        if isinstance(workspace, WorkspaceHandle):
+            raise Error("opreg has no child workspaces; `opreg.Workspace.share` shares a blob")
         self._workspace = Workspace() if workspace is None else workspace
         self.blobs = _BlobHandles(self._workspace)
         self.nets = self._workspace.nets

@@ -35,8 +35,9 @@ class RandomState(NamedTuple):
 class CreatedNet:
     """A net bound to a workspace. Its plans and buffers are kept from run to run."""
 
-    def __init__(self, name: str, native: _native.Net) -> None:
-        self.name = name
+    def __init__(self, spec: NetSpec, native: _native.Net) -> None:
+        self.name = spec.name
+        self.operator_types = [op.type for op in spec.ops]
         self._native = native
 
     def run(self, iterations: int = 1) -> None:
@@ -190,7 +191,7 @@ class Workspace(MutableMapping[Any, Any]):
         spec = self._lower(net)
         if spec.name in self.nets and not overwrite:
             raise Error(f"a net named '{spec.name}' exists; pass overwrite=True to replace it")
-        created = CreatedNet(spec.name, self._native.create_net(spec))
+        created = CreatedNet(spec, self._native.create_net(spec))
         if spec.name:
             self.nets[spec.name] = created
         return created

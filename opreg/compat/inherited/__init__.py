@@ -1,0 +1,1 @@
+"""`opreg exec` puts this folder on `sys.path`, which multiprocessing hands to new interpreters."""
