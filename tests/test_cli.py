@@ -110,6 +110,7 @@ def test_run(cli, flags):
         (f"bench {MODEL} --shape x=999999999,999999999,99", "too large"),
         (f"draw {MODEL} -o graph.jpg", "must end in"),
         ("convert predict.pb -o w.npz", "not an init net"),
+        (f"convert {MODEL} -o init.pb ./init.pb", "the same file"),
         (f"convert {MODEL} -o both.pb", "needs two files"),
     ],
 )

@@ -110,6 +110,12 @@ def test_a_bad_record_is_named(second, message):
         batch(opened(), 2)
 
 
+def test_an_lmdb_is_named_by_its_folder():
+    write("lmdb", numbers(1))
+    with pytest.raises(opreg.Error, match="give its folder"):
+        list(read_records("data/data.mdb"))
+
+
 def test_a_truncated_lmdb_is_refused():
     write("lmdb", [[np.ones(10**4)]] * 4)
     os.truncate("data/data.mdb", os.path.getsize("data/data.mdb") // 2)

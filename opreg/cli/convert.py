@@ -90,6 +90,8 @@ def _placeholders(model: Model) -> dict[str, TensorType]:
 def _convert(args: argparse.Namespace, target: str, *others: str) -> None:
     if len(others) > 1 or (others and format_for(others[0])):
         raise Error("-o takes one file, or an init net or weights and then a predict net")
+    if others and os.path.realpath(others[0]) == os.path.realpath(target):
+        raise Error(f"the two targets are the same file, {target!r}")
     form = args.to or format_for(target)
     text = None if form is None else form == "text"
     if others or len(args.files) > 1 or _onnx.is_onnx(args.files):

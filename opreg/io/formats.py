@@ -13,6 +13,7 @@ class Format(enum.Enum):
     SAFETENSORS = "a safetensors file"
     MINIDB = "a minidb database"
     LMDB = "an LMDB database"
+    LMDB_FILE = "an LMDB's data file (give its folder)"
     FOLDER = "a folder"
     ZIP = "a zip archive or .npz file"
     NPY = "a .npy file"
@@ -28,6 +29,7 @@ class Format(enum.Enum):
 _SIGNATURES = {
     Format.SAFETENSORS: rb"....\0\0\0\0\{",
     Format.MINIDB: rb"(?!\0\0)..\0\0...[\0-\x7f](?!.\0\0\0[\t-~]\0\0\0)",
+    Format.LMDB_FILE: rb"\0{8}.{8,16}\xde\xc0\xef\xbe",
     Format.ZIP: rb"PK(\x03\x04|\x05\x06)",
     Format.NPY: rb"\x93NUMPY",
     Format.ONNX: rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]|\s*ir_version\s*:",
