@@ -134,3 +134,32 @@ def test_an_empty_name_at_the_end_is_an_input_left_out():
         return net.Proto().op[1:]
 
     assert backward(["b", "c", "dc", ""]) == backward(["b", "c", "dc"])
+
+
+def derivative(function):
+    return lambda x: opreg.vjp(function, x)[1]()[0]
+
+
+def test_powers_of_zero_have_finite_slopes():
+    x, exponents = np.array([[0.0], [2.0]]), np.arange(3.0)
+    polynomial = derivative(lambda x: x**exponents)
+    assert polynomial(x).tolist() == [[1], [5]]
+    assert derivative(polynomial)(x).tolist() == [[2], [2]]
+    by_exponent = derivative(lambda b: x**b)(exponents)
+    np.testing.assert_allclose(by_exponent, 2**exponents * np.log(2))
+
+
+@pytest.mark.parametrize("to", ["int32", "BOOL", core.DataType.INT64])
+def test_no_gradient_passes_through_whole_numbers(to):
+    slopes = derivative(lambda x: x + 2.5 * opreg.ops.Cast(opreg.ops.Cast(x, to=to), to="double"))(
+        X
+    )
+    assert (slopes == 1).all()
+
+
+def test_prelus_second_order_agrees_with_its_first_at_zero():
+    def by_x(slope):
+        return derivative(lambda x: opreg.ops.PRelu(x, slope))(np.zeros((3, 1)))
+
+    assert by_x(np.array([0.25])).sum() == 0.75
+    assert derivative(by_x)(np.array([0.25])) == 3

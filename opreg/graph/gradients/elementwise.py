@@ -7,6 +7,7 @@ from typing import Any
 from opreg.errors import Error
 from opreg.graph.builder import Builder, Value
 from opreg.graph.rules import Gradients, Op, Outputs, decomposition, gradient
+from opreg.graph.tensors import is_float, numpy_dtype
 
 # Functions of one tensor that have no gradient operator: dX from (g, x, y, dy).
 _COMPOSED: dict[str, Callable[[Builder, Value, Value, Value], Value]] = {
@@ -126,8 +127,17 @@ def scale_blobs(g: Builder, op: Op) -> Gradients:
     return [op.grad(j) * op.arg("scale") if op.has_grad(j) else None for j in positions]
 
 
+def _is_float_type(code_or_name: int | str) -> bool:
+    if isinstance(code_or_name, str):
+        return "float" in code_or_name.lower() or code_or_name.lower() == "double"
+    return is_float(numpy_dtype(code_or_name))
+
+
 @gradient("Cast")
 def cast(g: Builder, op: Op) -> Gradients:
+    if not _is_float_type(op.arg("to") or "float"):
+        op.raw_grad()  # Whole numbers are piecewise constant in X.
+        return [None]
     if op.arg("from_type") is None:
         return [g.CastLike(op.grad(), op.inputs[0])]
     return [g.Cast(op.grad(), to=op.arg("from_type"), from_type=op.arg("to") or "float")]
@@ -149,12 +159,12 @@ def prelu_gradient(g: Builder, op: Op) -> Gradients:
     def backward(dy: Value, x: Value, slope: Value) -> Any:
         return g.PReluGradient(y, dy, x, slope, outputs=2, **op.args)
 
-    negative_part = g.Clip(x, max=0.0)
+    negative_part, sloped = g.Clip(x, max=0.0), g.Not(_positive(g, x))
     return [
         None,
         backward(ddx, x, slope)[0] + g.PRelu(negative_part, ddslope, **op.args),
-        _masked(g, g.Not(_positive(g, x)), backward(dy, x, ddslope)[0]),
-        -backward(dy * ddx, g.Sign(negative_part), slope)[1],
+        _masked(g, sloped, backward(dy, x, ddslope)[0]),
+        -backward(dy * ddx, _masked(g, sloped, g.fill(x, -1)), slope)[1],
     ]
 
 
@@ -198,16 +208,23 @@ def div_gradient(g: Builder, op: Op) -> Outputs:
     return [g.SumToShape(quotient, a), -_sum_to_second(g, op, quotient * c, b)]
 
 
+def _ones(g: Builder, x: Value) -> Any:
+    """Ones of the type of `x`, which Caffe2's ConstantFill cannot give."""
+    return g.Pow(x, exponent=0.0)
+
+
 @gradient("Pow")
 def power(g: Builder, op: Op) -> Gradients:
     a, dc = op.inputs[0], op.grad()
     if (exponent := op.arg("exponent")) is not None:
         return [dc * g.Pow(a, exponent=exponent - 1.0) * exponent if exponent else g.fill(a, 0)]
     b = op.inputs[1]
-    # Ones of B's type, which Caffe2's ConstantFill cannot give.
-    lowered = g.Pow(a, b - g.Pow(b, exponent=0.0), **op.args)
+    # A base of 0 becomes 1 wherever it would make a slope of 0 into 0 times infinity.
+    a_is_zero, b_is_zero = (_ones(g, x) - g.Abs(g.Sign(x)) for x in (a, b))
+    base = a + g.Mul(a_is_zero, b_is_zero, **op.args)
+    lowered = g.Pow(base, b - _ones(g, b), **op.args)
     da = g.ExpandGradient(g.Mul(dc * lowered, b, **op.args), a)
-    return [da, _sum_to_second(g, op, dc * op.outputs[0] * g.Log(a), b)]
+    return [da, _sum_to_second(g, op, dc * op.outputs[0] * g.Log(a + a_is_zero), b)]
 
 
 @gradient("RowMul")

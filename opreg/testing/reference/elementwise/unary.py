@@ -105,7 +105,9 @@ def replace_nan(x: Array, value: float = 0) -> Array:
     return np.where(np.isnan(x), value, x)
 
 
-@record("Clip", within(min=(-1.5, 0.5), max=(0, 1.5)))
+# Bounds that halves can hold. The gradient is read from the result, so it is zero for an input
+# just inside a bound that rounds onto it.
+@record("Clip", within(min=(-2, 0.5), max=(0, 1.25)))
 def clip(x: Array, min: float = -np.inf, max: float = np.inf) -> Any:
     return np.minimum(np.maximum(x, min), max)
 
