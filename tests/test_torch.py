@@ -158,5 +158,47 @@ def test_mistakes_are_refused():
     with pytest.raises(ValueError, match="does not support amsgrad"):
         state = torch.optim.Adam(parameters(), amsgrad=True).state_dict()
         optim.Adam(parameters()).load_state_dict(state)
+    with pytest.raises(ValueError, match="initial_accumulator_value must be at least 0"):
+        optim.Adagrad(parameters(), initial_accumulator_value=-1)
+    with pytest.raises(ValueError, match="state_dtype must be"):
+        optim.Adam(parameters(), state_dtype="float16")
+
+
+def test_a_refused_step_changes_nothing():
+    mixed = optim.Adam([*parameters(), *parameters(torch.float64)])
     with pytest.raises(opreg.Error, match=r"got torch\.float64"):
-        train(optim.Adam(parameters(torch.float64)), range(1))
+        train(mixed, range(1))
+    torch.testing.assert_close(mixed.param_groups[0]["params"][:4], parameters(), rtol=0, atol=0)
+
+    retried = optim.Adam(parameters(), loss_scale=0)
+    with pytest.raises(opreg.Error, match="loss_scale"):
+        train(retried, range(1))
+    retried.param_groups[0]["loss_scale"] = 1
+    torch.testing.assert_close(train(retried, range(2)), train(optim.Adam(parameters()), range(2)))
+
+
+def test_pytorchs_half_state_is_widened():
+    theirs = torch.optim.Adam(parameters(torch.bfloat16))
+    ours = optim.Adam(train(theirs, range(1)))
+    ours.load_state_dict(theirs.state_dict())
+    assert {ours.state[p]["exp_avg_sq"].dtype for p in train(ours, range(1))} == {torch.float32}
+
+
+@pytest.mark.parametrize("default", [torch.float16, torch.bfloat16])
+def test_pytorchs_defaults_do_not_round_the_rate(default):
+    param = torch.nn.Parameter(torch.zeros(1))
+    param.grad = torch.ones(1)
+    torch.set_default_dtype(default)
+    try:
+        with torch.device("meta"):
+            optim.SGD([param], lr=1e-8).step()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert param.item() == pytest.approx(-1e-8, rel=1e-6, abs=0)
+
+
+def test_a_lazily_negated_gradient_keeps_its_sign():
+    param = torch.nn.Parameter(torch.zeros(1))
+    param.grad = torch.tensor([2j]).conj().imag
+    optim.SGD([param], lr=1).step()
+    assert param.item() == 2

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from opreg.errors import Error
@@ -39,8 +40,11 @@ class State(NamedTuple):
     start: float = 0
     dtype: Any = None
 
-    def new(self, param: Any, group: Group) -> Any:
+    def made_from(self, old: Any, param: Any, group: Group) -> Any:
+        """Return the state in the group's type: `old`, which may have been loaded, or a new one."""
         dtype = self.dtype or group["state_dtype"] or param.dtype
+        if old is not None:
+            return old.to(dtype)
         if self.per == "element":
             return torch.full_like(param, self.start, dtype=dtype)
         shape = {"pair": (*param.shape, 2), "row": param.shape[:1], "tensor": (1,)}[self.per]
@@ -62,7 +66,7 @@ class _Runner:
 
     def __init__(self) -> None:
         self._workspace = Workspace()
-        self._workspace.update(lr=torch.zeros(1).numpy(), iter=torch.tensor([0]).numpy())
+        self._workspace.update(lr=np.zeros(1, np.float32), iter=np.zeros(1, np.int64))
         self._lr, self._iter = self._workspace.view("lr"), self._workspace.view("iter")
         self._workspace.share("alpha", self._lr)
         self._net = functools.lru_cache(64)(functools.partial(self._create, self._workspace))
@@ -125,11 +129,15 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         super().add_param_group(param_group)
 
     def _check(self, group: Group) -> None:
-        for name in ("lr", "eps", "weight_decay", "momentum"):
+        for name in ("lr", "eps", "weight_decay", "momentum", "initial_accumulator_value"):
             if not group.get(name, 0) >= 0:
                 raise ValueError(f"{name} must be at least 0, got {group[name]}")
         if not all(0 <= beta < 1 for beta in group.get("betas", ())):
             raise ValueError(f"betas must be at least 0 and below 1, got {group['betas']}")
+        if group["state_dtype"] not in (None, *_DTYPES):
+            raise ValueError(
+                f"state_dtype must be None or one of {_DTYPES}, got {group['state_dtype']!r}"
+            )
         if group.get("nesterov") and (not group["momentum"] or group.get("dampening")):
             raise ValueError("nesterov needs a momentum and no dampening")
         for name in filter(group.get, _MUST_BE_OFF):
@@ -154,6 +162,9 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """Update every parameter that has a gradient, and return what `closure` returns."""
         with torch.enable_grad():
             loss = closure() if closure else None
+        for _, param in self._parameters():
+            if param.grad is not None:
+                _check_parameter(param)
         with torch.no_grad():
             for number, (group, param) in enumerate(self._parameters()):
                 if param.grad is not None:
@@ -161,21 +172,13 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return loss
 
     def _step_parameter(self, number: int, group: Group, param: Any) -> None:
-        if param.is_cuda and not devices.cuda().device_count:
-            raise Error(f"a parameter is on {param.device}, but opreg was built without CUDA")
-        if not (param.is_cpu or param.is_cuda) or param.dtype not in _DTYPES:
-            raise Error(
-                "a parameter must be float32, float16 or bfloat16 and on the CPU or CUDA, "
-                f"got {param.dtype} on {param.device}"
-            )
         state = self.state[param]
         step = int(state.get("step", bool(state)))  # PyTorch's SGD does not count its steps.
         update = self._update(group, step)
         tensors = {"param": param.detach()}
         for name, each in update.states.items():
-            if state.get(each.key) is None:
-                state[each.key] = each.new(param, group)
-            tensors[name] = state[each.key]
+            tensors[name] = each.made_from(state.get(each.key), param, group)
+        states = {each.key: tensors[name] for name, each in update.states.items()}
         tensors |= _gradient(param.grad, group["coalesce"])
         if "indices" not in tensors and not param.is_contiguous():
             tensors = _in_memory_order(tensors)
@@ -188,16 +191,26 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             self._runner.seed(hash((torch.initial_seed(), number, step)))
         op_type = update.sparse if "indices" in tensors else update.dense
         self._runner.run(op_type, tensors, float(update.lr), step, args)
-        state["step"] = step + 1
+        state.update(states, step=step + 1)
         # Autograd must notice if it saved the old values.
         torch.autograd.graph.increment_version(param)
+
+
+def _check_parameter(param: Any) -> None:
+    if param.is_cuda and not devices.cuda().device_count:
+        raise Error(f"a parameter is on {param.device}, but opreg was built without CUDA")
+    if not (param.is_cpu or param.is_cuda) or param.dtype not in _DTYPES:
+        raise Error(
+            "a parameter must be float32, float16 or bfloat16 and on the CPU or CUDA, "
+            f"got {param.dtype} on {param.device}"
+        )
 
 
 def _gradient(grad: Any, coalesce: bool) -> dict[str, Any]:
     if grad.is_sparse and grad.sparse_dim() == 1:
         grad = grad.coalesce() if coalesce else grad
         return {"indices": grad._indices()[0], "grad": grad._values().detach()}
-    return {"grad": grad.detach().to_dense()}
+    return {"grad": grad.detach().to_dense().resolve_neg()}
 
 
 def _in_memory_order(tensors: dict[str, Any]) -> dict[str, Any]:
