@@ -113,6 +113,30 @@ def test_loss_scaling_changes_nothing(name):
     assert_same_parameters(result(1024), result(1))
 
 
+class Subtraction(optimizer.Optimizer):
+    def _run(self, net, param_init_net, info):
+        net.Sub([info.blob, net.Scale(info.grad, scale=0.05)], info.blob)
+
+
+@pytest.mark.parametrize("kind", [optimizer.SgdOptimizer, optimizer.GFtrlOptimizer, Subtraction])
+def test_any_optimizer_follows_each_models_loss_scale(kind):
+    shared, models = kind(), [make_model(dense=True, loss_scale=scale) for scale in (1024, 1)]
+    for model in models:
+        optimizer.build(model, shared)
+    assert_same_parameters(*map(run, models))
+
+
+def test_clipping_and_decay_warn_once_the_update_is_built():
+    model, plain = make_model(), make_model()
+    for each in (model, plain):
+        build(each, "sgd", parameters="table")
+    with pytest.warns(opreg.OpregWarning, match=r"clip_gradients has no effect on \['table'\]"):
+        optimizer.clip_gradients(model, max_norm=0.1)
+    with pytest.warns(opreg.OpregWarning, match="add_weight_decay has no effect"):
+        optimizer.add_weight_decay(model, 0.1)
+    assert_same_parameters(run(model), run(plain))
+
+
 @pytest.mark.parametrize("dense", [False, True])
 def test_sgd_with_clipping_and_decay_follows_the_formulas(dense):
     gradients = run(make_model(dense=True), 1)
@@ -193,6 +217,12 @@ def test_builders_refuse_mistakes():
         optimizer.build_sgd(make_model(), 0.1, sparse_dedup_aggregator="max")
     with pytest.raises(opreg.Error, match="gradient is sparse"):
         optimizer.build_gftrl(make_model())
+    with pytest.raises(opreg.Error, match="max_gradient_norm must be positive"):
+        optimizer.build_sgd(make_model(), 0.1, max_gradient_norm=-1)
+    with pytest.raises(opreg.Error, match="row-wise Adagrad has no decay"):
+        optimizer.build_adagrad(make_model(), 0.1, rowWise=True, decay=0.9)
+    with pytest.raises(opreg.Error, match="loss_scale must be a positive"):
+        make_model(loss_scale=-2)
 
 
 def test_parameters_are_scoped_tagged_and_shared():

@@ -1,23 +1,23 @@
 """Functions that add an optimizer's updates for all the parameters of a model."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from opreg.graph.blobs import Blob, BlobReference
+from opreg.errors import Error
+from opreg.graph.blobs import BlobReference, Blobs
 from opreg.graph.scope import CurrentDeviceScope, DeviceScope, EmptyDeviceScope
 from opreg.runtime.current import current_workspace
 from opreg.train import optimizers
 from opreg.train.gradients import global_norm
 from opreg.train.model_helper import ModelHelper
-from opreg.train.optimizer import Optimizer, RuleOptimizer
+from opreg.train.optimizer import Optimizer
 from opreg.train.parameters import ParameterInfo
 
 LR_INJECTION = "lr_injection"
 
 T = TypeVar("T", bound=Optimizer)
-Parameters = Iterable[Blob] | None
 
 
 def get_lr_injection() -> Any:
@@ -53,7 +53,7 @@ def _rate_multiplier(
 def build(
     model: ModelHelper,
     optimizer: T,
-    parameters: Parameters = None,
+    parameters: Blobs = None,
     max_gradient_norm: float | None = None,
     allow_lr_injection: bool = False,
 ) -> T:
@@ -63,6 +63,8 @@ def build(
     Caffe2's: while the gradients' joint norm is larger, it lowers the learning rate in proportion.
     `allow_lr_injection` lets `set_lr_injection` change the rate between steps.
     """
+    if max_gradient_norm is not None and not max_gradient_norm > 0:
+        raise Error(f"max_gradient_norm must be positive, got {max_gradient_norm}")
     model.Validate()
     infos = model.GetOptimizationParamInfo(parameters)
     multiplier = _rate_multiplier(model, infos, max_gradient_norm, allow_lr_injection)
@@ -76,8 +78,6 @@ def build(
         chosen = info.optimizer or optimizer
         if multiplier is not None and isinstance(chosen, Optimizer):
             chosen.add_lr_multiplier(multiplier)
-        if model.loss_scale != 1 and isinstance(chosen, RuleOptimizer):
-            chosen.loss_scale = model.loss_scale
         device = devices.get(info.name, CurrentDeviceScope())
         with EmptyDeviceScope() if device is None else DeviceScope(device):
             chosen(model.net, model.param_init_net, info)
@@ -93,7 +93,7 @@ def _builder(name: str, kind: type[T], parameters_first: bool = False) -> Callab
         base_learning_rate: float,
         max_gradient_norm: float | None = None,
         allow_lr_injection: bool = False,
-        parameters: Parameters = None,
+        parameters: Blobs = None,
         **kwargs: Any,
     ) -> T:
         optimizer = make(base_learning_rate, **kwargs)
@@ -102,7 +102,7 @@ def _builder(name: str, kind: type[T], parameters_first: bool = False) -> Callab
     def with_parameters_first(
         model: ModelHelper,
         base_learning_rate: float,
-        parameters: Parameters = None,
+        parameters: Blobs = None,
         max_gradient_norm: float | None = None,
         allow_lr_injection: bool = False,
         **kwargs: Any,
@@ -132,13 +132,13 @@ build_wngrad = _builder("build_wngrad", optimizers.WngradOptimizer, parameters_f
 
 
 def build_ftrl(
-    model: ModelHelper, engine: str = "", parameters: Parameters = None, **kwargs: Any
+    model: ModelHelper, engine: str = "", parameters: Blobs = None, **kwargs: Any
 ) -> optimizers.FtrlOptimizer:
     return build(model, optimizers.FtrlOptimizer(engine=engine, **kwargs), parameters)
 
 
 def build_gftrl(
-    model: ModelHelper, engine: str = "", parameters: Parameters = None, **kwargs: Any
+    model: ModelHelper, engine: str = "", parameters: Blobs = None, **kwargs: Any
 ) -> optimizers.GFtrlOptimizer:
     return build(model, optimizers.GFtrlOptimizer(engine=engine, **kwargs), parameters)
 

@@ -1,10 +1,11 @@
 """What can be done to a model's gradients between the backward pass and the update."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
-from opreg.errors import Error
-from opreg.graph.blobs import Blob, BlobReference, GradientSlice
+from opreg.errors import Error, warn
+from opreg.graph.blobs import BlobReference, Blobs, GradientSlice
 from opreg.graph.net import Net
 from opreg.graph.operators import DataType
 from opreg.train.model_helper import ModelHelper
@@ -67,6 +68,13 @@ def global_norm(net: Net, grads: Sequence[Gradient], name: str) -> BlobReference
     return net.Sqrt(total, total)
 
 
+def unscaled(net: Net, grad: Gradient, loss_scale: float) -> Gradient:
+    """Return a copy of a gradient with the loss scale divided out."""
+    values = values_of(grad)
+    result = net.Scale(values, net.NextBlob(f"{values}_unscaled"), scale=1 / loss_scale)
+    return GradientSlice(grad.indices, result) if isinstance(grad, GradientSlice) else result
+
+
 def _set_gradient(model: ModelHelper, info: ParameterInfo, grad: Gradient) -> None:
     info.grad = model.param_to_grad[info.blob] = model.grad_map[info.blob] = grad
 
@@ -88,11 +96,21 @@ def _rewrite(
     _set_gradient(model, info, rewritten)
 
 
+def _awaiting_update(model: ModelHelper, parameters: Blobs, caller: str) -> list[ParameterInfo]:
+    """Return the parameters whose gradients can still matter, and warn of the others."""
+    ops = reversed(model.Proto().op)
+    written = {y for op in takewhile(lambda op: not op.is_gradient_op, ops) for y in op.output}
+    infos = model.GetOptimizationParamInfo(parameters)
+    if late := [info.name for info in infos if info.name in written]:
+        warn(f"{caller} has no effect on {late}: call it before their optimizer is built")
+    return [info for info in infos if info.name not in written]
+
+
 def clip_gradients(
     model: ModelHelper,
     max_norm: float | None = None,
     max_value: float | None = None,
-    parameters: Iterable[Blob] | None = None,
+    parameters: Blobs = None,
 ) -> BlobReference | None:
     """Limit each element to ±`max_value`, then scale so that the joint norm is at most `max_norm`.
 
@@ -102,7 +120,7 @@ def clip_gradients(
     limits = [limit for limit in (max_norm, max_value) if limit is not None]
     if not limits or not all(limit > 0 for limit in limits):
         raise Error(f"give a positive max_norm or max_value, got {max_norm} and {max_value}")
-    net, infos = model.net, model.GetOptimizationParamInfo(parameters)
+    net, infos = model.net, _awaiting_update(model, parameters, "clip_gradients")
     for info in infos:
         if isinstance(info.grad, GradientSlice):
             _set_gradient(model, info, net.DeduplicateGradientSlices(info.grad))
@@ -150,5 +168,5 @@ def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
 
         _rewrite(model, info, "decayed", write)
 
-    for info in model.GetOptimizationParamInfo(dict.fromkeys(model.weights)):
+    for info in _awaiting_update(model, dict.fromkeys(model.weights), "add_weight_decay"):
         decay(info)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -163,6 +164,8 @@ class ModelHelper:
                 f"the model '{self.name}' already has its gradient operators; "
                 "for gradients of gradients, call model.net.AddGradientOperators first"
             )
+        if not 0 < loss_scale < math.inf:
+            raise Error(f"loss_scale must be a positive number, got {loss_scale}")
         self.Validate()
         if loss_scale != 1:
             ys = {
@@ -175,20 +178,21 @@ class ModelHelper:
         self.gradient_ops_added, self.loss_scale = True, loss_scale
         self.param_to_grad = self.get_param_to_grad(self.params)
         for param, grad in self.param_to_grad.items():
-            self.get_param_info(param).grad = grad
+            info = self.get_param_info(param)
+            info.grad, info.loss_scale = grad, loss_scale
         return self.grad_map
 
     def get_param_to_grad(self, params: Iterable[Blob]) -> dict[Any, Gradient]:
         self._expect_gradients()
         return {param: self.grad_map[param] for param in params if param in self.grad_map}
 
-    def GetOptimizationParamInfo(self, params: Iterable[Blob] | None = None) -> list[ParameterInfo]:
+    def GetOptimizationParamInfo(self, params: Blobs = None) -> list[ParameterInfo]:
         """Return those of `params` that an optimizer should update, each with its gradient."""
         self._expect_gradients()
         infos = []
-        for param in self.params if params is None else params:
+        for param in self.params if params is None else as_list(params):
             info = self.get_param_info(param)
-            info.grad = self.param_to_grad.get(info.blob)
+            info.grad, info.loss_scale = self.param_to_grad.get(info.blob), self.loss_scale
             if info.grad and not (self.skip_sparse_optim and isinstance(info.grad, tuple)):
                 infos.append(info)
         return infos

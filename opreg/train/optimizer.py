@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy.typing as npt
@@ -13,7 +13,7 @@ from opreg.graph.net import Net
 from opreg.graph.operators import DataType
 from opreg.graph.schema import schema_of
 from opreg.graph.tensors import data_type_of
-from opreg.train.gradients import take_pooled_gradient
+from opreg.train.gradients import take_pooled_gradient, unscaled
 from opreg.train.parameters import Gradient, ParameterInfo
 
 ITERATION = "optimizer_iteration"
@@ -40,6 +40,8 @@ def _writes(net: Net, blob: BlobReference) -> bool:
 class Optimizer:
     """Call one with a parameter to add its update to a net. Subclasses define `_run`."""
 
+    _divides_by_loss_scale: ClassVar[bool] = False  # If not, `_run` gets unscaled gradients.
+
     def __init__(self) -> None:
         self._aux_params = AuxOptimizerParams([], [])
         self._instance_num = _instances[type(self).__name__]
@@ -57,6 +59,8 @@ class Optimizer:
             param = ParameterInfo(None, BlobReference(param), grad=grad)
         if param.grad is None:
             raise Error(f"cannot update '{param}': it has no gradient")
+        if param.loss_scale != 1 and not self._divides_by_loss_scale:
+            param = replace(param, grad=unscaled(net, param.grad, param.loss_scale), loss_scale=1.0)
         self._run(net, param_init_net, param)
 
     def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
@@ -145,10 +149,11 @@ class RuleOptimizer(Optimizer):
     - `fuse`: whether a pooled lookup's gradient goes straight into the update, unstored.
     - `state_dtype`: the type of the state, by default the parameter's.
     - `stochastic_rounding`: whether half precision is rounded at random, so small steps add up.
-    - `loss_scale`: what the gradients were multiplied by.
+    - `loss_scale`: what the gradients were multiplied by, if not by a model's own `loss_scale`.
     - `lars`: if given, the offset of a rate for each dense parameter that follows its norm.
     """
 
+    _divides_by_loss_scale: ClassVar[bool] = True
     _default_state_dtype: ClassVar[str | None] = None
 
     def __init__(
@@ -194,6 +199,7 @@ class RuleOptimizer(Optimizer):
         grad = param_info.grad
         assert grad is not None
         update = self._update(param_info, isinstance(grad, GradientSlice))
+        loss_scale = float(self.loss_scale if param_info.loss_scale == 1 else param_info.loss_scale)
         copies = param_info.blob_copy or {}
         param = copies.get(DataType.FLOAT, param_info.blob)
         op_type, blobs = self._choose_form(net, update, param, grad)
@@ -209,8 +215,8 @@ class RuleOptimizer(Optimizer):
                 **self.init_kwargs,
             )
         if self.lars is not None and "indices" not in blobs:
-            blobs["lr"] = self._layer_rate(net, param_init_net, blobs, self.lars)
-        blobs |= self._add_operator(net, op_type, update, blobs)
+            blobs["lr"] = self._layer_rate(net, param_init_net, blobs, self.lars, loss_scale)
+        blobs |= self._add_operator(net, op_type, update, blobs, loss_scale)
         self._after_update(net, blobs)
         half = param_info.blob if param != param_info.blob else copies.get(DataType.FLOAT16)
         if half is not None:
@@ -246,10 +252,15 @@ class RuleOptimizer(Optimizer):
         return blob
 
     def _layer_rate(
-        self, net: Net, init: Net, blobs: Mapping[str, BlobReference], offset: float
+        self,
+        net: Net,
+        init: Net,
+        blobs: Mapping[str, BlobReference],
+        offset: float,
+        loss_scale: float,
     ) -> BlobReference:
         # Scaling `trust` and `offset` like the gradient leaves their ratio to it unchanged.
-        constants = {"lars_decay": 0.0, "lars_trust": float(self.loss_scale), "lars_max": 3.4e38}
+        constants = {"lars_decay": 0.0, "lars_trust": loss_scale, "lars_max": 3.4e38}
         inputs = [BlobReference(self.make_unique_blob_name(name)) for name in constants]
         for blob, value in zip(inputs, constants.values(), strict=True):
             if not init.BlobIsDefined(blob):
@@ -258,13 +269,18 @@ class RuleOptimizer(Optimizer):
         factor = net.Lars(
             [param, blobs["grad"], *inputs],
             param + "_lars_rate",
-            offset=float(offset * self.loss_scale),
+            offset=offset * loss_scale,
             lr_min=0.0,
         )
         return net.Mul([blobs["lr"], factor], factor, broadcast=1)
 
     def _add_operator(
-        self, net: Net, op_type: str, update: Update, blobs: Mapping[str, BlobReference]
+        self,
+        net: Net,
+        op_type: str,
+        update: Update,
+        blobs: Mapping[str, BlobReference],
+        loss_scale: float,
     ) -> dict[str, BlobReference]:
         """Wire the operator by the names of its ports, whose order varies, and return reports."""
         schema = schema_of(op_type)
@@ -274,7 +290,7 @@ class RuleOptimizer(Optimizer):
         ports = {port.name.removeprefix("output_"): port.arity for port in schema.outputs}
         options = {
             "weight_decay": float(self.weight_decay) or None,
-            "loss_scale": None if self.loss_scale == 1 else float(self.loss_scale),
+            "loss_scale": None if loss_scale == 1 else loss_scale,
             "stochastic_rounding": 1 if self.stochastic_rounding else None,
         }
         net.add_operator(

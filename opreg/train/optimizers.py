@@ -103,6 +103,8 @@ class AdagradOptimizer(RuleOptimizer):
             ema_options=ema_options,
             weight_scale=weight_scale,
         )
+        if rowWise and decay != 1:
+            raise Error(f"row-wise Adagrad has no decay, got {decay}")
         super().__init__(
             alpha,
             policy,
@@ -241,6 +243,8 @@ class FtrlOptimizer(RuleOptimizer):
 
 class GFtrlOptimizer(FtrlOptimizer):
     """FTRL with a group penalty, for dense gradients."""
+
+    _divides_by_loss_scale = False
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
         args = super()._update(info, sparse).args

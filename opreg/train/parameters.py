@@ -22,6 +22,7 @@ class ParameterInfo:
 
     `blob_copy` maps a DataType to a blob that holds the same values in that type. `optimizer`, if
     set, updates this parameter in place of the optimizer that is built for the whole model.
+    `loss_scale` is what `grad` has been multiplied by.
     """
 
     param_id: int | None
@@ -32,6 +33,7 @@ class ParameterInfo:
     grad: Gradient | None = None
     blob_copy: dict[int, BlobReference] | None = None
     optimizer: Callable[..., None] | None = None
+    loss_scale: float = 1.0
 
     @property
     def blob(self) -> BlobReference:
