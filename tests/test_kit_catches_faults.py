@@ -6,14 +6,19 @@ import numpy as np
 import pytest
 
 import opreg
-from opreg.testing import Case, CheckFailure, check_operator, record
+from opreg.testing import Case, CheckFailure, check_operator, invariant, record
 
 FAULTS = []
 
 
 def planted(message):
     """The function registers an operator, faulty or not, and returns its record's parts."""
-    return lambda build: FAULTS.append(pytest.param(build, message, id=build.__name__))
+
+    def add(build):
+        FAULTS.append(pytest.param(build, message, id=build.__name__))
+        return build
+
+    return add
 
 
 def leaky(x):
@@ -43,6 +48,15 @@ def wrong_gradient_of_a_second_output(name, faulty):
     operator = opreg.register_operator(name, outputs=2)(lambda x: (np.sin(x), -x))
     operator.gradient(lambda x, y, z, dy, dz: dy * np.cos(x) + (dz if faulty else -dz))
     return cases, lambda x: (np.sin(x), -x)
+
+
+@planted("the gradient of x0 is float64")
+def gradient_of_another_dtype(name, faulty):
+    operator = opreg.register_operator(name)(leaky)
+    operator.gradient(
+        lambda x, y, dy: dy * np.where(x > 0, 1, 0.25).astype(float if faulty else dy.dtype)
+    )
+    return cases, leaky
 
 
 @planted("the second-order gradient")
@@ -163,3 +177,35 @@ def test_a_failure_is_shrunk_and_can_be_reproduced():
     script = {}
     exec(str(caught.value).split("\n\n")[1], script)
     assert np.array_equal(script["ws"]["y0"], script["ws"]["x0"] + 1)
+
+
+@pytest.mark.parametrize(
+    "build", [wrong_gradient_of_a_second_output, second_order_gradient_that_drops_a_term]
+)
+def test_a_wrong_gradient_is_reproduced(build):
+    with pytest.raises(CheckFailure) as caught:
+        check_operator(register(build, faulty=True))
+    with pytest.raises(CheckFailure, match="gradient of input 0"):
+        exec(str(caught.value).split("\n\n")[1], {})
+
+
+@pytest.mark.parametrize(
+    ("kind", "draw", "function", "message"),
+    [
+        (record, cases, lambda x: None, "the reference returned nothing"),
+        (record, cases, lambda x: x[9, 9, 9, 9, 9], "the record raised IndexError"),
+        (record, lambda d: d.tensor(), lambda x: x, "must draw a Case, got ndarray"),
+        (invariant, cases, lambda outputs, x: outputs[0] != x, "the invariant does not hold"),
+    ],
+)
+def test_a_faulty_record_does_not_pass(kind, draw, function, message):
+    name = f"TestPlanted{next(NUMBERS)}"
+    opreg.register_operator(name)(lambda x: x)
+    kind(name, draw)(function)
+    with pytest.raises(CheckFailure, match=message):
+        check_operator(name)
+
+
+def test_a_record_needs_a_name():
+    with pytest.raises(TypeError, match="operator's name"):
+        record(leaky)

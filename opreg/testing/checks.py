@@ -103,6 +103,8 @@ class Trial:
         ]
         with np.errstate(all="ignore"):
             result = self.record.function(*inputs, **self.args)
+        if result is None:
+            raise CheckFailure("the reference returned nothing")
         several = isinstance(result, (tuple, list)) and not isinstance(result, Typed)
         return list(result) if several else [result]
 
@@ -134,7 +136,9 @@ class Trial:
 
     def check_values(self, outputs: list[Array], where: str = "") -> None:
         if self.record.kind == "invariant":
-            self.record.function(outputs, *self.case.inputs, **self.args)
+            verdict = self.record.function(outputs, *self.case.inputs, **self.args)
+            if verdict is not None and not np.all(verdict):
+                raise CheckFailure(f"the invariant does not hold{where}")
         for j, (actual, expected) in enumerate(zip(outputs, self.expected, strict=False)):
             if expected is None:
                 continue
@@ -220,6 +224,9 @@ class Trial:
         if not pullback.seeds:
             return
         gradients = pullback.gradients()
+        for name, gradient in gradients.items():
+            if gradient.dtype != (dtype := self.feeds[name].dtype):
+                raise CheckFailure(f"the gradient of {name} is {gradient.dtype}, expected {dtype}")
         if backends.has_cuda():
             types = [self.dtype, *(x.dtype for x in (*self.feeds.values(), *gradients.values()))]
             with backends.CUDA.active():

@@ -63,6 +63,9 @@ _records: dict[str, list[Record]] = {}
 
 
 def _registrar(names: Names, kind: Any, **fields: Any) -> Callable[[F], F]:
+    if callable(names):
+        raise TypeError("a record needs its operator's name, as in @record('Relu')")
+
     def register(function: F) -> F:
         for name in [names] if isinstance(names, str) else names:
             _records.setdefault(name, []).append(Record(name, kind, function, **fields))
@@ -86,7 +89,7 @@ def record(
 
     The reference gets floats as float64, unless `widen` is false. A float64 result then means
     "the dtype under test", or for an in-place output its input's dtype; use `typed` to say
-    otherwise. Any other dtype is expected as it is. None leaves an output's values unchecked.
+    otherwise. Any other dtype is expected as it is. None in a tuple leaves that output unchecked.
 
     Gradients are checked for the inputs in `wrt`, by default all floats, and of `gradient_outputs`,
     by default the first output, or all of them if the operator is a NumPy function.

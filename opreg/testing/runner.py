@@ -11,7 +11,7 @@ from opreg.errors import Error
 from opreg.graph.schema import schema_of
 from opreg.graph.tensors import Array, DType, is_float
 from opreg.runtime.workspace import Workspace
-from opreg.testing.cases import Draw, Mode
+from opreg.testing.cases import Case, Draw, Mode
 from opreg.testing.checks import Trial, check_inference
 from opreg.testing.records import Record, records_of
 from opreg.testing.tolerances import CheckFailure
@@ -23,6 +23,8 @@ def check_operator(name: str, examples: int = 8, seed: int = 0) -> int:
     Each float type gets `examples` ordinary cases. The same seed draws the same cases.
     """
     schema_of(name)
+    if examples < 1:
+        raise Error(f"examples must be at least 1, got {examples}")
     if not records_of(name):
         raise CheckFailure(f"{name} has no record")
     return sum(_check_record(record, examples, seed) for record in records_of(name))
@@ -44,6 +46,7 @@ class _Search:
         self._record, self._mode = record, mode
         self._passed = 0
         self._trial: Trial | None = None
+        self._in_gradients = False
 
     def run(self, dtypes: list[DType], examples: int, seed: int) -> int:
         @hypothesis.seed(seed)
@@ -63,20 +66,26 @@ class _Search:
 
         try:
             test()
-        except (AssertionError, Error) as error:
+        except Exception as error:
+            is_finding = isinstance(error, (AssertionError, Error))
+            cause = error if is_finding else f"the record raised {type(error).__name__}: {error}"
             # Hypothesis runs the smallest failure last.
             steps = "" if self._trial is None else f"\n\n{_reproduction(self._trial)}"
-            raise CheckFailure(f"{self._record.name}: {error}{steps}") from error
+            if self._trial is not None and self._in_gradients:
+                steps += f"\n{_gradient_reproduction(self._trial)}"
+            raise CheckFailure(f"{self._record.name}: {cause}{steps}") from error
         return self._passed
 
     def _check(self, d: Draw) -> None:
-        record, self._trial = self._record, None
+        record, self._trial, self._in_gradients = self._record, None, False
         if record.cases is None:
             record.function(d, Workspace(seed=d.integer(0, 2**16)))
         else:
             case = (
                 d(record.cases) if isinstance(record.cases, st.SearchStrategy) else record.cases(d)
             )
+            if not isinstance(case, Case):
+                raise CheckFailure(f"a record must draw a Case, got {type(case).__name__}")
             self._trial = trial = Trial(record, case, d.dtype)
             outputs = trial.run()
             trial.check_values(outputs)
@@ -84,7 +93,9 @@ class _Search:
             trial.check_in_place(outputs)
             trial.check_backends(outputs)
             if self._mode is not Mode.LARGE_VALUES:
+                self._in_gradients = True
                 trial.check_gradients()
+                self._in_gradients = False
             if d.dtype == record.dtypes[0]:
                 trial.check_rerun(outputs)
                 trial.check_misuse()
@@ -104,16 +115,39 @@ def _literal(value: Any) -> str:
     return f"np.array({' '.join(text.split())}, {dtype})"
 
 
+def _arguments(trial: Trial) -> str:
+    return "".join(f", {name}={_literal(value)}" for name, value in trial.case.args.items())
+
+
 def _reproduction(trial: Trial) -> str:
     """Return a script that makes the failing call."""
-    op = trial.op
-    args = "".join(f", {name}={_literal(value)}" for name, value in trial.case.args.items())
+    op, args = trial.op, _arguments(trial)
     return "\n".join(
         [
             "import ml_dtypes, numpy as np, opreg.core",
             "from numpy import inf, nan",
-            "ws = opreg.Workspace()",
-            *(f"ws[{name!r}] = {_literal(x)}" for name, x in trial.feeds.items()),
+            *(f"{name} = {_literal(x)}" for name, x in trial.feeds.items()),
+            f"ws = opreg.Workspace(dict({', '.join(f'{x}={x}' for x in trial.feeds)}))",
             f"ws.run(opreg.core.CreateOperator({op.type!r}, {op.input[:]}, {op.output[:]}{args}))",
+        ]
+    )
+
+
+def _gradient_reproduction(trial: Trial) -> str:
+    """Return further lines, which check the gradients of that call."""
+    op, wrt = trial.op, ", ".join(trial.wrt)
+    inputs = ", ".join(name or "None" for name in trial.names)
+    call = f"opreg.ops.{op.type}({inputs}{_arguments(trial)}"
+    if len(op.output) > 1:
+        chosen = [j for j in range(len(op.output)) if j in trial.record.gradient_outputs]
+        call = f"[y for j, y in enumerate({call}, outputs={len(op.output)})) if j in {chosen}]"
+    else:
+        call += ")"
+    return "\n".join(
+        [
+            "import opreg.testing",
+            f"f = lambda {wrt}: {call}",
+            f"opreg.testing.check_backward(f, [{wrt}])",
+            f"opreg.testing.check_double_backward(f, [{wrt}])",
         ]
     )
