@@ -163,3 +163,20 @@ def test_prelus_second_order_agrees_with_its_first_at_zero():
 
     assert by_x(np.array([0.25])).sum() == 0.75
     assert derivative(by_x)(np.array([0.25])) == 3
+
+
+def test_an_update_in_place_also_overwrites_aliases():
+    def build(loss):
+        net = core.Net("aliased")
+        net.Sin(net.Copy("x", "h"), "before")
+        net.Reshape(net.Alias("h", "view"), ["view", "old_shape"], shape=[-1])
+        net.Sin("h", "reshaped")
+        net.Exp("view", "view")
+        net.Sin("h", "after")
+        return net, net.AddGradientOperators([loss])["x"]
+
+    for loss, expected in {"before": np.cos(X), "reshaped": np.cos(X), "view": np.exp(X)}.items():
+        net, gradient = build(loss)
+        np.testing.assert_allclose(run(net, x=X)[gradient], expected)
+    with pytest.raises(opreg.Error, match="'h' after Exp updates 'view' in place"):
+        build("after")
