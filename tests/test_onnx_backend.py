@@ -23,7 +23,9 @@ REFUSED = {
     "there are no 8-bit floats, nor types of fewer bits": (
         "*[fF][lL][oO][aA][tT][468][eE]* *[iI][nN][tT][24] *[iI][nN][tT][24]_* *e4m3* *e5m2*"
     ),
-    "there are no sequences": "*_seq loop16_seq_none identity_sequence sequence_* split_to_seq*",
+    "a model's inputs and outputs cannot be sequences": (
+        "*_seq loop16_seq_none identity_sequence sequence_insert* sequence_map* split_to_seq*"
+    ),
     "there are no optional values": (
         "identity_opt if_opt optional_get_element_optional_* optional_get_element_sequence "
         "optional_has_element_tensor_input optional_has_element_optional_input "

@@ -85,6 +85,20 @@ def test_the_nets_declare_their_inputs_and_outputs():
     ]
 
 
+def gated_halves():
+    text = """net (double[n, 4] x) => (double[n, 6] y) {
+        h = MatMul (x, w)
+        two = Constant <value_int = 2> ()
+        one = Constant <value_int = 1> ()
+        halves = SplitToSequence <axis = 1> (h, two)
+        second = SequenceAt (halves, one)
+        gate = Tanh (second)
+        all = SequenceInsert (halves, gate, one)
+        y = ConcatFromSequence <axis = 1> (all)
+    }"""
+    return model_of(text, w=normal(4, 4, dtype=np.float64))
+
+
 def attention():
     text = """net (double[n, 3, 4] x) => (double[n, 3, 4] y) {
         normed = LayerNormalization (x, scale, bias)
@@ -104,9 +118,10 @@ def attention():
     ("model", "shape", "weights"),
     [
         (residual_network(np.float64), (2, 4, 3, 3), "w1 scale bias w2 w3 b3"),
+        (gated_halves(), (3, 4), "w"),
         (attention(), (2, 3, 4), "scale bias w"),
     ],
-    ids=["cnn", "attention"],
+    ids=["cnn", "sequence", "attention"],
 )
 def test_gradients_match_differences(model, shape, weights):
     init_net, predict_net = import_model(model)
@@ -173,6 +188,104 @@ def test_scan_follows_axes_and_directions():
     total, sums = run(model, np.zeros(2, np.float32), x)
     assert_allclose(sums, x[:, ::-1].cumsum(1)[:, ::-1], rtol=1e-6)
     assert_array_equal(total, sums[:, 0])
+
+
+def test_an_embedding_bag_gathers_a_sequence_in_a_loop():
+    """As PyTorch writes it."""
+    text = """net (int64[n] ids, int64[m] offsets) => (float[p, 3] y) {
+        one = Constant <value_ints = [1]> ()
+        zero = Constant <value_ints = [0]> ()
+        rows = Gather (table, ids)
+        bounds = Shape (offsets)
+        count = Sub (bounds, one)
+        none = SequenceEmpty ()
+        bags = Loop (count, "", none) <body = step (i, on, before) => (on, after) {
+            at = Reshape (i, one)
+            next = Add (at, one)
+            start = Gather (offsets, at)
+            end = Gather (offsets, next)
+            mine = Slice (rows, start, end)
+            bag = ReduceSum (mine, zero)
+            after = SequenceInsert (before, bag)
+        }>
+        y = ConcatFromSequence <axis = 0> (bags)
+    }"""
+    prepared, ids = backend.prepare(model_of(text, table=normal(9, 3))), np.int64([4, 1, 1, 8, 0])
+    for offsets in [0, 2, 2, 5], [0, 5]:
+        bags = [normal(9, 3)[each].sum(0) for each in np.split(ids, offsets[1:-1])]
+        assert_allclose(prepared.run([ids, np.int64(offsets)]).y, bags, atol=1e-6)
+    with pytest.raises(opreg.Error, match="the sequence is empty"):
+        prepared.run([ids, np.int64([0])])
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("split", [np.int64(2), np.int32([1, 0, 4])], ids=["size", "sizes"])
+def test_a_sequence_is_split_edited_and_joined(axis, split):
+    text = f"""net (float[a, b, c] x, int64 at) => (float[d, e, f] y, float[g, h, i] item) {{
+        parts = SplitToSequence <axis = {axis}> (x, split)
+        item = SequenceAt (parts, at)
+        others = SequenceErase (parts, at)
+        front = Constant <value_int = 0> ()
+        moved = SequenceInsert (others, item, front)
+        y = ConcatFromSequence <axis = {axis}> (moved)
+    }}"""
+    prepared = backend.prepare(model_of(text, split=split))
+    x = np.moveaxis(normal(5, 2, 3), 0, axis)
+    for at in 0, 1, -1:
+        parts = np.split(x, [1, 1] if split.ndim else [2, 4], axis)
+        item = parts.pop(at)
+        y, got = prepared.run([x, np.int64(at)])
+        assert_array_equal(got, item, strict=True)
+        assert_array_equal(y, np.concatenate([item, *parts], axis), strict=True)
+    with pytest.raises(opreg.Error, match="SequenceAt: the position is out of range"):
+        prepared.run([x, np.int64(3)])
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1, -2])
+def test_a_sequence_is_mapped_chosen_and_stacked(axis):
+    text = f"""net (double[a, b, c] x, bool negate) => (double[d, e, f] y) {{
+        parts = SplitToSequence <axis = 1, keepdims = 0> (x)
+        chosen = If (negate) <
+            then_branch = t () => (negated) {{
+                negated = SequenceMap (parts) <body = each (double[a, c] p) => (double[a, c] q) {{
+                    q = Neg (p)
+                }}>
+            }},
+            else_branch = e () => (same) {{ same = Identity (parts) }}>
+        y = ConcatFromSequence <axis = {axis}, new_axis = 1> (chosen)
+    }}"""
+    prepared, x = backend.prepare(model_of(text)), normal(2, 3, 4, dtype=np.float64)
+    for negate in True, False:
+        expected = np.moveaxis(-x if negate else x, 1, axis)
+        assert_array_equal(prepared.run([x, np.bool_(negate)]).y, expected, strict=True)
+
+
+def test_only_what_follows_a_loop_can_be_trained():
+    text = """net (float[2] x, int64 count) => (float[2] y) {
+        looped = Loop (count, "", x) <body = step (i, on, a) => (on, b) { b = Add (a, a) }>
+        y = Mul (looped, w)
+    }"""
+    init_net, predict_net = import_model(model_of(text, w=normal(2)))
+    with pytest.raises(opreg.Error, match=r"While has no gradient .*'looped'"):
+        core.Net(predict_net).AddGradientOperators(["y"])
+    net, after = core.Net(predict_net), [op.type for op in predict_net.op].index("While") + 1
+    gradient = net.AddGradientOperators(["y"], skip=after)["w"]
+    workspace = Workspace({"x": np.float32([1, 3]), "count": np.int64(2)})
+    workspace.run([*init_net.op, *net.Proto().op])
+    assert workspace[gradient].tolist() == [4, 12]
+
+
+def test_opset_10_rounds_up_where_nearest_resizing_shrinks():
+    text = "net (float[1, 1, 1, 4] x) => (float[1, 1, 2, 2] y) { y = Resize (x, scales) }"
+    model = model_of(text, 10, scales=np.float32([1, 1, 2, 0.6]))
+    assert run(model, np.float32([[[[1, 2, 3, 4]]]]))[0].tolist() == [[[[1, 3], [1, 3]]]]
+
+
+def test_a_backward_slice_starts_no_earlier_than_the_first_element():
+    node = onnx.helper.make_node("Slice", ["x", "starts", "ends", "", "steps"], ["y"])
+    for start, expected in (-2, [8, 7]), (-5, [7]):
+        bounds = np.int32([[start], [-9], [-1]])
+        assert backend.run_node(node, [np.int64([7, 8, 9]), *bounds]).y.tolist() == expected
 
 
 def test_functions_take_attributes_defaults_and_absent_inputs():
@@ -312,6 +425,14 @@ def test_unsupported_operators_are_listed_together():
         ("y = OneHot <axis = -99> (x, x, x)", "axis -99 is out of range"),
         ("y = own.Forever (x)", "nest more than 48 deep"),
         ("i = Constant <value = int64[1, 1] {2}> ()  y = GatherND (x, i)", "out of range"),
+        ("y = ConcatFromSequence <axis = 0> (x)", "expected a sequence, got a tensor"),
+        ("s = SequenceConstruct (x)  y = Relu (s)", "expected a tensor, got a sequence"),
+        ("y = SequenceConstruct (x)", "does not support: sequence values as outputs"),
+        (
+            "t = Concat <axis = 0> (x, x)  s = SequenceConstruct (x, t)"
+            "y = ConcatFromSequence <axis = 0, new_axis = 1> (s)",
+            "its tensors differ in shape",
+        ),
         ("k = Constant <value_ints = [3]> ()  y, i = TopK (x, k)", "k exceeds"),
     ],
 )

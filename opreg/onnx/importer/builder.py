@@ -68,6 +68,17 @@ class Value:
         return self.array
 
 
+@dataclass(eq=False, repr=False)
+class TensorList(Value):
+    """One of ONNX's sequences. It is no blob, and has no type or shape of its own.
+
+    Its parts are vectors: all the elements, all the shapes, each tensor's size, and each one's rank.
+    """
+
+    parts: tuple[Value, ...] = ()
+    item_rank: int | None = None  # If every tensor is known to have it.
+
+
 @dataclass
 class Operation:
     type: str
@@ -138,6 +149,8 @@ class Builder:
         **args: Any,
     ) -> Any:
         operands = [x if x is None or isinstance(x, Value) else self.constant(x) for x in inputs]
+        if any(isinstance(x, TensorList) for x in operands):
+            raise Error("expected a tensor, got a sequence")
         if isinstance(outputs, Sequence):
             results = list(outputs)
         else:

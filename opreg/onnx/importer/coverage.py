@@ -30,7 +30,7 @@ def coverage_table() -> str:
     for name, schemas in sorted(versions.items()):
         schemas.sort(key=lambda schema: schema.since_version)
         ways = {max(schema.since_version, OLDEST_OPSET): _how(schema) for schema in schemas}
-        if not any(ways.values()) or name == "SequenceMap":  # Its body needs sequences.
+        if not any(ways.values()):
             missing.append(name)
             continue
         for how, opsets in itertools.groupby(ways, ways.get):

@@ -15,7 +15,7 @@ from onnx.defs import OpSchema
 
 from opreg.errors import Error
 from opreg.graph.tensors import is_float
-from opreg.onnx.importer.builder import Builder, Value
+from opreg.onnx.importer.builder import Builder, TensorList, Value
 from opreg.onnx.importer.inference import infer, learn, type_proto
 from opreg.onnx.importer.table import Node, entry_for
 from opreg.onnx.importer.tensors import Unsupported, read_tensor
@@ -173,7 +173,9 @@ class Scope:
         """Give a blob the name that it has in the model, unless it has another already."""
         if name in self.values:
             raise Error(f"the model defines '{name}' more than once")
-        if is_output and (value.name or value.array is not None):
+        if is_output and isinstance(value, TensorList):
+            self.shared.unsupported["sequence values as outputs"] = None
+        elif is_output and (value.name or value.array is not None):
             copy = Value(value.g, value.dtype, value.shape)
             (value,) = value.g.Copy(value, outputs=[copy])
         value.name = value.name or name

@@ -4,11 +4,14 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from opreg.onnx.importer.builder import Value
+from opreg.onnx.importer.builder import TensorList, Value
 from opreg.onnx.importer.tensors import Unsupported, dtype_of, onnx_type
 
 
 def type_proto(value: Value | None) -> onnx.TypeProto:
+    if isinstance(value, TensorList):
+        item = Value(value.g, value.parts[0].dtype)
+        return onnx.helper.make_sequence_type_proto(type_proto(item))
     if value is None or value.dtype is None:
         return onnx.TypeProto()
     return onnx.helper.make_tensor_type_proto(onnx_type(value.dtype), value.shape)
@@ -16,6 +19,8 @@ def type_proto(value: Value | None) -> onnx.TypeProto:
 
 def learn(value: Value, declared: onnx.TypeProto) -> None:
     """Fill in whatever is not yet known of a value."""
+    if isinstance(value, TensorList):
+        return
     kind = declared.WhichOneof("value")
     if kind not in (None, "tensor_type"):
         raise Unsupported(f"{kind.removesuffix('_type').replace('_', ' ')} values")

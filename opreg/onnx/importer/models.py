@@ -85,7 +85,7 @@ def _add_inputs(scope: Scope, model: onnx.ModelProto) -> list[Value]:
         try:
             learn(value, declared.type)
         except Unsupported as reason:
-            scope.shared.unsupported[str(reason)] = None
+            scope.shared.unsupported[f"{reason} as inputs"] = None
             continue
         if value.dtype is None or not value.name:
             raise Error(f"the input '{declared.name}' must have a name and an element type")

@@ -5,22 +5,43 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from opreg.errors import Error
-from opreg.onnx.importer.builder import Builder, Shape, Value
+from opreg.onnx.importer.builder import Builder, Shape, TensorList, Value
 from opreg.onnx.importer.table import Node, Results, lowering
 from opreg.onnx.importer.tensors import Unsupported
 
 
+def _blobs(values: Sequence[Value]) -> list[Value]:
+    return [part for x in values for part in (x.parts if isinstance(x, TensorList) else [x])]
+
+
+def _declared(g: Builder, like: Value, hint: str) -> Value:
+    if isinstance(like, TensorList):
+        return TensorList(g, parts=tuple(_declared(g, part, hint) for part in like.parts))
+    variable = g.variable(hint)
+    variable.dtype = like.dtype
+    return variable
+
+
 def _variable(g: Builder, first: Value, shape: Shape | None = None) -> Value:
-    variable = g.variable("state")
-    variable.dtype, variable.shape = first.dtype, shape
-    return g.Copy(first, outputs=[variable])[0]
+    variable = _declared(g, first, "state")
+    variable.shape = shape
+    _assign(g, [variable], [first])
+    return variable
+
+
+def _counted(values: Sequence[Value], count: int) -> Sequence[Value]:
+    if len(values) != count:
+        raise Error(f"the graph must give {count} outputs here, got {len(values)}")
+    return values
 
 
 def _assign(g: Builder, variables: Sequence[Value], values: Sequence[Value]) -> None:
     """Assign all at once, for a body may swap its states."""
-    if len(values) != len(variables):
-        raise Error(f"the graph must give {len(variables)} outputs here, got {len(values)}")
-    pairs = [(v, x) for v, x in zip(variables, values, strict=True) if v is not x]
+    for variable, value in zip(variables, _counted(values, len(variables)), strict=True):
+        if isinstance(variable, TensorList) != isinstance(value, TensorList):
+            raise Unsupported("a sequence in turn with a tensor, or with a value of unknown type")
+    variables = _blobs(variables)
+    pairs = [(v, x) for v, x in zip(variables, _blobs(values), strict=True) if v is not x]
     for variable, value in [(v, g.Copy(x) if x in variables else x) for v, x in pairs]:
         g.Copy(value, outputs=[variable])
 
@@ -37,7 +58,7 @@ def _branch(
     with g.nested() as else_net:
         otherwise()
     reads = dict.fromkeys(then_net.reads() + else_net.reads())
-    g.If(condition, *reads, outputs=writes, then_net=then_net, else_net=else_net)
+    g.If(condition, *reads, outputs=_blobs(writes), then_net=then_net, else_net=else_net)
 
 
 @lowering("If")
@@ -45,11 +66,13 @@ def if_(g: Builder, n: Node) -> Results:
     (condition,) = n.inputs
     if condition.known is not None and condition.known.size == 1:
         return n["then_branch" if condition.known.item() else "else_branch"]()
-    results = [g.variable("result") for _ in n.outputs]
+    results: list[Value] = []
     branches: list[list[Value]] = []
 
     def lower(name: str) -> None:
         branches.append(n[name]())
+        if not results:  # The first branch tells which are sequences.
+            results.extend(_declared(g, x, "result") for x in _counted(branches[0], len(n.outputs)))
         _assign(g, results, branches[-1])
 
     _branch(g, condition, results, lambda: lower("then_branch"), lambda: lower("else_branch"))
@@ -83,7 +106,7 @@ class _Loop:
             shape = [0, *(size or 0 for size in row.shape or ())]
             g.Copy(np.empty(shape, np.float32 if row.dtype is None else row.dtype), outputs=[stack])
         g.Copy(test(), outputs=[going])
-        writes = [*self.states, *stacks, self.step]
+        writes = [*_blobs(self.states), *stacks, self.step]
         g.While(going, *loop_net.reads(), outputs=writes, loop_net=loop_net)
         filled = [g.slice(stack, 0, g.FlattenToVec(self.step)) for stack in stacks]
         for result, row in zip(filled, rows, strict=True):

@@ -41,7 +41,13 @@ def _resize(g: Builder, x: Value, roi: Any, scales: Any, sizes: Any, **args: Any
 def upsample(g: Builder, n: Node) -> Value:
     scales = n.operand("scales")
     scales = scales if isinstance(scales, Value) else g.constant(scales, np.float32)
-    return _resize(g, n.inputs[0], None, scales, None, mode=n["mode"], **_EARLY_RULES)
+    x, never_shrinks = n.inputs[0], scales.array is not None and (scales.array >= 1).all()
+    if n.type == "Resize" and n["mode"] == "nearest" and not never_shrinks:
+        rounding_up = _EARLY_RULES | {"nearest_mode": "ceil"}  # Only where it shrinks.
+        one = g.scalar(1, scales)
+        x = _resize(g, x, None, g.Min(scales, one), None, mode="nearest", **rounding_up)
+        x.dtype, scales = n.inputs[0].dtype, g.Max(scales, one)
+    return _resize(g, x, None, scales, None, mode=n["mode"], **_EARLY_RULES)
 
 
 @lowering("Resize", since=11)

@@ -34,6 +34,13 @@ def scatter_elements(g: Builder, n: Node) -> Value:
     return _scatter(g, n, data, indices, updates, n["axis"])
 
 
+def _strides(g: Builder, sizes: Value) -> Value:
+    """Not by CumProd, which the opset that opreg exports lacks."""
+    rank = g.dim(sizes, 0)
+    later = g.arange(rank) > g.arange(rank, trailing=1)
+    return g.ReduceProd(g.Where(later, sizes, 1), axes=[1], keepdims=0)
+
+
 def _as_rows(g: Builder, n: Node, batch: int) -> tuple[Value, Value]:
     """Merge the axes of the data that index tuples address, and turn each tuple into a position."""
     data, indices = n.inputs[0], g.cast(n.inputs[1], np.int64)
@@ -43,9 +50,8 @@ def _as_rows(g: Builder, n: Node, batch: int) -> tuple[Value, Value]:
     indices = g.Where(indices < 0, indices + sizes, indices)
     inside = g.And(indices >= 0, indices < sizes)
     g.Assert(inside, outputs=0, error_msg=f"{n.type}: an index is out of range")
-    strides = g.CumProd(sizes, reverse=1, exclusive=1)
     rows = g.reshape(data, g.dims(data, 0, batch), g.ReduceProd(sizes), g.dims(data, end))
-    return rows, g.ReduceSum(indices * strides, axes=[-1], keepdims=0)
+    return rows, g.ReduceSum(indices * _strides(g, sizes), axes=[-1], keepdims=0)
 
 
 @lowering("GatherND")
@@ -110,8 +116,8 @@ def compress(g: Builder, n: Node) -> Value:
 @lowering("NonZero")
 def non_zero(g: Builder, n: Node) -> Value:
     (x,) = n.inputs
-    sizes = g.ExpandDims(g.dims(x), dims=[1])
-    strides = g.CumProd(sizes, reverse=1, exclusive=1)
+    dims = g.dims(x)
+    sizes, strides = (g.ExpandDims(each, dims=[1]) for each in (dims, _strides(g, dims)))
     return g.Mod(_true_positions(g, g.cast(x, np.bool_)) / strides, sizes)
 
 

@@ -62,10 +62,19 @@ def tile(g: Builder, n: Node) -> Value:
     return g.call_with("NumpyTile", n.inputs[0], {"repeats": n.inputs[1]})
 
 
+def _at_least(x: Value | None, least: int) -> bool:
+    return x is None or (x.known is not None and bool((x.known >= least).all()))
+
+
 @lowering("Slice")
 def slice_(g: Builder, n: Node) -> Value:
     bounds = {name: n.operand(name) for name in ("starts", "ends", "axes", "steps")}
-    return g.call_with("StridedSlice", n.inputs[0], bounds)
+    x, starts, axes = n.inputs[0], bounds["starts"], bounds["axes"]
+    if not (_at_least(bounds["steps"], 1) or _at_least(starts, -1)):
+        # Backward from before the first element, ONNX takes that element, and NumPy nothing.
+        sizes = g.Gather(g.dims(x), axes or g.arange(g.dim(starts, 0)), wrap_indices=1)
+        bounds["starts"] = g.Max(starts, g.cast_like(g.Negative(sizes), starts))
+    return g.call_with("StridedSlice", x, bounds)
 
 
 @lowering("Split", since=2)

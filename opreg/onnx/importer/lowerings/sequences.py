@@ -1,0 +1,168 @@
+"""Sequences of tensors, each held in the four vectors of a `TensorList`."""
+
+import numpy as np
+
+from opreg.errors import Error
+from opreg.onnx.importer.builder import END, Builder, TensorList, Value
+from opreg.onnx.importer.table import Node, lowering
+from opreg.onnx.importer.tensors import Unsupported, dtype_of
+
+
+def _sequence(n: Node) -> TensorList:
+    x = n.inputs[0]
+    if isinstance(x, TensorList):
+        return x
+    if x.dtype is None:
+        raise Unsupported("an input of unknown type")
+    raise Error("expected a sequence, got a tensor")
+
+
+def _count(g: Builder, vector: Value) -> Value:
+    return g.dim(vector, 0)
+
+
+def _single(g: Builder, x: Value) -> TensorList:
+    data, dims = g.FlattenToVec(x), g.dims(x)
+    data.dtype = x.dtype
+    return TensorList(g, parts=(data, dims, _count(g, data), _count(g, dims)), item_rank=x.rank)
+
+
+def _joined(g: Builder, *lists: TensorList) -> TensorList:
+    parts = [g.Concat(*same, axis=0) for same in zip(*(x.parts for x in lists), strict=True)]
+    parts[0].dtype = lists[0].parts[0].dtype
+    rank, *others = {x.item_rank for x in lists}
+    return TensorList(g, parts=tuple(parts), item_rank=None if others else rank)
+
+
+def _span(g: Builder, items: TensorList, start: Value | int, end: Value | int = END) -> TensorList:
+    def of(vector: Value, lengths: Value) -> Value:
+        part = g.slice(vector, *(g.ReduceSum(g.slice(lengths, 0, at)) for at in (start, end)))
+        part.dtype = vector.dtype
+        return part
+
+    data, dims, sizes, ranks = items.parts
+    parts = of(data, sizes), of(dims, ranks), g.slice(sizes, start, end), g.slice(ranks, start, end)
+    return TensorList(g, parts=parts, item_rank=items.item_rank)
+
+
+def _position(g: Builder, n: Node, given: Value, spare: int = 0) -> Value:
+    """Count from the front. A position may be up to `spare` beyond the last."""
+    count, at = _count(g, _sequence(n).parts[2]), g.reshape(g.cast(given, np.int64), 1)
+    at = g.Where(at < 0, at + count, at)
+    inside = g.And(g.GE(at, 0), at < count + spare)
+    g.Assert(inside, outputs=0, error_msg=f"{n.type}: the position is out of range")
+    return at
+
+
+@lowering("SequenceEmpty")
+def sequence_empty(g: Builder, n: Node) -> Value:
+    data = g.constant([], dtype_of(n["dtype"]) if n["dtype"] else np.float32)
+    return TensorList(g, parts=(data, *[g.constant([])] * 3))
+
+
+@lowering("SequenceConstruct")
+def sequence_construct(g: Builder, n: Node) -> Value:
+    return _joined(g, *(_single(g, x) for x in n.inputs))
+
+
+@lowering("SequenceLength")
+def sequence_length(g: Builder, n: Node) -> Value:
+    length = g.Size(_sequence(n).parts[2])
+    length.dtype, length.shape = np.dtype(np.int64), ()
+    return length
+
+
+@lowering("SequenceAt")
+def sequence_at(g: Builder, n: Node) -> Value:
+    at = _position(g, n, n.inputs[1])
+    item = _span(g, _sequence(n), at, at + 1)
+    y = g.reshape(*item.parts[:2])
+    if y.shape is None and item.item_rank is not None:
+        y.shape = (None,) * item.item_rank
+    return y
+
+
+@lowering("SequenceInsert")
+def sequence_insert(g: Builder, n: Node) -> Value:
+    items, new = _sequence(n), _single(g, n.inputs[1])
+    if n.inputs[2] is None:
+        return _joined(g, items, new)
+    at = _position(g, n, n.inputs[2], spare=1)
+    return _joined(g, _span(g, items, 0, at), new, _span(g, items, at))
+
+
+@lowering("SequenceErase")
+def sequence_erase(g: Builder, n: Node) -> Value:
+    items, at = _sequence(n), _position(g, n, n.inputs[1] or g.constant(-1))
+    return _joined(g, _span(g, items, 0, at), _span(g, items, at + 1))
+
+
+def _around(g: Builder, shapes: Value, axis: int) -> tuple[Value, Value]:
+    """Return the sizes before an axis and after it, of a shape or of each row of them."""
+    return g.slice(shapes, 0, axis, axis=-1), g.slice(shapes, axis + 1 or END, axis=-1)
+
+
+def _sources(g: Builder, outer: Value, widths: Value) -> Value:
+    """Number the rows of blocks [outer, width] one block after another, then join the blocks."""
+    blocks = g.LengthsToSegmentIds(widths)
+    starts, width = g.Gather(g.CumSum(widths, exclusive=1), blocks), g.Gather(widths, blocks)
+    first_row = starts * (outer - 1) + g.arange(_count(g, blocks))
+    return g.FlattenToVec(first_row + g.arange(outer, trailing=1) * width)
+
+
+@lowering("ConcatFromSequence")
+def concat_from_sequence(g: Builder, n: Node) -> Value:
+    items, axis = _sequence(n), n["axis"]
+    data, dims, _, ranks = items.parts
+
+    def require(condition: Value, otherwise: str) -> None:
+        g.Assert(condition, outputs=0, error_msg=f"{n.type}: {otherwise}")
+
+    require(_count(g, ranks) > 0, "the sequence is empty")
+    require(g.EQ(ranks, g.slice(ranks, 0, 1)), "its tensors differ in rank")
+    shapes = g.reshape(dims, _count(g, ranks), g.slice(ranks, 0, 1))
+    if n["new_axis"]:
+        at, ones = axis if axis >= 0 else axis + 1 or END, g.ExpandDims(g.fill(ranks, 1), dims=[1])
+        shapes = g.Concat(g.slice(shapes, 0, at, axis=1), ones, g.slice(shapes, at, axis=1), axis=1)
+    widths = g.Gather(shapes, axis, axis=1, wrap_indices=1)
+    before, after = _around(g, g.Gather(shapes, 0), axis)
+    for every, first in zip(_around(g, shapes, axis), (before, after), strict=True):
+        require(g.EQ(every, first), "its tensors differ in shape")
+    y, total = data, g.ReduceSum(widths)
+    if axis:
+        outer = g.ReduceProd(before)
+        y = g.Gather(g.reshape(y, outer * total, g.ReduceProd(after)), _sources(g, outer, widths))
+    y = g.reshape(y, before, total, after)
+    y.dtype = data.dtype
+    if y.shape is None and items.item_rank is not None:
+        y.shape = (None,) * (items.item_rank + n["new_axis"])
+    return y
+
+
+def _widths(g: Builder, n: Node, total: Value) -> Value:
+    split = g.cast(n.inputs[1] or g.constant(1), np.int64)
+    g.Assert(split >= 0, outputs=0, error_msg=f"{n.type}: a size is negative")
+    if n.inputs[1] is None or n.rank(1) == 0:
+        return g.Min(total - g.Range(0, total, split), split)
+    adds_up = g.EQ(g.ReduceSum(split), total)
+    g.Assert(adds_up, outputs=0, error_msg=f"{n.type}: the sizes do not add up to the axis's")
+    return split
+
+
+@lowering("SplitToSequence")
+def split_to_sequence(g: Builder, n: Node) -> Value:
+    (x, split), axis = n.inputs, n["axis"]
+    total = g.Gather(g.dims(x), [axis], wrap_indices=1)
+    widths, (before, after) = _widths(g, n, total), _around(g, g.dims(x), axis)
+    count, outer, inner = _count(g, widths), g.ReduceProd(before), g.ReduceProd(after)
+    rows = g.reshape(x, outer * total, inner)
+    if axis:
+        places = _sources(g, outer, widths)
+        rows = g.Gather(rows, g.ScatterElements(places, places, g.arange(outer * total)))
+    data = g.FlattenToVec(rows)
+    data.dtype = x.dtype
+    dropped = split is None and not n["keepdims"]
+    columns = [before, after] if dropped else [before, g.ExpandDims(widths, dims=[1]), after]
+    shapes = g.Concat(*(g.Expand(each, g.vector(count, 1)) for each in columns), axis=1)
+    parts = data, g.FlattenToVec(shapes), widths * outer * inner, g.Expand(g.dim(shapes, 1), count)
+    return TensorList(g, parts=parts, item_rank=x.rank and x.rank - dropped)
