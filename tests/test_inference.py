@@ -252,6 +252,29 @@ def test_a_predictor_reports_errors_in_terms_of_the_net_as_written():
         predictor.run({})
 
 
+def test_an_error_in_the_data_says_that_the_net_was_optimized():
+    net = core.Net("net")
+    net.Gather(["table", net.Add(["x", "x"], "twice")], "y")
+    with pytest.raises(opreg.Error, match=r"(?s)has 14 .* This is the optimized net"):
+        predictor_of(net, {"table": uniform(9)}).run([np.int64([7])])
+
+
+def test_a_bare_array_is_not_taken_for_a_list_of_inputs():
+    net = core.Net("net")
+    net.Relu("x", "y")
+    with pytest.raises(opreg.Error, match="in a list or a dict, got ndarray"):
+        predictor_of(net, {}).run(uniform(1, 3))
+
+
+def test_one_name_needs_no_list():
+    net = core.Net("net")
+    net.Relu(net.Negative("image", "negated"), "y")
+    assert predictor_of(net, {}, inputs="image", outputs="negated").run([np.ones(1)]) == [-1]
+    assert types(opreg.optimize(net, opreg.Workspace(), inputs="image", keep="negated")) == [
+        "Negative"
+    ]
+
+
 def test_optimizing_can_be_turned_off():
     net, weights = block()
     predictor = predictor_of(net, weights, optimize=False)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from opreg.errors import Error
-from opreg.graph.blobs import Blob, blob_name
+from opreg.graph.blobs import Blobs, as_list, blob_name
 from opreg.graph.net import Net
 from opreg.graph.passes import PASSES, Pass
 from opreg.graph.passes.graph import Graph, all_operators, is_transparent
@@ -87,8 +87,8 @@ def optimize(
     net: Net | NetDef,
     workspace: Workspace | None = None,
     *,
-    inputs: Sequence[Blob] | None = None,
-    keep: Sequence[Blob] | None = None,
+    inputs: Blobs = None,
+    keep: Blobs = None,
     winograd: bool = True,
 ) -> NetDef:
     """Return a faster net for inference, to be run in `workspace`, by default the current one.
@@ -104,8 +104,8 @@ def optimize(
     workspace = current_workspace() if workspace is None else workspace
     read = net_inputs(net)
     fed = [name for name in read if name not in workspace] or read[:1]
-    fed = fed if inputs is None else list(map(blob_name, inputs))
-    kept = net_outputs(net) if keep is None else list(map(blob_name, keep))
+    fed = fed if inputs is None else list(map(blob_name, as_list(inputs)))
+    kept = net_outputs(net) if keep is None else list(map(blob_name, as_list(keep)))
     if unknown := set(fed).difference(read):
         raise Error(f"the net has no input '{min(unknown)}'")
     if not is_transparent(net):

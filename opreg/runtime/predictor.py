@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from opreg.errors import Error
-from opreg.graph.blobs import Blob, blob_name
+from opreg.graph.blobs import Blobs, as_list, blob_name
 from opreg.graph.passes.graph import all_operators, is_transparent
 from opreg.graph.shapes import Known, TensorType, infer_operator
 from opreg.proto.caffe2_pb2 import NetDef
@@ -64,8 +64,8 @@ class Predictor:
         init_net: NetDef,
         predict_net: NetDef,
         *,
-        inputs: Sequence[Blob] | None = None,
-        outputs: Sequence[Blob] | None = None,
+        inputs: Blobs = None,
+        outputs: Blobs = None,
         optimize: bool = True,
         winograd: bool = True,
     ) -> None:
@@ -77,8 +77,8 @@ class Predictor:
         self._feedable = set(self._readable)
         used = {name for op in all_operators(predict_net.op) for name in op.input}
         self._required = [x for x in self._readable if x in used and x not in self._weights]
-        self.inputs = self._required if inputs is None else list(map(blob_name, inputs))
-        self.outputs = list(map(blob_name, outputs or net_outputs(predict_net)))
+        self.inputs = self._required if inputs is None else list(map(blob_name, as_list(inputs)))
+        self.outputs = list(map(blob_name, as_list(outputs) or net_outputs(predict_net)))
         self._types: dict[str, Known] = {}
         for name in self._weights:
             tensor = self._weights.tensor(name)
@@ -123,6 +123,8 @@ class Predictor:
     def _name_inputs(self, values: Sequence[Any] | Mapping[Any, Any]) -> dict[str, Any]:
         if isinstance(values, Mapping):
             return {blob_name(name): value for name, value in values.items()}
+        if not isinstance(values, Sequence):  # An array would be taken for a list of its rows.
+            raise Error(f"the inputs go in a list or a dict, got {type(values).__name__}")
         # Placeholders for the real inputs come first among the net's inputs.
         names = self.inputs if len(values) == len(self.inputs) else self._readable
         if not len(self.inputs) <= len(values) <= len(names):
@@ -173,10 +175,14 @@ class Predictor:
         session = self._feed(inputs)
         try:
             session.net.run()
-        except Error:
-            if self._net is not self._written:
-                self._raise_shape_error(session)
-            raise
+        except Error as error:
+            if self._net is self._written:
+                raise
+            self._raise_shape_error(session)
+            raise Error(
+                f"{error}\n  This is the optimized net. Without optimizing, the error names the "
+                "operator and the blobs as they were written"
+            ) from None
         return [session.workspace[name] for name in self.outputs]
 
     def profile(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> list[float]:
