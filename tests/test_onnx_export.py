@@ -164,6 +164,18 @@ def test_round_trip():
     assert_agree(predictor.run({"x": x}), run_here(m.net, weights | {"x": x}, ["y"]))
 
 
+def test_an_imported_model_is_exported_again():
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 19]>
+        net (float[n, 3] x) => (float[n, 3] y) <int64[1, 1] row = {-1}> {
+            sizes = Shape (x)
+            halves = ConstantOfShape <value = float[1] {0.5}> (sizes)
+            last = GatherND (x, row)
+            y = ScatterND (halves, row, last)
+        }""")
+    again, inputs = export_model(*import_model(model), {"x": normal(2, 3)}), {"x": normal(5, 3)}
+    assert_agree(session(again).run(None, inputs), session(model).run(None, inputs))
+
+
 @pytest.mark.parametrize("size", [6, 7, 8])
 @pytest.mark.parametrize("pad", [0, 1])
 @pytest.mark.parametrize(
@@ -211,7 +223,7 @@ def test_only_what_the_outputs_need_is_exported():
         [m.net.AveragedLoss(m.net.LabelCrossEntropy(["y", "label"], "l"), "loss")]
     )
     weights = made_by(m.param_init_net)
-    model = export_model(weights, m.net, {"x": x}, outputs=["pool"])
+    model = export_model(weights, m.net, {"x": x}, outputs="pool")
     assert [node.op_type for node in model.graph.node][-2:] == ["Relu", "MaxPool"]
 
 
@@ -301,6 +313,21 @@ def test_a_failed_write_leaves_the_old_model(tmp_path):
         export_model(m.param_init_net, m.net, {"x": x}, path, external_data=True)
     assert path.read_bytes() == b"old"
     assert len(os.listdir(tmp_path)) == 2
+
+
+def test_an_old_model_is_never_beside_new_weights(tmp_path, monkeypatch):
+    net, x, path = NetDef(op=[Op("FC", ["x", "w"], "y")]), normal(1, 99), tmp_path / "model.onnx"
+    export_model({"w": normal(9, 99)}, net, {"x": x}, path, external_data=True)
+    replace, had_model = os.replace, {}
+
+    def watched(source, target):
+        replace(source, target)
+        had_model[os.path.basename(target)] = path.exists()
+
+    monkeypatch.setattr(os, "replace", watched)
+    export_model({"w": normal(20, 99)}, net, {"x": x}, path, external_data=True)
+    assert had_model == {"model.onnx.data": False, "model.onnx": True}
+    assert_agree(session(path).run(None, {"x": x}), [x @ normal(20, 99).T])
 
 
 def test_caffe2_frontend():

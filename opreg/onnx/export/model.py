@@ -1,7 +1,7 @@
 """From a model's nets to an ONNX model, and from that to files."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 import opreg
 from opreg.errors import Error
-from opreg.graph.blobs import Blob, blob_name
+from opreg.graph.blobs import Blobs, as_list, blob_name
 from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import Array, as_tensor_array, data_type_of
 from opreg.io.files import MAX_MESSAGE_BYTES, FilePath, about, atomic_write
@@ -34,7 +34,7 @@ def export_model(
     inputs: Mapping[Any, Any],
     path: FilePath | None = None,
     *,
-    outputs: Sequence[Blob] | None = None,
+    outputs: Blobs = None,
     external_data: bool = False,
     allow_external: bool = False,
 ) -> onnx.ModelProto:
@@ -51,7 +51,7 @@ def export_model(
     if not net.op:
         raise Error("the predict net is empty: it has no operators")
     examples = {blob_name(x): _example(blob_name(x), value) for x, value in inputs.items()}
-    wanted = list(dict.fromkeys(map(blob_name, outputs or default_outputs(net))))
+    wanted = list(dict.fromkeys(map(blob_name, as_list(outputs) or default_outputs(net))))
     if not wanted:
         raise Error("the net has no outputs")
     trace = Trace(net, weights_of(init_net, allow_external), examples, wanted)
@@ -178,7 +178,10 @@ def _add_initializer(model: onnx.ModelProto, name: str, array: Array) -> onnx.Te
 
 
 def _save(model: onnx.ModelProto, external: dict[str, Array], path: str) -> None:
-    """Neither file is replaced until both are written."""
+    """Neither file is replaced until both are written.
+
+    Two renames are not one step, so the old model goes first: it would load with the new weights.
+    """
     data_path, offsets, end = f"{path}.data", [], 0
     for name, array in external.items():
         offsets.append(end + -end % _PAGE_BYTES)
@@ -196,3 +199,8 @@ def _save(model: onnx.ModelProto, external: dict[str, Array], path: str) -> None
                 for offset, array in zip(offsets, external.values(), strict=True):
                     data.seek(offset)
                     data.write(np.ravel(array).view(np.uint8).data)
+                if os.path.isfile(path) and os.path.isfile(data_path):
+                    for written in data, stream:  # What is slow or may fail comes before.
+                        written.flush()
+                        os.fsync(written.fileno())
+                    os.unlink(os.path.realpath(path))

@@ -72,7 +72,7 @@ class Value:
 class TensorList(Value):
     """One of ONNX's sequences. It is no blob, and has no type or shape of its own.
 
-    Its parts are vectors: all the elements, all the shapes, each tensor's size, and each one's rank.
+    Its parts are vectors: all the elements, all the shapes, and each tensor's size and rank.
     """
 
     parts: tuple[Value, ...] = ()

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from opreg.graph.tensors import is_float
+from opreg.graph.tensors import is_float, proto_to_array
 from opreg.onnx.export.graph import Graph, Value
 from opreg.onnx.export.table import Call, indices, refuse, rule
+from opreg.proto.caffe2_pb2 import TensorProto
 
 
 @rule("Copy", "Alias", "StopGradient", "EnsureDense", "NegateGradient", "NanCheck")
@@ -28,8 +29,9 @@ def constant_fill(g: Graph, op: Call, x: Value | None, v: Value | None = None) -
     if v is not None:
         return g.Expand(g.scalar(v), shape)
     dtype = op.results[0].dtype
-    refuse(dtype.hasobject or not np.isscalar(op.value or 0), "with a value that is no number")
-    return g.fill(shape, op.value or 0, dtype)
+    value = proto_to_array(op.value).flat[0] if isinstance(op.value, TensorProto) else op.value or 0
+    refuse(dtype.hasobject or np.ndim(value), "with a value that is no number")
+    return g.fill(shape, value, dtype)
 
 
 @rule("Range")

@@ -14,6 +14,12 @@ rule("ReduceTailSum")(lambda g, op, x: g.reduce("ReduceSum", x, range(1, x.rank)
 rule("Expand")(lambda g, op, x, shape: g.Expand(x, g.Abs(indices(g, shape, None))))
 
 
+@rule("BroadcastLike")
+def broadcast_like(g: Graph, op: Call, x: Value, like: Value) -> Value:
+    refuse(op.axis is not None or x.rank > like.rank, "with X aligned otherwise than by its end")
+    return g.Expand(x, g.Shape(like))
+
+
 def _axes(op: Call, x: Value, given: Value | None) -> list[int]:
     every = list(range(x.rank))
     if op.from_axis is not None:
