@@ -153,8 +153,9 @@ FIBONACCI = """net (int64 count, float limit) => (float a, float[n, 1] history) 
 }"""
 
 
-def test_a_loop_stops_at_its_count_or_its_condition():
-    prepared = backend.prepare(model_of(FIBONACCI))
+@pytest.mark.parametrize("first_condition", ["yes", '""'])
+def test_a_loop_stops_at_its_count_or_its_condition(first_condition):
+    prepared = backend.prepare(model_of(FIBONACCI.replace("yes,", f"{first_condition},")))
     for count, limit, steps in [(9, 1e9, 9), (0, 1e9, 0), (99, 10, 5), (1, 1e9, 1)]:
         numbers = np.float32([1, 1, 2, 3, 5, 8, 13, 21, 34, 55])
         last, history = prepared.run([np.int64(count), np.float32(limit)])

@@ -140,9 +140,9 @@ def loop(g: Builder, n: Node) -> Results:
     steps = _Loop(g, [going, *states])
 
     def test() -> Value:
-        # Without a first condition, the body's is ignored.
-        allowed = going if condition else g.constant(True)
-        return g.And(allowed, steps.step < count) if count else allowed
+        # ONNX's text ignores the body's condition if there is no first one. ONNX Runtime obeys it,
+        # and ONNX Script's `for` with `break` depends on that.
+        return g.And(going, steps.step < count) if count else going
 
     stacks = steps.run(test, lambda: n["body"](steps.step, going, *states))
     for state in states:
