@@ -11,6 +11,11 @@ from opreg import core
 rng = np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def _same_numbers_in_any_order():
+    rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def uniform(*shape):
     return rng.uniform(-1, 1, shape).astype(np.float32)
 

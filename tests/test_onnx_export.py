@@ -134,6 +134,7 @@ def dims(value):
 def classifier(order="NCHW"):
     """Return a model, and an input for it."""
     m = model_helper.ModelHelper("cnn", arg_scope={"order": order})
+    m.param_init_net.Proto().device_option.random_seed = 1
     h = brew.conv(m, "x", "h", 3, 8, kernel=3, pad=1)
     h = brew.relu(m, brew.spatial_bn(m, h, "bn", 8, is_test=True), "bn")
     h = brew.max_pool(m, h, "pool", kernel=3, stride=2, legacy_pad=3)

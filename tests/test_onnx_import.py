@@ -343,6 +343,13 @@ def test_multinomial_follows_its_logits():
     assert samples.dtype == np.int32 and abs(samples.mean() - 0.75) < 0.03
 
 
+def test_bernoulli_gives_one_with_the_given_probability():
+    node = onnx.helper.make_node("Bernoulli", ["p"], ["y"], seed=1.0)
+    (samples,) = backend.run_node(node, [np.tile(np.float32([0, 0.9, 1]), (4000, 1))])
+    assert samples.dtype == np.float32
+    assert_allclose(samples.mean(0), [0, 0.9, 1], rtol=0.03)
+
+
 def test_dropout_in_training_scales_what_it_keeps():
     node = onnx.helper.make_node("Dropout", ["x", "ratio", "training"], ["y", "mask"], seed=1)
     y, mask = backend.run_node(node, [np.ones(4000), np.float32(0.75), np.bool_(True)])

@@ -64,6 +64,14 @@ def random(g: Builder, n: Node) -> Value:
     return g.UniformFill(*n.inputs, min=n["low"], max=n["high"], **common)
 
 
+@lowering("Bernoulli")
+def bernoulli(g: Builder, n: Node) -> Value:
+    """ONNX's own function body gives 1 with probability 1 - p."""
+    (p,) = n.inputs
+    drawn = g.UniformFill(p, dtype="double", **_seed(n)) < g.cast(p, np.float64)
+    return g.cast(drawn, dtype_of(n["dtype"])) if n["dtype"] else g.cast_like(drawn, p)
+
+
 @lowering("Multinomial")
 def multinomial(g: Builder, n: Node) -> Value:
     """The largest logit after adding Gumbel noise is a sample."""
