@@ -180,3 +180,18 @@ def test_an_update_in_place_also_overwrites_aliases():
         np.testing.assert_allclose(run(net, x=X)[gradient], expected)
     with pytest.raises(opreg.Error, match="'h' after Exp updates 'view' in place"):
         build("after")
+
+
+@pytest.mark.parametrize("omega", [1.0, 10.0, -10.0])
+def test_soft_maxima_of_large_halves_keep_their_slopes(omega):
+    x, offsets = np.float16(300), np.array([0, 0.25, 0.25, -1])
+    slopes = derivative(lambda x: opreg.ops.Mellowmax(x, omega=omega))(x + offsets.astype(x.dtype))
+    weights = np.exp(omega * offsets)
+    np.testing.assert_allclose(slopes, weights / weights.sum(), atol=1e-3)
+    slopes = derivative(opreg.ops.ReduceLogSumExp)(np.full(4, 10 * x))
+    assert slopes.tolist() == [0.25] * 4
+
+
+def test_fast_gelu_is_straight_far_from_zero():
+    slope = derivative(lambda x: opreg.ops.Gelu(x, fast_gelu=1))
+    assert derivative(slope)(np.float16([-300, 300])).tolist() == [0, 0]

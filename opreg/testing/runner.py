@@ -20,7 +20,8 @@ from opreg.testing.tolerances import CheckFailure
 def check_operator(name: str, examples: int = 8, seed: int = 0) -> int:
     """Run every check on an operator, and return how many cases passed.
 
-    Each float type gets `examples` ordinary cases. The same seed draws the same cases.
+    Each float type gets `examples` ordinary cases. The same seed draws the same cases, given the
+    same release of hypothesis and the same imported source, from which it picks constants.
     """
     schema_of(name)
     if examples < 1:

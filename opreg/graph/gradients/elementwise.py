@@ -61,6 +61,7 @@ def _gelu_slope(g: Builder, x: Value, fast_gelu: int) -> Any:
     if not fast_gelu:
         density = g.Exp(x * x * -0.5) / math.sqrt(2 * math.pi)
         return 0.5 + 0.5 * g.Erf(x / math.sqrt(2)) + x * density
+    x = g.Clip(x, min=-10.0, max=10.0)  # The slope is constant beyond, where halves overflow.
     linear, cubic = math.sqrt(8 / math.pi), x * x * (math.sqrt(8 / math.pi) * 0.044715)
     gate = g.Sigmoid(x * (linear + cubic))
     return gate + x * gate * (1 - gate) * (linear + 3 * cubic)

@@ -68,12 +68,14 @@ def product(g: Builder, op: Op) -> Gradients:
 
 @gradient("ReduceLogSumExp", "Mellowmax")
 def soft_maximum(g: Builder, op: Op) -> Gradients:
+    """The slopes are a softmax. It is taken from X, since Exp would magnify Y's rounding."""
     x = op.inputs[0]
     axes = _Axes(g, op, x, op.inputs[1:])
-    excess = x - axes.spread(op.outputs[0])
-    if op.type == "Mellowmax":
-        return [axes.spread(op.grad(), "Mean") * g.Exp(excess * op.arg("omega"))]
-    return [axes.spread(op.grad()) * g.Exp(excess)]
+    omega = op.arg("omega") if op.type == "Mellowmax" else 1
+    peak = g.StopGradient(axes.reduce(x, "Max" if omega > 0 else "Min"))
+    excess = x - axes.spread(peak)
+    weights = g.Exp(excess if omega == 1 else excess * omega)
+    return [axes.spread(op.grad()) * (weights / axes.spread(axes.reduce(weights)))]
 
 
 @decomposition("MomentsGradient")
