@@ -1,7 +1,7 @@
 // A strip of A stays in the first-level cache while a packed block of B streams past it from the
 // second. A is read where it lies, an element at a time, so only a large transposed A is packed.
 #include "kernels/gemm_kernels.h"
-#include "kernels/simd/tile.h"
+#include "kernels/simd/gemm_blocks.h"
 
 namespace opreg {
 namespace {
@@ -9,36 +9,7 @@ namespace {
 using namespace vec;
 
 template <class T>
-constexpr int kPanel = kTileVectors * kLanes<T>;
-constexpr int kMaxDepth = 512;
-constexpr int kPackedRows = 8 * kTileRows;  // Of A. Also a whole number of vectors.
-// CPUs with wider vectors have larger second-level caches.
-template <class T>
-constexpr int kBlockSize = (kBytes == 64 ? 384 << 10 : 160 << 10) / sizeof(T);
-template <class T>
-constexpr int kScratchSize = kBlockSize<T> + kPackedRows * (kMaxDepth + kLanes<T>);
-
-// Stores `count` finished sums at C(row, column).
-template <class T, class N>
-OPREG_INLINE void finish(const Gemm<T>& p, int64_t row, int64_t column, Of<T> sum, N count) {
-  T* c = p.c + row * p.c_stride + column;
-  if (p.alpha != 1) sum *= p.alpha;
-  if (p.beta != 0) sum += p.beta * load(c, count);
-  if (p.row_bias) sum += p.row_bias[row];
-  if (p.column_bias) sum += load(p.column_bias + column, count);
-  store(c, sum, count);
-}
-
-template <class T>
-__attribute__((noinline)) void finish_tile(const Gemm<T>& product, int64_t row, int64_t column,
-                                           int rows, const T* sums) {
-  const Gemm<T> p = product;  // A copy, which stores to C cannot be thought to change.
-  const int64_t width = at_most(p.n - column, kPanel<T>);
-  for (int i = 0; i < rows; ++i, sums += kPanel<T>) {
-    for_each<T>(width,
-                [&](int64_t j, auto n) { finish(p, row + i, column + j, load(sums + j), n); });
-  }
-}
+constexpr int kScratchSize = kBlockSize<T> + kStripSize<T>;
 
 // The tile of C at (row, column), from A's rows there and a panel of B in whole vectors.
 template <class T, int Rows, int Vectors>
@@ -53,7 +24,7 @@ void multiply_tile(const Gemm<T>& p, int64_t row, int64_t column, const T* b, in
   if (column + Vectors * kLanes<T> > p.n || p.alpha != 1 || (p.beta != 0 && p.beta != 1)) {
     alignas(kBytes) T sums[Rows * kPanel<T>];
     tile.each([&](auto& sum, int i, int j) { store(sums + i * kPanel<T> + j, sum); });
-    return finish_tile(p, row, column, Rows, sums);
+    return finish_tile(p, row, column, Rows, sums, kPanel<T>);
   }
   T* c = p.c + row * c_stride + column;
   if (p.beta != 0) tile.each([&](auto& sum, int i, int j) { sum += load(c + i * c_stride + j); });
@@ -71,44 +42,12 @@ OPREG_INLINE auto tile_kernel(int64_t rows, int64_t vectors, LaneList<Is...>) {
   return kKernels[(rows - 1) * kTileVectors + vectors - 1];
 }
 
-// Copies a matrix into row-major order, and pads each row with zeros to a whole vector.
-template <class T>
-__attribute__((noinline)) void pack(T* to, int64_t stride, MatrixView<T> from, int64_t rows,
-                                    int64_t columns) {
-  constexpr int kSide = kLanes<T>;
-  if (from.column_stride == 1) {
-    for (int64_t i = 0; i < rows; ++i) {
-      const T* source = from.from(i, 0).data;
-      for_each<T>(columns,
-                  [&](int64_t j, auto n) { store(to + i * stride + j, load(source + j, n)); });
-    }
-    return;
-  }
-  for (int64_t j = 0; j < columns; j += kSide) {
-    for (int64_t i = 0; i < rows; i += kSide) {
-      const T* source = from.data + j * from.column_stride + i;
-      Of<T> square[kSide];
-      if (i + kSide <= rows && j + kSide <= columns) {
-        OPREG_UNROLL for (int r = 0; r < kSide; ++r) {
-          square[r] = load(source + r * from.column_stride);
-        }
-      } else {
-        const int count = at_most(rows - i, kSide);
-        OPREG_UNROLL for (int r = 0; r < kSide; ++r) {
-          square[r] = j + r < columns ? load(source + r * from.column_stride, count) : Of<T>{};
-        }
-      }
-      transpose(square);
-      OPREG_UNROLL for (int r = 0; r < kSide; ++r) {
-        if (i + r < rows) store(to + (i + r) * stride + j, square[r]);
-      }
-    }
-  }
-}
-
 // A product whose B fits in one block.
 template <class T>
 void multiply_block(const Gemm<T>& p, T* packed_b, T* packed_a) {
+  if constexpr (__is_same(T, float)) {
+    if (worth_skipping_zeros(p) && multiply_skipping_zeros(p, packed_b, packed_a)) return;
+  }
   // Packing B pays when it is read many times from rows that lie far apart.
   const bool in_place = p.b.column_stride == 1 &&
                         (p.m <= 2 * kTileRows || p.k * p.b.row_stride * sizeof(T) <= 16 << 10);
@@ -120,18 +59,9 @@ void multiply_block(const Gemm<T>& p, T* packed_b, T* packed_a) {
   }
 
   const bool pack_a = p.a.column_stride * p.k * sizeof(T) > 32 << 10 && p.n > kLanes<T>;
-  Gemm<T> strip = p;
   for (int64_t top = 0; top < p.m; top += kPackedRows) {
     const int64_t rows = at_most(p.m - top, kPackedRows);
-    strip.a = p.a.from(top, 0);
-    strip.c = p.c + top * p.c_stride;
-    if (p.row_bias) strip.row_bias = p.row_bias + top;
-    if (pack_a) {
-      const int64_t stride =
-          round_up(p.k, kLanes<T>) | kLanes<T>;  // Odd, to spread over the cache.
-      pack(packed_a, stride, strip.a, rows, p.k);
-      strip.a = row_major<T>(packed_a, stride);
-    }
+    const Gemm<T> strip = strip_of(p, top, rows, pack_a ? packed_a : nullptr);
     for (int64_t i = 0; i < rows; i += kTileRows) {
       for (int64_t j = 0; j < p.n; j += kPanel<T>) {
         const auto kernel = tile_kernel<T>(at_most(rows - i, kTileRows), width_at(j) / kLanes<T>,
