@@ -18,7 +18,8 @@ function(opreg_target_sources target)
   elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     list(APPEND isas Neon)
   endif()
-  set(Avx2_flags -mavx2 -mfma -mf16c)
+  # The few CPUs that have AVX2 and no PREFETCHW ignore it.
+  set(Avx2_flags -mavx2 -mfma -mf16c -mprfchw)
   set(Avx512_flags ${Avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(Neon_flags -DOPREG_ISA_NEON)
 

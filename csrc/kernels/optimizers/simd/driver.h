@@ -155,12 +155,13 @@ __attribute__((noinline)) void update_rows(const R& given_rule, const Tables& ta
   Prefetcher states[kStateArrays<R> + 1] = {};
   for (int k = 0; k < kStateArrays<R>; ++k)
     states[k] = {t.states[k], R::kPaired ? 2 * t.stride : t.stride};
-  const auto prefetch = [&](const Visit& visit) __attribute__((always_inline)) {
-    params.whole(visit.row);
+  const auto prefetch = [&](const Visit& visit, Request kind) __attribute__((always_inline)) {
+    params.whole(visit.row, kind);
+    if (kByRow) row_states.first_element(visit.row, kind);
+    if (kind == Request::Claim) return;  // A lookup does not read these.
 #pragma GCC unroll 4
-    for (int k = 0; k < kStateArrays<R>; ++k) states[k].whole(visit.row);
-    if (kByRow) row_states.first_element(visit.row);
-    if (!batch.pooled) grads.whole(visit.source);
+    for (int k = 0; k < kStateArrays<R>; ++k) states[k].whole(visit.row, kind);
+    if (!batch.pooled) grads.whole(visit.source, kind);
   };
   const int distance = params.distance(1 + R::kStates + !batch.pooled);
 

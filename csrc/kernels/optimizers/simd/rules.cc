@@ -7,7 +7,9 @@ namespace {
 
 void measure(Products* products, const Tables& t, const Batch& batch) {
   const Prefetcher params(t.param, t.stride);
-  const auto prefetch = [&](const Visit& visit) { params.whole(visit.row); };
+  const auto prefetch = [&](const Visit& visit, Request kind) {
+    if (kind == Request::Fetch) params.whole(visit.row, kind);
+  };
   for_each_visit(batch, params.distance(1), prefetch, [&](Visit visit) {
     Floats param_param = {}, param_grad = {}, grad_grad = {};
     vec::for_each<float>(batch.width, [&](int64_t i, auto n) {

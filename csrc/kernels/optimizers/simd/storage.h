@@ -94,6 +94,12 @@ struct MixedStorage {
 
 #undef OPREG_CONVERSION
 
+// Fetching brings a row to the second-level cache, which can wait for many more lines at once than
+// the first. Claiming, a little later, takes it from any other core that has read it; the stores
+// would otherwise wait for that one by one. It costs a tenth where no core has, so only an update
+// that is fused with a lookup claims its rows.
+enum class Request { Fetch, Claim };
+
 // Asks for rows of one array before they are needed.
 class Prefetcher {
  public:
@@ -109,11 +115,13 @@ class Prefetcher {
     last_ = (base_ | bytes_) % kLine == 0 ? span - kLine : span - 1;
   }
 
-  OPREG_INLINE void first_element(int64_t row) const { request(base_ + row * bytes_); }
-  OPREG_INLINE void whole(int64_t row) const {
+  OPREG_INLINE void first_element(int64_t row, Request kind) const {
+    request(base_ + row * bytes_, kind);
+  }
+  OPREG_INLINE void whole(int64_t row, Request kind) const {
     const uintptr_t first = base_ + row * bytes_;
-    for (int64_t at = 0; at < last_; at += kLine) request(first + at);
-    request(first + last_);
+    for (int64_t at = 0; at < last_; at += kLine) request(first + at, kind);
+    request(first + last_, kind);
   }
 
   // How many visits ahead to ask, for `arrays` like this one.
@@ -126,21 +134,25 @@ class Prefetcher {
   // The hardware follows a long row by itself.
   static constexpr int64_t kLine = 64, kMaxSpan = 1024, kLinesAhead = 128;
 
-  // Into the second-level cache, which can wait for many more lines at once than the first.
-  static OPREG_INLINE void request(uintptr_t address) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  static OPREG_INLINE void request(uintptr_t address, Request kind) {
+    const auto* line = reinterpret_cast<const void*>(address);
+    kind == Request::Fetch ? __builtin_prefetch(line, 0, 2) : __builtin_prefetch(line, 1, 3);
   }
 
   uintptr_t base_;
   int64_t bytes_, last_;
 };
 
-// Calls `body` on each visit in order, having called `prefetch` on it `distance` visits earlier.
+// Calls `body` on each visit in order. `prefetch` fetches it `distance` visits earlier, and then
+// claims it.
 template <class Prefetch, class Body>
 OPREG_INLINE void for_each_visit(Batch batch, int distance, Prefetch prefetch, Body body) {
   const int prefetched = batch.scattered ? batch.count : 0;
+  const int claimed = batch.pooled ? prefetched : 0;
+  const int near = (distance + 3) / 4;
   for (int v = -distance; v < batch.count; ++v) {
-    if (v + distance < prefetched) prefetch(batch.visits[v + distance]);
+    if (v + distance < prefetched) prefetch(batch.visits[v + distance], Request::Fetch);
+    if (v + near >= 0 && v + near < claimed) prefetch(batch.visits[v + near], Request::Claim);
     if (v >= 0) body(batch.visits[v]);
   }
 }
