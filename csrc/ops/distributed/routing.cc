@@ -1,5 +1,7 @@
 // The local half of a sharded lookup: sorting ids by the rank that owns them, and packing tensors
 // into one message for each rank. The collectives themselves are in opreg/train/distributed.
+#include <numeric>
+
 #include "core/operator.h"
 
 namespace opreg {
@@ -15,7 +17,8 @@ struct Routing {
 Routing plan_route(PlanContext& c) {
   const int64_t ranks = c.int_arg("ranks", 1, kMaxRanks), count = c.input(0).size();
   OPREG_CHECK(count <= INT32_MAX, c.input_name(0), " has more than 2^31 ids");
-  if (c.has_input(1)) c.expect_rank(1, 1);
+  OPREG_CHECK(!c.has_input(1) || c.expect_rank(1, 1).size() <= INT32_MAX, c.input_name(1),
+              " has more than 2^31 bags");
   if (c.has_input(2)) c.expect_size(2, count);
   c.set_output(0, DType::Int64, {count});
   c.set_output(1, DType::Int64, {ranks});
@@ -27,66 +30,69 @@ Routing plan_route(PlanContext& c) {
   return {ranks, c.int_arg("rows", 0), c.int_arg("first", 0, ranks - 1), c.bool_arg("mean")};
 }
 
-// Turns counts into where each rank's share starts, and returns the total.
-int64_t fill_starts(int64_t* starts, const int64_t* counts, int64_t ranks) {
-  int64_t total = 0;
-  for (int64_t rank = 0; rank < ranks; ++rank) total = (starts[rank] = total) + counts[rank];
-  return total;
+// No loop here or below runs over one bag, because short bags' ends cannot be predicted.
+void number_bags(int32_t* bags, Indices lengths, int64_t count) {
+  std::fill_n(bags, count, 0);
+  for (int64_t bag = 0, start = 0; start < count; start += lengths[bag++]) bags[start] = bag;
+  int32_t bag = 0;
+  for (int64_t i = 0; i < count; ++i) bags[i] = bag = std::max(bag, bags[i]);
 }
 
 // A counting sort. It is stable, so an owner sees duplicates in the order of the batch.
 void run_route(RunContext& c, const Routing& plan) {
   const Indices ids = c.checked_indices(0, plan.rows);
   const Indices lengths = c.has_input(1) ? c.checked_lengths(1, ids.size) : Indices{};
-  const int64_t ranks = plan.ranks, bags = c.has_input(1) ? lengths.size : ids.size;
-  const bool pooled = c.has_input(1);
-  Scratch<int64_t> last_bag(ranks), next_id(ranks), next_part(ranks);
-  Scratch<int32_t> owners(ids.size);
-  Scratch<int64_t> rows(ids.size);
-  const bool narrow = plan.rows <= UINT32_MAX;  // Dividing is then several times faster.
-  for (int64_t i = 0; i < ids.size; ++i) {
-    rows[i] =
-        narrow ? static_cast<uint32_t>(ids[i]) / static_cast<uint32_t>(ranks) : ids[i] / ranks;
-    const int64_t owner = ids[i] - rows[i] * ranks + plan.first;
-    owners[i] = static_cast<int32_t>(owner < ranks ? owner : owner - ranks);
-  }
-  // `opens` says that the id is its bag's first for its owner.
-  const auto for_each_id = [&](auto visit) {
-    std::fill_n(last_bag.data(), ranks, -1);
-    for (int64_t bag = 0, i = 0; bag < bags; ++bag) {
-      const int64_t length = pooled ? lengths[bag] : 1;
-      for (const int64_t end = i + length; i < end; ++i) {
-        const bool opens = last_bag[owners[i]] != bag;
-        last_bag[owners[i]] = bag;
-        visit(i, owners[i], bag, length, opens);
-      }
-    }
-  };
+  const int64_t ranks = plan.ranks, first = plan.first, count = ids.size;
+  const Scratch<int32_t> bags(count), owners(count), sorted_bags(count), part_starts(count + 1);
+  const Scratch<int64_t> rows(count), next(ranks);
+  c.has_input(1) ? number_bags(bags.data(), lengths, count)
+                 : std::iota(bags.data(), bags.data() + count, 0);
 
   int64_t *id_counts = c.output<int64_t>(1), *part_counts = c.output<int64_t>(3);
   std::fill_n(id_counts, ranks, 0);
-  std::fill_n(part_counts, ranks, 0);
-  for_each_id([&](int64_t, int owner, int64_t, int64_t, bool opens) {
+  const bool narrow = plan.rows <= UINT32_MAX;  // Dividing is then several times faster.
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t id = ids[i];
+    const int64_t row =
+        narrow ? static_cast<uint32_t>(id) / static_cast<uint32_t>(ranks) : id / ranks;
+    int64_t owner = id - row * ranks + first;
+    owner -= ranks & -int64_t{owner >= ranks};
+    rows[i] = row;
+    owners[i] = static_cast<int32_t>(owner);
     ++id_counts[owner];
-    part_counts[owner] += opens;
-  });
-  fill_starts(next_id.data(), id_counts, ranks);
-  const int64_t parts = fill_starts(next_part.data(), part_counts, ranks);
+  }
 
-  auto* part_lengths = c.allocate_output(2, {parts}).data<int32_t>();
-  auto* part_bags = c.allocate_output(4, {parts}).data<int64_t>();
   int64_t *local_ids = c.output<int64_t>(0), *positions = c.output<int64_t>(5);
   const float* weights = c.input<float>(2);
   float* routed_weights = c.output<float>(6);
-  std::fill_n(part_lengths, parts, 0);
-  for_each_id([&](int64_t i, int owner, int64_t bag, int64_t length, bool opens) {
-    const int64_t at = next_id[owner]++, part = (next_part[owner] += opens) - 1;
+  const bool mean = plan.mean && c.has_input(1);
+  std::exclusive_scan(id_counts, id_counts + ranks, next.data(), int64_t{0});
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t at = next[owners[i]]++;
     local_ids[at] = rows[i];
-    ++part_lengths[part];
-    part_bags[part] = bag;
+    sorted_bags[at] = bags[i];
     if (positions) positions[i] = at;
-    if (routed_weights) routed_weights[at] = (weights ? weights[i] : 1) / (plan.mean ? length : 1);
-  });
+    if (routed_weights)
+      routed_weights[at] = (weights ? weights[i] : 1) / (mean ? lengths[bags[i]] : 1);
+  }
+
+  // A part is a run of one bag among the ids of one rank.
+  int64_t parts = 0;
+  for (int64_t rank = 0, at = 0; rank < ranks; ++rank) {
+    const int64_t before = parts;
+    for (int32_t last = -1; at < next[rank]; last = sorted_bags[at++]) {
+      part_starts[parts] = static_cast<int32_t>(at);
+      parts += sorted_bags[at] != last;
+    }
+    part_counts[rank] = parts - before;
+  }
+  part_starts[parts] = static_cast<int32_t>(count);
+  auto* part_lengths = c.allocate_output(2, {parts}).data<int32_t>();
+  auto* part_bags = c.allocate_output(4, {parts}).data<int64_t>();
+  for (int64_t part = 0; part < parts; ++part) {
+    part_lengths[part] = part_starts[part + 1] - part_starts[part];
+    part_bags[part] = sorted_bags[part_starts[part]];
+  }
 }
 
 OPREG_OPERATOR(RouteIds)
