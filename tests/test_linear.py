@@ -50,6 +50,34 @@ def test_products_do_not_depend_on_the_thread_count(threads, m, k, n):
     assert len(set(results)) == 1
 
 
+def mostly_zeros(share, *shape):
+    return rng.standard_normal(shape, np.float32) * (rng.random(shape) >= share)
+
+
+@pytest.mark.parametrize("share", [0.6, 0.97, 1])
+@pytest.mark.parametrize(("m", "k", "n"), [(32, 32, 64), (101, 577, 145), (50, 130, 1000)])
+def test_skipping_zeros_changes_no_result(instruction_set, m, k, n, share):
+    """Some sixteen rows at a time are too few for their zeros to be skipped."""
+    x, w, b = mostly_zeros(share, m, k), mostly_zeros(0, k, n), mostly_zeros(0, n)
+    x[m // 2, k // 2] = np.nan
+    expected = np.concatenate([run("MatMul", rows, w) for rows in np.array_split(x, m // 16)])
+    np.testing.assert_allclose(expected, x.astype(float) @ w, atol=1e-4)
+    for trans_a, trans_b in itertools.product([0, 1], repeat=2):
+        left, right = x.T if trans_a else x, w.T if trans_b else w
+        y = run("MatMul", left, right, trans_a=trans_a, trans_b=trans_b)
+        np.testing.assert_array_equal(y, expected)
+    np.testing.assert_allclose(run("FC", x, w.T, b), expected + b, atol=1e-4)
+
+
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+@pytest.mark.parametrize("column", [0, 144])
+def test_zero_times_infinity_is_still_nan(instruction_set, value, column):
+    w = whole_numbers(70, 145)
+    w[69, column] = value
+    y = run("MatMul", np.zeros((64, 70), np.float32), w)
+    assert (np.isnan(y) == (np.arange(145) == column)).all()
+
+
 def test_many_tiny_products():
     a = whole_numbers(700, 9, 64)
     np.testing.assert_array_equal(run("BatchMatMul", a, a, trans_b=1), a @ a.swapaxes(1, 2))
