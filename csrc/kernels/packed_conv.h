@@ -20,7 +20,8 @@ struct PackedConv {
   const float *x, *filter, *bias;
   const float* residual;  // Null, or shaped like Y. It may be Y.
   float* y;
-  float low, high;  // Of the clamp, which lets NaN through.
+  float low, high;     // Of the clamp, which lets NaN through.
+  bool finite_filter;  // If so, zeros of X may be skipped.
 
   OPREG_INLINE int64_t blocks() const { return ceil_div(outputs, kFilterBlock); }
   OPREG_INLINE int64_t depth() const { return window.taps() * inputs; }

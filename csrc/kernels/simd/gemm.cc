@@ -11,6 +11,17 @@ using namespace vec;
 template <class T>
 constexpr int kScratchSize = kBlockSize<T> + kStripSize<T>;
 
+template <class T>
+__attribute__((noinline)) void finish_tile(const Gemm<T>& product, int64_t row, int64_t column,
+                                           int rows, const T* sums) {
+  const Gemm<T> p = product;  // A copy, which stores to C cannot be thought to change.
+  const int64_t width = at_most(p.n - column, kPanel<T>);
+  for (int i = 0; i < rows; ++i, sums += kPanel<T>) {
+    for_each<T>(width,
+                [&](int64_t j, auto n) { finish(p, row + i, column + j, load(sums + j), n); });
+  }
+}
+
 // The tile of C at (row, column), from A's rows there and a panel of B in whole vectors.
 template <class T, int Rows, int Vectors>
 void multiply_tile(const Gemm<T>& p, int64_t row, int64_t column, const T* b, int64_t b_stride) {
@@ -24,7 +35,7 @@ void multiply_tile(const Gemm<T>& p, int64_t row, int64_t column, const T* b, in
   if (column + Vectors * kLanes<T> > p.n || p.alpha != 1 || (p.beta != 0 && p.beta != 1)) {
     alignas(kBytes) T sums[Rows * kPanel<T>];
     tile.each([&](auto& sum, int i, int j) { store(sums + i * kPanel<T> + j, sum); });
-    return finish_tile(p, row, column, Rows, sums, kPanel<T>);
+    return finish_tile(p, row, column, Rows, sums);
   }
   T* c = p.c + row * c_stride + column;
   if (p.beta != 0) tile.each([&](auto& sum, int i, int j) { sum += load(c + i * c_stride + j); });

@@ -28,17 +28,6 @@ OPREG_INLINE void finish(const Gemm<T>& p, int64_t row, int64_t column, Of<T> su
   store(c, sum, count);
 }
 
-template <class T>
-__attribute__((noinline)) void finish_tile(const Gemm<T>& product, int64_t row, int64_t column,
-                                           int rows, const T* sums, int64_t stride) {
-  const Gemm<T> p = product;  // A copy, which stores to C cannot be thought to change.
-  const int64_t width = at_most(p.n - column, stride);
-  for (int i = 0; i < rows; ++i, sums += stride) {
-    for_each<T>(width,
-                [&](int64_t j, auto n) { finish(p, row + i, column + j, load(sums + j), n); });
-  }
-}
-
 // Copies a matrix into row-major order, and pads each row with zeros to a whole vector.
 template <class T>
 __attribute__((noinline)) void pack(T* to, int64_t stride, MatrixView<T> from, int64_t rows,

@@ -44,11 +44,14 @@ struct Lookahead {
   int64_t blocks = 0, size = 0, stride = 0;
   int64_t pace = 0, done = 0;  // In bytes: for each step, and of the present block.
 
-  // Spreads the fetches over about `steps` steps, but with at most a line in each.
+  // Spreads the fetches over about `steps` steps, but with at most `lines` lines in each.
+  OPREG_INLINE Lookahead paced(int64_t steps, int64_t lines = 1) const {
+    return {block, blocks, size, stride, at_most(ceil_div(blocks * size, steps), 64 * lines)};
+  }
+
   OPREG_INLINE static Lookahead over(const float* first, int64_t blocks, int64_t size,
                                      int64_t stride, int64_t steps) {
-    const int64_t bytes = size * sizeof(float);
-    return {first, blocks, bytes, stride, at_most(ceil_div(blocks * bytes, steps), 64)};
+    return Lookahead{first, blocks, size * int64_t{sizeof(float)}, stride}.paced(steps);
   }
 
   OPREG_INLINE void advance(int64_t steps) {

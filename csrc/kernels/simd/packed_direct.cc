@@ -1,65 +1,15 @@
 // Convolution as a matrix product whose rows, one for each output pixel, are read straight from the
 // image through a table of pointers.
-//
-// The filter is taken a slab at a time. A slab stays in the second-level cache while all the pixels
-// go by, and meanwhile the next one is fetched: a large net's weights come from main memory.
-#include "kernels/simd/packed_conv.h"
+#include "kernels/simd/packed_slabs.h"
 
 namespace opreg {
 namespace {
 
 using namespace vec;
 
-constexpr int kSlabSize = (kBytes == 64 ? 256 << 10 : 96 << 10) / sizeof(float);
-constexpr int kMaxDepth = 1024;          // Of a slab.
-constexpr int kMaxSegments = 32;         // In a slab.
-constexpr int kMaxPatch = 64;            // The longest run that spans several pixels.
 constexpr int kMaxRows = 8 * kTileRows;  // That meet one panel of the filter before the next.
 constexpr int kScratchSize = kMaxSegments * kTileRows * kMaxPatch;
-const float kZeros[kMaxDepth] = {};
-
-// Part of the filter: some blocks of output channels, and `length` floats from `start` on in each
-// of some segments.
-struct Slab {
-  Interval blocks, segments;
-  int64_t start, length;
-};
-
-// How a window is cut into segments, each one run of memory, and the filter into slabs. A segment
-// is a tap, or with few channels a whole row of taps.
-struct Cuts {
-  int64_t pixels_per_run, run, segments;
-  int64_t slab_segments, slab_length, slab_blocks;
-
-  explicit Cuts(const PackedConv& c) {
-    const WindowAxis& w = c.window.width;
-    const bool by_rows = c.groups == 1 && w.dilation == 1 && c.inputs < kFilterBlock &&
-                         w.kernel * c.inputs <= kMaxPatch;
-    pixels_per_run = by_rows ? w.kernel : 1;
-    run = pixels_per_run * c.inputs;
-    segments = c.window.taps() / pixels_per_run;
-    slab_length = ceil_div(run, ceil_div(run, kMaxDepth));
-    slab_segments = at_most(segments, at_most(kMaxDepth / slab_length, kMaxSegments));
-    const int64_t panel_size = slab_segments * slab_length * kPanelBlocks * kFilterBlock;
-    slab_blocks = kSlabSize / panel_size * kPanelBlocks;
-  }
-
-  Slab slab(int64_t block, int64_t last_block, int64_t segment, int64_t start) const {
-    return {{block, at_most(block + slab_blocks, last_block)},
-            {segment, at_most(segment + slab_segments, segments)},
-            start,
-            at_most(slab_length, run - start)};
-  }
-
-  // It has no blocks if `s` was the last.
-  Slab after(const Slab& s, int64_t last_block) const {
-    if (s.start + s.length < run) {
-      return slab(s.blocks.begin, last_block, s.segments.begin, s.start + s.length);
-    }
-    if (s.segments.end < segments) return slab(s.blocks.begin, last_block, s.segments.end, 0);
-    return slab(s.blocks.end, last_block, 0, 0);
-  }
-};
+const float kZeros[kSlabDepth] = {};
 
 // Walks over the output pixels, and points each tile at its runs of the image.
 class Gatherer {
@@ -154,40 +104,25 @@ OPREG_INLINE int64_t next_width(int64_t channels_left) {
   return at_most(vectors * kFloatLanes, channels_left);
 }
 
-const float* weights_of(const PackedConv& c, const Cuts& cuts, int64_t group, const Slab& s) {
-  return c.filter + ((group * c.blocks() + s.blocks.begin) * c.depth() +
-                     s.segments.begin * cuts.run + s.start) *
-                        kFilterBlock;
-}
-
 void multiply_slab(const PackedConv& c, const Cuts& cuts, int64_t group, Interval pixels,
-                   const Slab& slab, const Slab& next, float* scratch) {
-  const bool first = slab.segments.begin == 0 && slab.start == 0;
-  const bool last = next.blocks.begin != slab.blocks.begin;
-  const int64_t begin = group * c.outputs + slab.blocks.begin * kFilterBlock;
-  const int64_t width =
-      at_most(slab.blocks.end * kFilterBlock, c.outputs) - slab.blocks.begin * kFilterBlock;
-  const float *weights = weights_of(c, cuts, group, slab), *addend = first ? c.residual : c.y;
+                   const SlabWork& work, float* scratch) {
+  const Slab& slab = work.slab;
+  const int64_t width = work.width;
   PackedProduct p;
   p.row_step = at_most(c.window.width.stride, c.window.width.input) * c.window.channels;
   p.segments = slab.segments.size();
   p.length = slab.length;
-  p.block_stride = c.depth() * kFilterBlock;
-  p.y_stride = c.groups * c.outputs;
-  p.low = last ? c.low : -kInfinity;
-  p.high = last ? c.high : kInfinity;
+  p.block_stride = work.block_stride;
+  p.y_stride = work.y_stride;
+  p.low = work.low;
+  p.high = work.high;
 
   const int64_t steps =
       p.segments * p.length * ceil_div(width, kTileChannels);  // For a row of tiles.
-  Lookahead filter;
-  if (next.blocks.size() > 0) {
-    filter = Lookahead::over(weights_of(c, cuts, group, next), next.blocks.size(),
-                             next.segments.size() * next.length * kFilterBlock, p.block_stride,
-                             steps * ceil_div(pixels.size(), 2 * kTileRows));
-  }
+  Lookahead filter = work.next.paced(steps * ceil_div(pixels.size(), 2 * kTileRows));
   // With the filter fetched, the next rows follow, of whichever of X and Y is wider.
   const bool fetch_x = c.window.is_identity() && c.inputs > width;
-  const float* image = fetch_x ? c.x : addend ? addend : c.y;
+  const float* image = fetch_x ? c.x : work.addend ? work.addend : work.y;
   const int64_t image_stride = fetch_x ? c.window.channels : p.y_stride;
   const bool contiguous = image_stride == (fetch_x ? slab.length : width);
   const Lookahead one_tile = Lookahead::over(image, 1, kTileRows * image_stride, 0, steps);
@@ -204,12 +139,12 @@ void multiply_slab(const PackedConv& c, const Cuts& cuts, int64_t group, Interva
       rows.size = at_most(p.rows, pixels.end - pixel - lead) * image_stride * sizeof(float);
     }
     for (int64_t j = 0; j < width; j += p.channels) {
-      const int64_t at = pixel * p.y_stride + begin + j;
+      const int64_t at = pixel * p.y_stride + j;
       p.channels = next_width(width - j);
-      p.weights = weights + packed_offset(j, p.block_stride);
-      p.bias = first ? c.bias + begin + j : nullptr;
-      p.addend = addend ? addend + at : nullptr;
-      p.y = c.y + at;
+      p.weights = work.weights + packed_offset(j, p.block_stride);
+      p.bias = work.bias ? work.bias + j : nullptr;
+      p.addend = work.addend ? work.addend + at : nullptr;
+      p.y = work.y + at;
       multiply(p, filter.blocks > 0 ? filter : rows);
     }
   }
@@ -217,10 +152,13 @@ void multiply_slab(const PackedConv& c, const Cuts& cuts, int64_t group, Interva
 
 void convolve(const PackedConv& c, int64_t group, Interval pixels, Interval blocks,
               float* scratch) {
-  const Cuts cuts(c);
+  const bool sparse = worth_skipping_zeros(c, group, pixels, blocks);
+  const Cuts cuts(c, sparse ? kSparsePanelBlocks : kPanelBlocks);
   for (Slab slab = cuts.slab(blocks.begin, blocks.end, 0, 0); slab.blocks.size() > 0;) {
     const Slab next = cuts.after(slab, blocks.end);
-    multiply_slab(c, cuts, group, pixels, slab, next, scratch);
+    const SlabWork work(c, cuts, group, slab, next);
+    sparse ? multiply_skipping_zeros(c, group, pixels, work)
+           : multiply_slab(c, cuts, group, pixels, work, scratch);
     slab = next;
   }
 }

@@ -68,8 +68,8 @@ PackedConv measure_matrix(const PlanContext& c, int axis, int i, const char* pre
   return conv;
 }
 
-Layer plan_layer(PlanContext& c, const PackedConv& conv, const Shape& product,
-                 bool allow_winograd) {
+Layer plan_layer(PlanContext& c, PackedConv conv, const Shape& product, bool allow_winograd) {
+  conv.finite_filter = c.bool_arg("finite_weights");
   product.checked_size();
   c.set_output(0, DType::Float32,
                c.has_input(3) ? broadcast_shapes(product, c.input(3).shape) : product);
@@ -153,6 +153,8 @@ void fused_layer(Schema& s) {
   s.with(packed_layer)
       .optional_input("residual", DType::Float32,
                       "Added before the clamp, with NumPy's broadcasting.")
+      .arg("finite_weights", 0,
+           "Promises that W has no infinity or NaN, so that zeros of X may be skipped.")
       .allow_in_place("residual", "Y")
       .cpu(run_layer);
 }

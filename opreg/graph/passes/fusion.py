@@ -66,6 +66,7 @@ def pack_weights(graph: Graph) -> None:
             node.become("FusedFC")
         else:
             continue
+        node.set_args(finite_weights=bool(np.isfinite(graph.constants[w]).all()))
         bias = graph.bake(b) if b else np.zeros(outputs, dtype)
         node.inputs = [x, w, graph.add_constant(b or "bias", bias)]
     graph.set_nodes(graph.nodes)
