@@ -65,6 +65,44 @@ def test_fused_convolution(instruction_set, threads, name):
     np.testing.assert_allclose(results[0], expected, rtol=0, atol=2e-5 * np.sqrt(np.prod(w[1:])))
 
 
+RECTIFIED = {
+    "pointwise": ((2, 70, 9, 11), (150, 70, 1, 1), {}),
+    "a run in several slabs": ((1, 1100, 9, 11), (90, 1100, 1, 2), {}),
+    "taps in several slabs": ((3, 130, 9, 12), (200, 130, 3, 3), {"stride": 2, "pad": 1}),
+    "short chunks": ((1, 65, 9, 15), (64, 65, 4, 5), {"pad": 2}),
+    "dilated groups": ((2, 128, 8, 7), (134, 64, 3, 3), {"group": 2, "dilation": 2, "pad": 5}),
+}
+
+
+@pytest.mark.parametrize("name", RECTIFIED)
+def test_skipping_zeros_changes_no_bit(instruction_set, threads, name):
+    x, w, args = RECTIFIED[name]
+    ws = opreg.Workspace({"x": np.maximum(uniform(*x) - 0.3, 0), "b": uniform(w[0])})
+    ws.update(w=uniform(*w), w2=uniform(*w))
+    net = core.Net("net")
+    both = net.Sum([net.Conv(["x", "w", "b"], **args), net.Conv(["x", "w2"], **args)])
+    net.Clip(both, "y", min=-2.0, max=3.0)
+    fused = opreg.optimize(net, ws, inputs=["x"])
+    promises = [arg for op in fused.op for arg in op.arg if arg.name == "finite_weights"]
+    assert [arg.i for arg in promises] == [1, 1]
+    results = set()
+    for promised, count in [(1, 1), (1, 3), (0, 1)]:
+        threads(count)
+        for arg in promises:
+            arg.i = promised
+        ws.run(fused)
+        results.add(ws["y"].tobytes())
+    assert len(results) == 1
+
+
+def test_zero_times_an_infinite_weight_is_still_nan():
+    net = core.Net("net")
+    net.FC(["x", "w"], "y")
+    blobs = {"x": np.zeros((64, 64), np.float32), "w": uniform(64, 64)}
+    blobs["w"][5, 7] = np.inf
+    assert (np.isnan(run(net, blobs, keep=["y"])) == (np.arange(64) == 5)).all()
+
+
 @pytest.mark.parametrize(
     "window",
     [{"pad": 1}, {"stride": 2, "pads": [0, 0, 1, 1]}, {"dilation": 2, "pad": 30}, {"stride": 5}],

@@ -66,6 +66,8 @@ def test_skipping_zeros_changes_no_result(instruction_set, m, k, n, share):
         left, right = x.T if trans_a else x, w.T if trans_b else w
         y = run("MatMul", left, right, trans_a=trans_a, trans_b=trans_b)
         np.testing.assert_array_equal(y, expected)
+    tiny = np.nan_to_num(x) * 1e-30, w * 1e-30  # Their products round to zeros of either sign.
+    assert not np.signbit([*run("MatMul", *tiny), *run("MatMul", tiny[0][:16], tiny[1])]).any()
     np.testing.assert_allclose(run("FC", x, w.T, b), expected + b, atol=1e-4)
 
 

@@ -41,10 +41,11 @@ def DeviceOption(
     node_name: str | None = None,
     numa_node_id: int | None = None,
     extra_info: Iterable[str] | None = None,
+    cuda_gpu_id: int | None = None,  # What `device_id` was called until late 2018.
 ) -> caffe2_pb2.DeviceOption:
     return caffe2_pb2.DeviceOption(
         device_type=device_type,
-        device_id=device_id,
+        device_id=device_id if cuda_gpu_id is None else cuda_gpu_id,
         random_seed=random_seed,
         node_name=node_name,
         numa_node_id=numa_node_id,

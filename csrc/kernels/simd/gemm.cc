@@ -32,6 +32,7 @@ void multiply_tile(const Gemm<T>& p, int64_t row, int64_t column, const T* b, in
   for (int64_t left = p.k, at = 0; left > 0; --left, at += step, b += b_stride) {
     tile.add_product(a, at, b);
   }
+  tile.unsign_zeros();
   if (column + Vectors * kLanes<T> > p.n || p.alpha != 1 || (p.beta != 0 && p.beta != 1)) {
     alignas(kBytes) T sums[Rows * kPanel<T>];
     tile.each([&](auto& sum, int i, int j) { store(sums + i * kPanel<T> + j, sum); });

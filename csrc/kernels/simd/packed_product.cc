@@ -27,6 +27,7 @@ void multiply_tile(const PackedProduct& p, int64_t row, const float* bias, const
       ahead += pace;
     } while (++at != last);
   } while ((runs += kTileRows) != end);
+  tile.unsign_zeros();
 
   constexpr int kLast = (Vectors - 1) * kFloatLanes;
   const int lanes = p.channels - kLast;  // Of the last vector.

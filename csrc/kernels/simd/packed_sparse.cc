@@ -83,7 +83,8 @@ void multiply_skipping_zeros(const PackedConv& c, int64_t group, Interval pixels
             inside ? x + ((image * h.input + top) * w.input + left) * c.window.channels : kPadding;
         if (++column == w.output) {
           column = 0;
-          if (++row == h.output) row = 0, ++image;
+          row = row + 1 < h.output ? row + 1 : 0;
+          image += row == 0;
         }
         return run;
       });

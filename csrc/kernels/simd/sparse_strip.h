@@ -121,6 +121,7 @@ class SparseStrip {
       tile.add_scattered_product({row.values}, at,
                                  [&](int j) { return b[j / kGroup] + offset + j % kGroup; });
     }
+    tile.unsign_zeros();
     tile.each([&](auto& sum, int, int j) { store(to + j, sum); });
   }
 

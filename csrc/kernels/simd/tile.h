@@ -26,6 +26,11 @@ struct Tile {
     }
   }
 
+  // Makes -0 into +0. That is the one way in which a sum can tell whether zero terms were skipped.
+  OPREG_INLINE void unsign_zeros() {
+    each([](Of<T>& sum, int, int) { sum += T{0}; });
+  }
+
   // Adds the outer product of element `at` of each row of A and one row of B.
   OPREG_INLINE void add_product(const T* const (&a)[Rows], int64_t at, const T* b) {
     add_scattered_product(a, at, [b](int column) { return b + column; });

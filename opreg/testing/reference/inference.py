@@ -27,6 +27,7 @@ def _layer(d: Draw, x: Array, w: Array, result: Shape, group: int = 1, **args: o
         wrt=None,
         min=d.maybe(0.0),
         max=d.maybe(1.5),
+        finite_weights=d.maybe(1),
         group=group if group > 1 else None,
         **args,
     )
