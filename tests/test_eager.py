@@ -1,6 +1,7 @@
 """Eager calls, vjp, and operators written as NumPy functions."""
 
 import inspect
+import operator
 import pydoc
 
 import numpy as np
@@ -53,6 +54,14 @@ def test_vjp_follows_the_branch_that_the_values_choose():
         return x**2 if ops.GT(x, 0.0) else -x
 
     assert [opreg.vjp(function, x)[1]() for x in (3.0, -3.0)] == [(6,), (-1,)]
+
+
+@pytest.mark.parametrize("compare", ["eq", "ne", "lt", "le", "gt", "ge"])
+@pytest.mark.parametrize("value", [0.0, 1.0, 2.0])
+def test_vjp_compares_values(compare, value):
+    holds = getattr(operator, compare)
+    _, pullback = opreg.vjp(lambda x: 2 * x if holds(x, 1) else 3 * x, np.float32(value))
+    assert pullback() == (2 if holds(value, 1) else 3,)
 
 
 def test_gradients_share_no_memory():
@@ -112,6 +121,11 @@ def test_a_gradient_that_forgets_a_broadcast_is_refused():
     )
     with pytest.raises(opreg.Error, match=r"gradient of by must have its shape, \(2,\)"):
         opreg.vjp(ops.TestShift, X, X[0])[1]()
+
+
+def test_a_numpy_operator_needs_a_name():
+    with pytest.raises(TypeError, match="needs a name"):
+        opreg.register_operator(lambda x: x)
 
 
 def test_an_argument_that_could_never_be_given_is_refused():

@@ -65,6 +65,7 @@ def test_constants_and_tensor_protos_are_exact(data_type):
 
 def test_scopes_apply_to_strings_and_not_to_references():
     net, device = core.Net("scoped"), core.DeviceOption(caffe2_pb2.CUDA, 1)
+    assert device == core.DeviceOption(caffe2_pb2.CUDA, cuda_gpu_id=1)
     with core.NameScope("a"), core.NameScope("b"), core.DeviceScope(device):
         y = net.Add(["x", core.BlobReference("w")], "y")
         automatic = y.Relu()

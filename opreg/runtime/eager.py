@@ -79,7 +79,7 @@ def _arithmetic(op_type: str, swap: bool = False) -> Callable[[Traced, Any], Tra
 
 
 class Traced:
-    """A value inside `vjp`. It works with `opreg.ops` and with arithmetic."""
+    """A value inside `vjp`. It works with `opreg.ops` and with arithmetic and comparisons."""
 
     __array_ufunc__ = None
 
@@ -106,6 +106,10 @@ class Traced:
     __mul__, __rmul__ = _arithmetic("Mul"), _arithmetic("Mul", swap=True)
     __truediv__, __rtruediv__ = _arithmetic("Div"), _arithmetic("Div", swap=True)
     __pow__, __rpow__ = _arithmetic("Pow"), _arithmetic("Pow", swap=True)
+    __lt__, __le__ = _arithmetic("LT"), _arithmetic("LE")
+    __gt__, __ge__ = _arithmetic("GT"), _arithmetic("GE")
+    __eq__: Any = _arithmetic("EQ")
+    __ne__: Any = _arithmetic("NE")
 
 
 class Tape:

@@ -144,6 +144,8 @@ def register_operator(
     Parameters without a default are its inputs, the first of one of `dtypes`. Those with a
     default, and keyword-only ones, are its arguments. See `NumpyOperator.gradient`.
     """
+    if callable(name):
+        raise TypeError("an operator needs a name, as in @register_operator('Swish')")
 
     def register(function: Function) -> NumpyOperator:
         inputs, parameters = [], []
