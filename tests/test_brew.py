@@ -278,6 +278,16 @@ TYPED_LAYERS = [
     ("batch_renorm", (2, 4, 3), (4,), {}),
     ("spatial_bn", (2, 4, 3), (8,), {"axes": [2]}),
     ("deform_conv", (1, 2, 4, 4), (2, 2, 3), {}),
+    *[
+        (name, (1, 2, 2, 2, 2, 2, 2), sizes, {"order": order, **args})
+        for order in ("NCHW", "NHWC")
+        for name, sizes, args in [
+            ("conv", (2, 3, [2, 1, 2, 2, 1]), {}),
+            ("conv_transpose", (2, 3, [2, 1, 2, 2, 1]), {"stride": 2}),
+            ("max_pool", (), {"kernel": 2, "stride": 2, "pad": 1, "cover_all": True}),
+            ("unpool", (), {"kernel": 2, "stride": 2, "cover_all": True}),
+        ]
+    ],
     ("negative_sampling", (2, 4), ("ints", 4, [1, 2, 3]), {"weight_init": He()}),
     *[
         (name, (3, 2, 4), (4, 3), {"num_layers": 2, "lengths": "ints"})

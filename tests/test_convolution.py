@@ -29,6 +29,13 @@ LARGE = {
     "padding alone": ((1, 9, 3, 40), (4, 9, 2, 2), {"pads": [30, 0, 30, 0]}),
     "long": ((2, 9, 1500), (5, 9, 5), {"dilation": 2, "pad": 3}),
     "volume": ((1, 9, 12, 10, 11), (6, 9, 3, 2, 3), {"pad": 1, "strides": [2, 1, 1]}),
+    "four axes": ((2, 18, 5, 4, 3, 6), (6, 9, 3, 2, 1, 3), {"pad": 1, "stride": 2, "group": 2}),
+    "sections of padding": ((1, 2, 2, 3, 2, 2, 3), (3, 2, 2, 2, 1, 2, 2), {"pads": [3, 0] * 5}),
+    "the most axes": (
+        (2, 2, 3, *[1, 2] * 6, 3),
+        (3, 2, 2, *[1] * 12, 2),
+        {"pads": [1, *[0] * 26, 1]},
+    ),
 }
 
 
@@ -117,7 +124,7 @@ def test_the_gradient_operator_is_caffe2s(inputs, args, outputs):
         ({"auto_pad": "SAME_UPPER", "pad": 1}, "pads must be 0"),
         ({"auto_pad": "VALID", "legacy_pad": 1}, "not both"),
         ({"order": "CHWN"}, "'order'"),
-        ({"x": normal(4, 8)}, "rank 3, 4 or 5"),
+        ({"x": normal(4, 8)}, "rank 3 or more"),
         ({"x": normal(2, 4, 8)}, "filter must have rank 3"),
         ({"x": np.ones((2, 4, 8, 8), np.int32)}, "int32"),
         ({"dy": normal(2, 6, 4, 4)}, r"dY.*\[2, 6, 6, 6\]"),
@@ -129,6 +136,27 @@ def test_refusals(change, message):
     inputs = [args.pop(name) for name in ("x", "w", "dy")]
     with pytest.raises(opreg.Error, match=message):
         ops.ConvGradient(*inputs, outputs=3, **args)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: ops.DeformConv(x, x, x), "rank.* 3.* 5"),
+        (lambda x: ops.Im2Col(x, kernel=1), "at most 3 spatial dimensions"),
+        (lambda x: ops.Conv(x, x, pads=[0] * 6), "'pads' needs 8 values for a 4-D image"),
+        (lambda x: ops.Conv(x[:, :, :1], x), "spans 2 on spatial axis 0"),
+    ],
+)
+def test_refusals_of_four_axes(call, message):
+    with pytest.raises(opreg.Error, match=message):
+        call(normal(1, 1, 2, 2, 2, 2))
+
+
+def test_empty_images_with_many_sections_cost_nothing():
+    w, bias = normal(2, 1, 1, 1, 1, 1, 1), normal(2)
+    assert ops.Conv(normal(0, 1, 2**20, 2**20, 1, 1, 1), w, bias).size == 0
+    y = ops.Conv(normal(1, 1, 0, 1, 1, 1, 2**30), w, bias, pads=[1] + [0] * 9, stride=2**30)
+    np.testing.assert_array_equal(y.ravel(), bias)
 
 
 def test_padding_that_leaves_nothing_of_a_transposed_convolution():

@@ -19,6 +19,7 @@ from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import data_type_of
 from opreg.io import save_net
 from opreg.proto.caffe2_pb2 import NetDef
+from opreg.runtime.optimizing import rewrite
 from opreg.testing.cases import Draw, Mode
 from opreg.testing.checks import Trial
 from opreg.testing.records import records_of
@@ -27,7 +28,7 @@ from opreg.testing.tolerances import assert_close
 onnx = pytest.importorskip("onnx")
 ort = pytest.importorskip("onnxruntime")
 
-from opreg.onnx import export_model, frontend, import_model  # noqa: E402
+from opreg.onnx import backend, export_model, frontend, import_model  # noqa: E402
 from opreg.onnx.export import model as exporter  # noqa: E402
 from opreg.onnx.export.table import RULES  # noqa: E402
 
@@ -129,6 +130,24 @@ def check_model(weights, ops, inputs, outputs=("y",)):
 
 def dims(value):
     return [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim]
+
+
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+def test_four_spatial_axes_are_exported_imported_and_optimized(order):
+    m = model_helper.ModelHelper("nd", arg_scope={"order": order})
+    h = m.Scale(brew.conv(m, "x", "conv", 3, 4, [2, 1, 3, 2], pad=1), "scaled", scale=2.0)
+    h = brew.max_pool(m, h, "max", kernels=[3, 2, 2, 2], stride=2, cover_all=True)
+    h = brew.conv_transpose(m, h, "up", 4, 2, [2] * 4, strides=[2, 1, 1, 2])
+    h = brew.average_pool(m, h, "mean", kernel=2, pads=[1, 0, 0, 1, 0, 1, 0, 0])
+    m.Mul([h, brew.max_pool(m, h, "peak", global_pooling=True)], "y")
+    weights, inputs = made_by(m.param_init_net), {"x": normal(2, 3, 4, 3, 2, 3)}
+    model = check_model(weights, m.Proto().op, inputs)
+    (expected,) = run_here(m.net, weights | inputs, ["y"])
+    assert_close(backend.run_model(model, [inputs["x"]])[0], expected)
+    workspace = opreg.Workspace(weights)
+    net, _, _ = rewrite(m.Proto(), workspace, ["x"], ["y"], consume=True)
+    assert "Scale" not in [op.type for op in net.op]
+    assert_close(run_here(net, dict(workspace) | inputs, ["y"])[0], expected)
 
 
 def classifier(order="NCHW"):

@@ -65,6 +65,22 @@ def test_a_cnn_is_fused_and_takes_any_size():
         assert_allclose(prepared.run({"x": x})["y"], expected, rtol=1e-4, atol=1e-4)
 
 
+def test_pools_over_four_axes():
+    model = model_of("""g (float[1, 2, 4, 3, 5, 4] x)
+        => (float[1, 2, 2, 2, 2, 3] y, float[1, 2, 1, 1, 1, 1] mean, float[1, 2, 4, 3, 5, 4] back) {
+        y, i = MaxPool <kernel_shape = [2, 2, 3, 2], strides = [2, 1, 2, 1]> (x)
+        mean = GlobalAveragePool (y)
+        shape = Shape (x)
+        back = MaxUnpool <kernel_shape = [2, 2, 3, 2], strides = [2, 1, 2, 1]> (y, i, shape)
+    }""")
+    x = normal(1, 2, 4, 3, 5, 4)
+    y, mean, back = run(model, x)
+    windows = np.lib.stride_tricks.sliding_window_view(x, (1, 1, 2, 2, 3, 2))[:, :, ::2, :, ::2]
+    assert_array_equal(y, windows.max(tuple(range(6, 12))))
+    assert_allclose(mean, y.mean((2, 3, 4, 5), keepdims=True), rtol=1e-5)
+    assert_array_equal(back, np.where(np.isin(x, y), x, 0))
+
+
 def test_nearest_upsampling_stays_channels_last():
     text = """net (float[1, 2, 3, 5] x) => (float[1, 2, 6, 20] y) {
         a = Conv (x, w)

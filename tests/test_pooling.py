@@ -60,15 +60,29 @@ def test_ties():
     assert_close(ops.MaxPoolWithIndexGradient(x, dy, index, **args), row(5, 0, 0, 7))
 
 
+def test_ties_and_nan_across_a_fourth_axis():
+    def column(*values):
+        return row(*values)[..., None, None, None]
+
+    x, args = column(1, 1, 0, np.nan, 2, np.nan, 0, 2, 2), {"kernels": [3, 1, 1, 1], "stride": 3}
+    y, index = ops.MaxPoolWithIndex(x, **args)
+    for each in y, ops.MaxPool(x, **args):
+        np.testing.assert_array_equal(each, column(1, np.nan, 2))
+    np.testing.assert_array_equal(index, column(0, 3, 7))
+    dx = ops.MaxPoolGradient(x, y, column(5, 6, 7), **args)
+    np.testing.assert_array_equal(dx, column(5, 5, 0, 0, 0, 0, 0, 7, 7))
+
+
 def test_the_norm_of_zeros_has_a_zero_gradient():
     x, args = row(0, 0, 0, -2), {"kernel": 2, "stride": 2}
     assert_close(ops.LpPoolGradient(x, ops.LpPool(x, **args), row(1, 1), **args), row(0, 0, 0, -1))
 
 
-def test_a_huge_window_costs_only_what_it_covers():
-    x = normal(1, 2, 3, 3)
-    y = ops.MaxPool(x, kernel=2**30, auto_pad="SAME_UPPER")
-    assert_close(y, np.broadcast_to(x.max((2, 3), keepdims=True), x.shape))
+@pytest.mark.parametrize("kernels", [[2**30] * 2, [2**30, 2**15, 5, 5, 5]])
+def test_a_huge_window_costs_only_what_it_covers(kernels):
+    x = normal(1, 2, *[3] * len(kernels))
+    y = ops.MaxPool(x, kernels=kernels, auto_pad="SAME_UPPER")
+    assert_close(y, np.broadcast_to(x.max(tuple(range(2, x.ndim)), keepdims=True), x.shape))
 
 
 @pytest.mark.parametrize("order", ["NCHW", "NHWC"])
@@ -80,6 +94,8 @@ def test_a_huge_window_costs_only_what_it_covers():
         ((2, 3, 10, 38), {"kernel": 2, "stride": 2}),
         ((1, 18, 3000), {"kernel": 4, "auto_pad": "SAME_LOWER"}),
         ((1, 7, 22, 13, 12), {"kernel": 2, "pad": 1}),
+        ((2, 3, 7, 4, 5, 6), {"kernel": 3, "stride": 2, "pad": 1, "ceil_mode": 1}),
+        ((2, 3, 3, *[1, 2] * 6, 3), {"kernels": [2, *[1] * 12, 2], "auto_pad": "SAME_LOWER"}),
         ((2, 5, 40, 41), {"global_pooling": 1}),
     ],
 )

@@ -40,7 +40,7 @@ void run_im2col(RunContext& c, const Window& window) {
 
 OPREG_OPERATOR(Im2Col)
     .doc("Gathers every window of an image into the channels of one pixel.")
-    .input("X", kFloats, "Images with C channels.")
+    .input("X", kFloats, "1-D, 2-D or 3-D images with C channels.")
     .output("columns",
             "Images with C * taps channels: by channel and then tap in NCHW, and the other way "
             "round in NHWC.")

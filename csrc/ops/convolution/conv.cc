@@ -22,66 +22,66 @@ int64_t channels_of(const Shape& shape, bool channels_last) {
   return channels_last ? shape.back() : shape[1];
 }
 
-Convolution plan_transposed(const PlanContext& c) {
+NdConvolution plan_transposed(const PlanContext& c) {
   const Shape& filter = c.input(1).shape;
-  Window window = plan_transposed_window(c, c.input(0).shape, &filter);
-  OPREG_CHECK(filter[0] == window.channels, c.input_name(1),
-              " must have one filter for each of the ", window.channels, " channels of ",
+  NdWindow window = plan_transposed_window(c, c.input(0).shape, &filter);
+  OPREG_CHECK(filter[0] == window.inner.channels, c.input_name(1),
+              " must have one filter for each of the ", window.inner.channels, " channels of ",
               c.input_name(0), ", but has shape ", filter);
-  const int64_t groups = plan_groups(c, window.channels, filter[0]);
-  window.channels = checked_mul(channels_of(filter, window.channels_last), groups);
+  const int64_t groups = plan_groups(c, window.inner.channels, filter[0]);
+  window.inner.channels = checked_mul(channels_of(filter, window.inner.channels_last), groups);
   return {window, filter[0], groups};
 }
 
 // Conv and ConvTranspose are the same three products, with X and Y on opposite sides.
 template <bool Transposed>
 struct Side {
-  static Convolution plan(const PlanContext& c) {
+  static NdConvolution plan(const PlanContext& c) {
     return Transposed ? plan_transposed(c) : plan_convolution(c, 1);
   }
-  static int64_t y_channels(const Convolution& conv) {
-    return Transposed ? conv.window.channels : conv.filters;
+  static int64_t y_channels(const NdConvolution& conv) {
+    return Transposed ? conv.window.inner.channels : conv.filters;
   }
-  static Shape y_shape(const Convolution& conv) {
+  static Shape y_shape(const NdConvolution& conv) {
     return (Transposed ? input_shape : output_shape)(conv.window, y_channels(conv));
   }
 };
 
 template <bool Transposed>
-Convolution plan_forward(PlanContext& c) {
-  const Convolution conv = Side<Transposed>::plan(c);
+NdConvolution plan_forward(PlanContext& c) {
+  const NdConvolution conv = Side<Transposed>::plan(c);
   if (c.has_input(2)) c.expect_shape(2, {Side<Transposed>::y_channels(conv)});
   c.set_output(0, c.input(0).dtype, Side<Transposed>::y_shape(conv));
   return conv;
 }
 
 template <class T>
-void run_conv(RunContext& c, const Convolution& conv) {
+void run_conv(RunContext& c, const NdConvolution& conv) {
   convolve(conv, c.input<T>(0), c.input<T>(1), c.input<T>(2), c.output<T>(0));
 }
 
 template <class T>
-void run_conv_transpose(RunContext& c, const Convolution& conv) {
+void run_conv_transpose(RunContext& c, const NdConvolution& conv) {
   convolve_transposed(conv, c.input<T>(0), c.input<T>(1), c.input<T>(2), c.output<T>(0));
 }
 
 // The gradients that are asked for, by their outputs' positions; -1 for none.
 struct Gradients {
-  Convolution conv;
+  NdConvolution conv;
   bool transposed;
   int filter = -1, bias = -1, image = -1;
 };
 
 template <bool Transposed>
 Gradients plan_gradient_inputs(const PlanContext& c) {
-  const Convolution conv = Side<Transposed>::plan(c);
+  const NdConvolution conv = Side<Transposed>::plan(c);
   c.expect_shape(2, Side<Transposed>::y_shape(conv));
   return {conv, Transposed};
 }
 
 template <bool Transposed>
 Gradients plan_gradients(PlanContext& c) {
-  const Convolution conv = plan_gradient_inputs<Transposed>(c).conv;
+  const NdConvolution conv = plan_gradient_inputs<Transposed>(c).conv;
   c.set_output(0, c.input(1));
   const auto [bias, image] = plan_bias_and_image(c, 1, Side<Transposed>::y_channels(conv));
   return {conv, Transposed, c.has_output(0) ? 0 : -1, bias, image};
@@ -103,16 +103,15 @@ template <class T>
 void run_gradients(RunContext& c, const Gradients& plan) {
   const T *x = c.input<T>(0), *w = c.input<T>(1), *dy = c.input<T>(2);
   if (plan.bias >= 0) {
-    sum_channels(c.input(2), plan.conv.window.channels_last, c.output<T>(plan.bias));
+    sum_channels(c.input(2), plan.conv.window.inner.channels_last, c.output<T>(plan.bias));
   }
   if (plan.filter >= 0) {
     filter_gradient(plan.conv, plan.transposed ? dy : x, plan.transposed ? x : dy,
                     c.output<T>(plan.filter));
   }
-  if (plan.image >= 0) {
-    (plan.transposed ? convolve<T> : convolve_transposed<T>)(plan.conv, dy, w, nullptr,
-                                                             c.output<T>(plan.image));
-  }
+  if (plan.image < 0) return;
+  if (plan.transposed) return convolve<T>(plan.conv, dy, w, nullptr, c.output<T>(plan.image));
+  convolve_transposed<T>(plan.conv, dy, w, nullptr, c.output<T>(plan.image));
 }
 
 void gradient_inputs(Schema& schema) {
@@ -130,7 +129,8 @@ OPREG_DECLARATIONS {
   for (const std::string suffix : {"", "1D", "2D", "3D"}) {
     const std::string name = "Conv" + suffix;
     declare(name)
-        .doc(suffix.empty() ? "Slides filters over 1-D, 2-D or 3-D images, without flipping them."
+        .doc(suffix.empty() ? "Slides filters over images with any number of spatial axes, without "
+                              "flipping them."
                             : "Another name for Conv.")
         .input("X", kFloats, "Images: [N, C, ...] or [N, ..., C], by `order`.")
         .input("filter", like("X"), "[M, C / group, ...] or [M, ..., C / group], by `order`.")
@@ -164,7 +164,7 @@ OPREG_OPERATOR(ConvDataGradient)
     .plan(plan_data_gradient);
 
 bool plan_bias_gradient(PlanContext& c) {
-  const TensorInfo& dy = c.expect_rank(0, 3, 2 + kWindowAxes);
+  const TensorInfo& dy = c.expect_rank(0, 3, kMaxRank);
   const bool channels_last = is_channels_last(c);
   c.set_output(0, dy.dtype, {channels_of(dy.shape, channels_last)});
   return channels_last;
@@ -209,13 +209,13 @@ OPREG_OPERATOR(ConvTransposeGradient)
 
 void convolution_args(Schema& schema) { schema.with(window_args).with(group_args); }
 
-Convolution plan_convolution(const PlanContext& c, int filter) {
+NdConvolution plan_convolution(const PlanContext& c, int filter) {
   const Shape& shape = c.input(filter).shape;
-  const Window window = plan_window(c, c.input(0).shape, &shape);
-  const int64_t groups = plan_groups(c, window.channels, shape[0]);
-  OPREG_CHECK(channels_of(shape, window.channels_last) == window.channels / groups,
-              c.input_name(filter), " must have ", window.channels / groups, " channels, as ",
-              c.input_name(0), " has ", window.channels, " and 'group' is ", groups,
+  const NdWindow window = plan_nd_window(c, c.input(0).shape, &shape);
+  const int64_t groups = plan_groups(c, window.inner.channels, shape[0]);
+  OPREG_CHECK(channels_of(shape, window.inner.channels_last) == window.inner.channels / groups,
+              c.input_name(filter), " must have ", window.inner.channels / groups, " channels, as ",
+              c.input_name(0), " has ", window.inner.channels, " and 'group' is ", groups,
               ", but has shape ", shape, " in order ", c.string_arg("order"));
   return {window, shape[0], groups};
 }

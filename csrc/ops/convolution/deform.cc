@@ -23,8 +23,9 @@ struct Deformable {
 };
 
 Deformable plan_deformable(const PlanContext& c, int first_direction, int directions) {
-  const Deformable plan{plan_convolution(c, 2), c.int_arg("deformable_group", 1), first_direction,
-                        directions};
+  c.expect_rank(0, 3, 2 + kWindowAxes);
+  const Deformable plan{plan_convolution(c, 2).inner(), c.int_arg("deformable_group", 1),
+                        first_direction, directions};
   const Window& window = plan.conv.window;
   OPREG_CHECK(window.channels % plan.offset_groups == 0, "argument 'deformable_group' is ",
               plan.offset_groups, ", which does not divide the ", window.channels, " channels of ",

@@ -1,7 +1,6 @@
 // What the convolution operators share when they declare and plan themselves.
 #pragma once
 
-#include "kernels/convolution.h"
 #include "ops/convolution/window_args.h"
 
 namespace opreg {
@@ -10,7 +9,7 @@ namespace opreg {
 void convolution_args(Schema& schema);
 
 // Checks input `filter` against the image in input 0.
-Convolution plan_convolution(const PlanContext& c, int filter);
+NdConvolution plan_convolution(const PlanContext& c, int filter);
 
 // The positions of a gradient operator's last outputs, which depend on `no_bias`; -1 for none.
 struct BiasAndImage {

@@ -18,20 +18,20 @@ void declare_per_axis(Schema& schema, const std::string& name, const std::string
 }
 
 // As in Caffe2, the list beats the single value, which beats the 2-D names.
-Shape read_per_axis(const OperatorContext& c, const std::string& name,
-                    std::initializer_list<const char*> suffixes, int rank, Shape values,
-                    int64_t least) {
+Ints read_per_axis(const OperatorContext& c, const std::string& name,
+                   std::initializer_list<const char*> suffixes, int rank, Ints values,
+                   int64_t least) {
   const std::string plural = name + "s";
   if (const Ints& list = c.ints_arg(plural); !list.empty()) {
-    OPREG_CHECK(static_cast<int>(list.size()) == values.rank(), "argument '", plural, "' needs ",
-                values.rank(), " values for a ", rank, "-D image, but is ", list);
+    OPREG_CHECK(list.size() == values.size(), "argument '", plural, "' needs ", values.size(),
+                " values for a ", rank, "-D image, but is ", list);
     for (const int64_t value : list) {
       OPREG_CHECK(value >= least && value <= kMostArg, "argument '", plural,
                   "' must have values from ", least, " to ", kMostArg, ", but is ", list);
     }
     return list;
   }
-  if (c.has_arg(name)) return Shape::filled(values.rank(), c.int_arg(name, least, kMostArg));
+  if (c.has_arg(name)) return Ints(values.size(), c.int_arg(name, least, kMostArg));
   int i = 0;
   for (const char* suffix : suffixes) {
     if (const std::string one = name + suffix; c.has_arg(one)) {
@@ -46,7 +46,7 @@ Shape read_per_axis(const OperatorContext& c, const std::string& name,
 
 Shape read_per_axis(const OperatorContext& c, const std::string& name, const Shape& fallback,
                     int64_t least) {
-  return read_per_axis(c, name, {"_h", "_w"}, fallback.rank(), fallback, least);
+  return read_per_axis(c, name, {"_h", "_w"}, fallback.rank(), fallback.to_vector(), least);
 }
 
 // False for an operator that does not declare it.
@@ -65,16 +65,16 @@ Padding read_padding(const OperatorContext& c) {
   return automatic == Padding::Explicit ? legacy : automatic;
 }
 
-Shape read_kernel(const OperatorContext& c, const Window& window, const Shape* filter) {
+Shape read_kernel(const OperatorContext& c, const NdWindow& window, const Shape* filter) {
   if (!filter) {
-    const Shape kernel = read_per_axis(c, "kernel", Shape::filled(window.rank, 0), 1);
+    const Shape kernel = read_per_axis(c, "kernel", Shape::filled(window.rank(), 0), 1);
     OPREG_CHECK(std::count(kernel.begin(), kernel.end(), 0) == 0,
                 "the window needs a size: give argument 'kernel' or 'kernels'");
     return kernel;
   }
-  OPREG_CHECK(filter->rank() == window.rank + 2, "the filter must have rank ", window.rank + 2,
+  OPREG_CHECK(filter->rank() == window.rank() + 2, "the filter must have rank ", window.rank() + 2,
               " like the image, but has shape ", *filter);
-  const Shape kernel = spatial_dims(*filter, window.channels_last);
+  const Shape kernel = spatial_dims(*filter, window.inner.channels_last);
   for (const int64_t size : kernel) {
     OPREG_CHECK(size >= 1 && size <= kMostArg,
                 "the kernel of the filter must have sizes from 1 to ", kMostArg, ", but is ",
@@ -87,27 +87,27 @@ Shape read_kernel(const OperatorContext& c, const Window& window, const Shape* f
 }
 
 // All but the sizes of the input and the output.
-Window read_window(const OperatorContext& c, const Shape& image, const Shape* filter) {
+NdWindow read_window(const OperatorContext& c, const Shape& image, const Shape* filter) {
   const int rank = image.rank() - 2;
-  OPREG_CHECK(rank >= 1 && rank <= kWindowAxes,
-              "the image must have rank 3, 4 or 5 (batch, channels and 1 to 3 spatial dimensions),"
-              " but has shape ",
-              image);
-  Window window;
-  window.rank = rank;
-  window.channels_last = is_channels_last(c);
-  window.batch = image[0];
-  window.channels = window.channels_last ? image.back() : image[1];
+  OPREG_CHECK(
+      rank >= 1,
+      "the image must have rank 3 or more (batch, channels and spatial dimensions), but has shape ",
+      image);
+  NdWindow window;
+  window.inner.rank = std::min(rank, kWindowAxes);
+  window.outer.resize(rank - window.inner.rank);
+  window.inner.channels_last = is_channels_last(c);
+  window.inner.batch = image[0];
+  window.inner.channels = window.inner.channels_last ? image.back() : image[1];
 
   const bool global = flag(c, "global_pooling");
   const Shape kernel =
-      global ? spatial_dims(image, window.channels_last) : read_kernel(c, window, filter);
+      global ? spatial_dims(image, window.inner.channels_last) : read_kernel(c, window, filter);
   const Shape stride = read_per_axis(c, "stride", Shape::filled(rank, 1), 1);
   const Shape dilation = read_per_axis(c, "dilation", Shape::filled(rank, 1), 1);
-  const Shape pads =
-      read_per_axis(c, "pad", {"_t", "_l", "_b", "_r"}, rank, Shape::filled(2 * rank, 0), 0);
+  const Ints pads = read_per_axis(c, "pad", {"_t", "_l", "_b", "_r"}, rank, Ints(2 * rank), 0);
   const Padding padding = read_padding(c);
-  const bool padded = pads != Shape::filled(2 * rank, 0);
+  const bool padded = std::count(pads.begin(), pads.end(), 0) < 2 * rank;
   OPREG_CHECK(!padded || padding == Padding::Explicit || padding == Padding::LegacyPooling,
               "'auto_pad' or 'legacy_pad' chooses the padding, so the pads must be 0, but are ",
               pads);
@@ -158,9 +158,9 @@ bool fit(WindowAxis& a, Padding padding, bool ceil_mode, bool cover_all) {
   return a.output > 0 && a.input > 0;
 }
 
-Shape sizes(const Window& window, int64_t WindowAxis::* field) {
+Shape sizes(const NdWindow& window, int64_t WindowAxis::* field) {
   Shape result;
-  for (int i = 0; i < window.rank; ++i) result.push_back(window.axis(i).*field);
+  for (int i = 0; i < window.rank(); ++i) result.push_back(window.axis(i).*field);
   return result;
 }
 
@@ -216,21 +216,21 @@ Shape image_shape(int64_t batch, int64_t channels, const Shape& spatial, bool ch
                        : Shape{batch, channels} + spatial;
 }
 
-Shape input_shape(const Window& window, int64_t channels) {
-  return image_shape(window.batch, channels, sizes(window, &WindowAxis::input),
-                     window.channels_last);
+Shape input_shape(const NdWindow& window, int64_t channels) {
+  return image_shape(window.inner.batch, channels, sizes(window, &WindowAxis::input),
+                     window.inner.channels_last);
 }
 
-Shape output_shape(const Window& window, int64_t channels) {
-  return image_shape(window.batch, channels, sizes(window, &WindowAxis::output),
-                     window.channels_last);
+Shape output_shape(const NdWindow& window, int64_t channels) {
+  return image_shape(window.inner.batch, channels, sizes(window, &WindowAxis::output),
+                     window.inner.channels_last);
 }
 
-Window plan_window(const OperatorContext& c, const Shape& image, const Shape* filter) {
-  Window window = read_window(c, image, filter);
-  const Shape spatial = spatial_dims(image, window.channels_last);
+NdWindow plan_nd_window(const OperatorContext& c, const Shape& image, const Shape* filter) {
+  NdWindow window = read_window(c, image, filter);
+  const Shape spatial = spatial_dims(image, window.inner.channels_last);
   const Padding padding = flag(c, "global_pooling") ? Padding::Valid : read_padding(c);
-  for (int i = 0; i < window.rank; ++i) {
+  for (int i = 0; i < window.rank(); ++i) {
     WindowAxis& a = window.axis(i);
     a.input = spatial[i];
     OPREG_CHECK(fit(a, padding, flag(c, "ceil_mode"), flag(c, "cover_all")),
@@ -238,22 +238,28 @@ Window plan_window(const OperatorContext& c, const Shape& image, const Shape* fi
                 " on spatial axis ", i, ", where the image ", image, " has ", a.input,
                 " plus padding of ", a.pad_begin, " and ", a.pad_end);
   }
-  output_shape(window, window.channels).checked_size();
+  output_shape(window, window.inner.channels).checked_size();
   return window;
 }
 
-Window plan_transposed_window(const OperatorContext& c, const Shape& image, const Shape* filter) {
-  Window window = read_window(c, image, filter);
-  const Shape spatial = spatial_dims(image, window.channels_last);
-  const Shape extra = read_per_axis(c, "adj", Shape::filled(window.rank, 0), 0);
+Window plan_window(const OperatorContext& c, const Shape& image, const Shape* filter) {
+  OPREG_CHECK(image.rank() <= 2 + kWindowAxes, "the image must have at most ", kWindowAxes,
+              " spatial dimensions, but has shape ", image);
+  return plan_nd_window(c, image, filter).inner;
+}
+
+NdWindow plan_transposed_window(const OperatorContext& c, const Shape& image, const Shape* filter) {
+  NdWindow window = read_window(c, image, filter);
+  const Shape spatial = spatial_dims(image, window.inner.channels_last);
+  const Shape extra = read_per_axis(c, "adj", Shape::filled(window.rank(), 0), 0);
   const Ints& wanted = c.ints_arg("output_shape");
-  OPREG_CHECK(wanted.empty() || static_cast<int>(wanted.size()) == window.rank,
-              "argument 'output_shape' needs ", window.rank, " spatial sizes, but is ", wanted);
+  OPREG_CHECK(wanted.empty() || static_cast<int>(wanted.size()) == window.rank(),
+              "argument 'output_shape' needs ", window.rank(), " spatial sizes, but is ", wanted);
   const Padding padding = read_padding(c);
   const bool same = padding == Padding::SameUpper || padding == Padding::SameLower;
   const bool padded = c.has_arg("pad") || c.has_arg("pads") || c.has_arg("pad_t") ||
                       c.has_arg("pad_l") || c.has_arg("pad_b") || c.has_arg("pad_r");
-  for (int i = 0; i < window.rank; ++i) {
+  for (int i = 0; i < window.rank(); ++i) {
     WindowAxis& a = window.axis(i);
     a.output = spatial[i];
     const int64_t reach = checked_add(checked_mul(a.output - 1, a.stride), a.span() + extra[i]);
@@ -269,7 +275,7 @@ Window plan_transposed_window(const OperatorContext& c, const Shape& image, cons
     }
     a.pad_end = reach - a.input - a.pad_begin;
   }
-  input_shape(window, window.channels).checked_size();
+  input_shape(window, window.inner.channels).checked_size();
   return window;
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/schema.h"
-#include "kernels/window.h"
+#include "kernels/window_nd.h"
 
 namespace opreg {
 
@@ -17,15 +17,19 @@ bool is_channels_last(const OperatorContext& c);
 // The spatial dimensions of an image or a filter: all but the first and the channels.
 Shape spatial_dims(const Shape& shape, bool channels_last);
 Shape image_shape(int64_t batch, int64_t channels, const Shape& spatial, bool channels_last);
-Shape input_shape(const Window& window, int64_t channels);
-Shape output_shape(const Window& window, int64_t channels);
+Shape input_shape(const NdWindow& window, int64_t channels);
+Shape output_shape(const NdWindow& window, int64_t channels);
 
 // The window over an image of the given shape. `filter` is the shape of the filter, for operators
 // that have one: it gives the kernel, with which any kernel arguments must agree.
+NdWindow plan_nd_window(const OperatorContext& c, const Shape& image,
+                        const Shape* filter = nullptr);
+
+// The same, for operators that stop at three spatial axes.
 Window plan_window(const OperatorContext& c, const Shape& image, const Shape* filter = nullptr);
 
 // The window whose output is `image`. Its `channels` are left as the image's.
-Window plan_transposed_window(const OperatorContext& c, const Shape& image,
-                              const Shape* filter = nullptr);
+NdWindow plan_transposed_window(const OperatorContext& c, const Shape& image,
+                                const Shape* filter = nullptr);
 
 }  // namespace opreg

@@ -8,62 +8,60 @@ namespace {
 
 struct Indexed {
   enum class Numbering { Plane, Tensor, TensorColumnMajor };
-  Window window;
+  NdWindow window;
   Numbering numbering;
-
-  ImageLayout input() const {
-    return {window.channels_last, window.input_pixels(), window.channels};
-  }
-  ImageLayout output() const {
-    return {window.channels_last, window.output_pixels(), window.channels};
-  }
+  int64_t channels = window.inner.channels, pixels = window.input_pixels();
+  ImageLayout input{window.inner.channels_last, pixels, channels};
+  ImageLayout output{window.inner.channels_last, window.output_pixels(), channels};
 
   int64_t index_of(int64_t image, int64_t pixel, int64_t channel) const {
     if (numbering == Numbering::Plane || pixel < 0) return pixel;
-    if (numbering == Numbering::TensorColumnMajor) {
-      pixel = reverse_axes(pixel, window.depth.input, window.width.input);
-    }
-    return input().at(image, pixel, channel);
+    if (numbering == Numbering::TensorColumnMajor)
+      pixel = reverse_axes(pixel, window.rank() - 1, -1);
+    return input.at(image, pixel, channel);
   }
 
   // The inverse, for an index that is in range.
   int64_t pixel_of(int64_t index) const {
     if (numbering == Numbering::Plane) return index;
-    const int64_t pixel = index / input().pixel_step % window.input_pixels();
-    return numbering == Numbering::Tensor
-               ? pixel
-               : reverse_axes(pixel, window.width.input, window.depth.input);
+    const int64_t pixel = index / input.pixel_step % pixels;
+    return numbering == Numbering::Tensor ? pixel : reverse_axes(pixel, 0, 1);
   }
 
   // Calls `body(image, channel)`, on all threads.
   template <class Body>
   void for_each_plane(int64_t work, const Body& body) const {
-    parallel_for(window.batch * window.channels, grain_for(work), [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) body(i / window.channels, i % window.channels);
+    parallel_for(window.inner.batch * channels, grain_for(work), [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) body(i / channels, i % channels);
     });
   }
 
  private:
-  int64_t reverse_axes(int64_t pixel, int64_t outer, int64_t inner) const {
-    const int64_t middle = window.height.input;
-    return (pixel % inner * middle + pixel / inner % middle) * outer + pixel / inner / middle;
+  // In `pixel`, axis `fastest` varies fastest, then `fastest + step`, and so on.
+  int64_t reverse_axes(int64_t pixel, int fastest, int step) const {
+    int64_t reversed = 0;
+    for (int i = 0; i < window.rank(); ++i) {
+      const int64_t size = window.axis(fastest + i * step).input;
+      reversed = reversed * size + pixel % size;
+      pixel /= size;
+    }
+    return reversed;
   }
 };
 
 Indexed read_indexed(const PlanContext& c) {
-  return {plan_window(c, c.input(0).shape),
+  return {plan_nd_window(c, c.input(0).shape),
           static_cast<Indexed::Numbering>(
               c.choice_arg("numbering", {"plane", "tensor", "tensor_column_major"}))};
 }
 
-Shape pooled_shape(const Indexed& plan) { return output_shape(plan.window, plan.window.channels); }
+Shape pooled_shape(const Indexed& plan) { return output_shape(plan.window, plan.channels); }
 
 Indexed plan_max_with_index(PlanContext& c) {
   const Indexed plan = read_indexed(c);
   const bool narrow = plan.numbering == Indexed::Numbering::Plane;
-  OPREG_CHECK(!narrow || plan.window.input_pixels() <= INT32_MAX,
-              "int32 cannot number the pixels of ", c.input_name(0),
-              "; set 'numbering' to 'tensor'");
+  OPREG_CHECK(!narrow || plan.pixels <= INT32_MAX, "int32 cannot number the pixels of ",
+              c.input_name(0), "; set 'numbering' to 'tensor'");
   c.set_output(0, c.input(0).dtype, pooled_shape(plan));
   c.set_output(1, narrow ? DType::Int32 : DType::Int64, pooled_shape(plan));
   return plan;
@@ -71,8 +69,8 @@ Indexed plan_max_with_index(PlanContext& c) {
 
 // The first largest value of a window, or its first NaN; -1 if it misses the image.
 template <class T>
-int64_t find_maximum(const Window& window, const T* plane, int64_t step, int64_t od, int64_t oh,
-                     int64_t ow) {
+OPREG_INLINE int64_t find_maximum(const Window& window, const T* plane, int64_t step, int64_t od,
+                                  int64_t oh, int64_t ow) {
   const WindowAxis &d = window.depth, &h = window.height, &w = window.width;
   const Interval planes = d.taps_of(od), rows = h.taps_of(oh), columns = w.taps_of(ow);
   int64_t best = -1;
@@ -93,22 +91,43 @@ int64_t find_maximum(const Window& window, const T* plane, int64_t step, int64_t
   return best;
 }
 
+// The same, over every section that the window reads.
+template <class T>
+int64_t find_maximum(const NdWindow& window, const T* plane, int64_t step, int64_t section,
+                     int64_t od, int64_t oh, int64_t ow) {
+  if (window.outer.empty()) return find_maximum(window.inner, plane, step, od, oh, ow);
+  int64_t best = -1;
+  window.for_each_section(section, [&](int64_t input, int64_t) {
+    const int64_t first = input * window.inner.input_pixels();
+    const int64_t pixel = find_maximum(window.inner, plane + first * step, step, od, oh, ow);
+    if (pixel < 0) return;
+    const T value = plane[(first + pixel) * step];
+    if (best < 0 || !(std::isnan(plane[best * step]) || value <= plane[best * step]))
+      best = first + pixel;
+  });
+  return best;
+}
+
 template <class T>
 void run_max_with_index(RunContext& c, const Indexed& plan) {
   if (c.output(0).size() == 0) return;
-  const Window& window = plan.window;
-  const ImageLayout in = plan.input(), out = plan.output();
+  const Window& window = plan.window.inner;
+  const int64_t depth = window.depth.output,
+                slices = plan.window.sections(&WindowAxis::output) * depth;
+  const ImageLayout in = plan.input, out = plan.output;
   const bool narrow = plan.numbering == Indexed::Numbering::Plane;
   T* y = c.output<T>(0);
   int32_t* index32 = narrow ? c.output<int32_t>(1) : nullptr;
   int64_t* index64 = narrow ? nullptr : c.output<int64_t>(1);
-  plan.for_each_plane(8 * window.input_pixels(), [&](int64_t n, int64_t channel) {
+  plan.for_each_plane(8 * plan.pixels, [&](int64_t n, int64_t channel) {
     const T* plane = c.input<T>(0) + in.at(n, 0, channel);
     int64_t at = out.at(n, 0, channel);
-    for (int64_t od = 0; od < window.depth.output; ++od) {
+    for (int64_t slice = 0; slice < slices; ++slice) {
+      const int64_t section = slice / depth, od = slice % depth;
       for (int64_t oh = 0; oh < window.height.output; ++oh) {
         for (int64_t ow = 0; ow < window.width.output; ++ow, at += out.pixel_step) {
-          const int64_t pixel = find_maximum(window, plane, in.pixel_step, od, oh, ow);
+          const int64_t pixel =
+              find_maximum(plan.window, plane, in.pixel_step, section, od, oh, ow);
           y[at] = pixel < 0 ? -std::numeric_limits<T>::infinity() : plane[pixel * in.pixel_step];
           if (narrow) index32[at] = static_cast<int32_t>(pixel);
           if (!narrow) index64[at] = plan.index_of(n, pixel, channel);
@@ -127,7 +146,8 @@ void indexed_args(Schema& schema) {
 
 OPREG_OPERATOR(MaxPoolWithIndex)
     .doc("MaxPool, and where each maximum is. Of values that tie, the first gets the gradient.")
-    .input("X", kFloats, "1-D, 2-D or 3-D images: [N, C, ...] or [N, ..., C], by `order`.")
+    .input("X", kFloats,
+           "Images with any number of spatial axes: [N, C, ...] or [N, ..., C], by `order`.")
     .output("Y", "The largest value in each window.")
     .output("Index", "Its position, or -1 for a window that misses the image.")
     .with(indexed_args)
@@ -138,7 +158,7 @@ OPREG_OPERATOR(MaxPoolWithIndex)
 void check_indices(const RunContext& c, const Indexed& plan, int position) {
   const Indices indices = c.indices(position);
   const bool narrow = plan.numbering == Indexed::Numbering::Plane;
-  const int64_t limit = narrow ? plan.window.input_pixels() : c.input(0).size();
+  const int64_t limit = narrow ? plan.pixels : c.input(0).size();
   for (int64_t i = 0, count = c.input(position).size(); i < count; ++i) {
     OPREG_CHECK(indices[i] >= -1 && indices[i] < limit, c.input_name(position), " has ", indices[i],
                 " at position ", i, ", but an index must be -1 or in [0, ", limit, ")");
@@ -151,7 +171,7 @@ void for_each_maximum(const RunContext& c, const Indexed& plan, int position, co
   if (c.input(position).size() == 0) return;
   const Indices indices = c.indices(position);
   const int64_t windows = plan.window.output_pixels();
-  const ImageLayout in = plan.input(), out = plan.output();
+  const ImageLayout in = plan.input, out = plan.output;
   plan.for_each_plane(4 * windows, [&](int64_t n, int64_t channel) {
     for (int64_t o = 0; o < windows; ++o) {
       const int64_t at = out.at(n, o, channel);

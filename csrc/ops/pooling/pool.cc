@@ -1,5 +1,4 @@
 #include "core/operator.h"
-#include "kernels/channelwise.h"
 #include "kernels/power.h"
 #include "ops/convolution/window_args.h"
 
@@ -8,13 +7,13 @@ namespace {
 
 // A window, and the operator's one argument of its own, if it has one.
 struct Pool {
-  Window window;
+  NdWindow window;
   bool count_include_pad = false;
   double p = 0;
 };
 
 Pool read_pool(const PlanContext& c) {
-  Pool pool{plan_window(c, c.input(0).shape)};
+  Pool pool{plan_nd_window(c, c.input(0).shape)};
   if (c.schema().find_parameter("count_include_pad")) {
     pool.count_include_pad = c.bool_arg("count_include_pad");
   }
@@ -26,7 +25,9 @@ Pool read_pool(const PlanContext& c) {
   return pool;
 }
 
-Shape pooled_shape(const Pool& pool) { return output_shape(pool.window, pool.window.channels); }
+Shape pooled_shape(const Pool& pool) {
+  return output_shape(pool.window, pool.window.inner.channels);
+}
 
 Pool plan_pool(PlanContext& c) {
   const Pool pool = read_pool(c);
@@ -76,11 +77,17 @@ class Reciprocals : public Scratch<T> {
               : a.taps_of(o);
       return static_cast<T>(taps.size());
     };
-    const WindowAxis &d = pool.window.depth, &h = pool.window.height, &w = pool.window.width;
+    const WindowAxis& w = pool.window.inner.width;
     const Scratch<T> columns(w.output);
     for (int64_t ow = 0; ow < w.output; ++ow) columns[ow] = count(w, ow);
-    for (int64_t row = 0; row < d.output * h.output; ++row) {
-      const T rows = count(d, row / h.output) * count(h, row % h.output);
+    for (int64_t row = 0, end = pool.window.output_pixels() / w.output; row < end; ++row) {
+      T rows = 1;
+      int64_t rest = row;
+      for (int i = pool.window.rank() - 2; i >= 0; --i) {
+        const WindowAxis& a = pool.window.axis(i);
+        rows *= count(a, rest % a.output);
+        rest /= a.output;
+      }
       T* to = this->data() + row * w.output;
       for (int64_t ow = 0; ow < w.output; ++ow) to[ow] = 1 / std::max<T>(rows * columns[ow], 1);
     }
@@ -149,21 +156,23 @@ struct Declared {
 
 Declared declare_pool(const std::string& name, std::string_view doc, DTypes types,
                       void (*args)(Schema&)) {
-  return {declare(name)
-              .doc(doc)
-              .input("X", types, "1-D, 2-D or 3-D images: [N, C, ...] or [N, ..., C], by `order`.")
-              .output("Y", "One pixel for each window.")
-              .with(args)
-              .plan(plan_pool)
-              .gradient(name + "Gradient", {"X", "Y", "dY"}, {"dX"}),
-          declare(name + "Gradient")
-              .doc("The gradient of " + name + ".")
-              .input("X", kFloats, "The input of " + name + ".")
-              .input("Y", like("X"), "Its output.")
-              .input("dY", like("X"), "The gradient of Y.")
-              .output("dX", "The gradient of X.")
-              .with(args)
-              .plan(plan_pool_gradient)};
+  return {
+      declare(name)
+          .doc(doc)
+          .input("X", types,
+                 "Images with any number of spatial axes: [N, C, ...] or [N, ..., C], by `order`.")
+          .output("Y", "One pixel for each window.")
+          .with(args)
+          .plan(plan_pool)
+          .gradient(name + "Gradient", {"X", "Y", "dY"}, {"dX"}),
+      declare(name + "Gradient")
+          .doc("The gradient of " + name + ".")
+          .input("X", kFloats, "The input of " + name + ".")
+          .input("Y", like("X"), "Its output.")
+          .input("dY", like("X"), "The gradient of Y.")
+          .output("dX", "The gradient of X.")
+          .with(args)
+          .plan(plan_pool_gradient)};
 }
 
 void average_args(Schema& schema) {
@@ -240,7 +249,7 @@ void unpool_args(Schema& schema) {
 Pool plan_unpool_window(const PlanContext& c) {
   Pool pool{plan_transposed_window(c, c.input(0).shape)};
   if (!c.bool_arg("cover_all") || !c.ints_arg("output_shape").empty()) return pool;
-  for (int i = 0; i < pool.window.rank; ++i) {
+  for (int i = 0; i < pool.window.rank(); ++i) {
     WindowAxis& a = pool.window.axis(i);
     a.input -= a.stride - 1;
     OPREG_CHECK(a.input > 0, "with 'cover_all', the result would have size ", a.input,
@@ -251,7 +260,7 @@ Pool plan_unpool_window(const PlanContext& c) {
 
 Pool plan_unpool(PlanContext& c) {
   const Pool pool = plan_unpool_window(c);
-  c.set_output(0, c.input(0).dtype, input_shape(pool.window, pool.window.channels));
+  c.set_output(0, c.input(0).dtype, input_shape(pool.window, pool.window.inner.channels));
   return pool;
 }
 
@@ -262,7 +271,8 @@ void run_unpool(RunContext& c, const Pool& pool) {
 
 OPREG_OPERATOR(Unpool)
     .doc("Copies each pixel over its window, and adds where windows overlap.")
-    .input("X", kFloats, "1-D, 2-D or 3-D images: [N, C, ...] or [N, ..., C], by `order`.")
+    .input("X", kFloats,
+           "Images with any number of spatial axes: [N, C, ...] or [N, ..., C], by `order`.")
     .output("Y", "Images of the size that ConvTranspose would give.")
     .with(unpool_args)
     .plan(plan_unpool)
@@ -271,7 +281,7 @@ OPREG_OPERATOR(Unpool)
 
 Pool plan_unpool_gradient(PlanContext& c) {
   const Pool pool = plan_unpool_window(c);
-  c.expect_shape(1, input_shape(pool.window, pool.window.channels));
+  c.expect_shape(1, input_shape(pool.window, pool.window.inner.channels));
   c.set_output(0, c.input(0));
   return pool;
 }

@@ -7,7 +7,7 @@ import numpy as np
 from opreg.graph.passes.graph import Graph, Node
 from opreg.graph.tensors import Array
 
-CONVOLUTIONS = {"Conv": (3, 4, 5), "Conv1D": (3,), "Conv2D": (4,), "Conv3D": (5,)}  # Filter ranks.
+CONVOLUTIONS = ("Conv", "Conv1D", "Conv2D", "Conv3D")
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 
 
@@ -29,7 +29,7 @@ def has_constant_weights(graph: Graph, node: Node) -> bool:
         fits = w.ndim >= 2 and node.arg("axis_w") == 1
     else:
         groups = node.arg("group")
-        fits = w.ndim in CONVOLUTIONS[node.type] and groups > 0 and len(w) % groups == 0
+        fits = w.ndim >= 3 and groups > 0 and len(w) % groups == 0
     if b is None:
         return fits and not node.input(2)
     return bool(fits and b.dtype == w.dtype and b.shape == w.shape[:1])

@@ -167,9 +167,14 @@ def draw_rank(d: Draw) -> int:
     return d.choice(2, 1, 3, 2)
 
 
+def draw_any_rank(d: Draw) -> int:
+    """Like `draw_rank`, for an operator that does not stop at three spatial axes."""
+    return d.choice(2, 4, 1, 3, 2, 5)
+
+
 def draw_window(d: Draw, rank: int, *modes: Args) -> tuple[list[int], list[int], Args]:
     """Return an image's spatial sizes, a kernel that fits, and the other window arguments."""
-    most = 2 if rank == 3 else 3
+    most, spare = 3 if rank < 3 else 2, 4 if rank <= 3 else 2
     kernels = [d.choice(most, 2, 1) for _ in range(rank)]
     args: Args = {"order": d.choice("NCHW", "NHWC")}
     dilations = [d.choice(1, 1, 2) for _ in range(rank)]
@@ -179,7 +184,7 @@ def draw_window(d: Draw, rank: int, *modes: Args) -> tuple[list[int], list[int],
     if "auto_pad" not in mode and mode.get("legacy_pad", 3) == 3:
         pads = [d.integer(0, kernel - 1) for kernel in kernels * 2]
         args |= spell(d, "pad", pads[:rank] * 2 if "legacy_pad" in mode else pads, rank)
-    sizes = [(k - 1) * step + d.size(1, 4) for k, step in zip(kernels, dilations, strict=True)]
+    sizes = [(k - 1) * step + d.size(1, spare) for k, step in zip(kernels, dilations, strict=True)]
     sizes[-1] += d.choice(0, 7) if rank < 3 else 0
     return sizes, kernels, args | mode
 

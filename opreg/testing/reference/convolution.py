@@ -29,7 +29,7 @@ def _bounded(d: Draw, args: Args, *shape: int) -> Array:
 
 
 def convolutions(d: Draw, rank: int | None = None) -> Case:
-    rank = rank or windows.draw_rank(d)
+    rank = rank or windows.draw_any_rank(d)
     sizes, kernels, args = windows.draw_window(d, rank, {"legacy_pad": 1}, {"legacy_pad": 2})
     if d.choice(False, False, False, True):
         kernels, args = [1] * rank, {"order": args["order"]}
@@ -98,13 +98,13 @@ def data_gradient(x: Array, w: Array, dy: Array, group: int = 1, **args: Any) ->
     return in_order(_spread(dy, w, windows.sliding(x.shape[2:], args, w.shape[2:]), group), args)
 
 
-@record("ConvBiasGradient", lambda d: Case(d.tensor(d.shape(3, 5)), order=d.choice("NCHW", "NHWC")))
+@record("ConvBiasGradient", lambda d: Case(d.tensor(d.shape(3, 7)), order=d.choice("NCHW", "NHWC")))
 def bias_gradient(dy: Array, **args: Any) -> Array:
     return channels_first(dy, args).sum((0, *range(2, dy.ndim)))
 
 
 def transposed_convolutions(d: Draw) -> Case:
-    sizes, kernels, args = windows.draw_transposed(d, windows.draw_rank(d))
+    sizes, kernels, args = windows.draw_transposed(d, windows.draw_any_rank(d))
     groups, channels, filters = _channels(d)
     x = draw_image(d, args, d.size(0, 2), groups * filters, *sizes)
     w = _bounded(d, args, groups * filters, channels, *kernels)

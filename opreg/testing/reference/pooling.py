@@ -16,7 +16,7 @@ _MODES: list[Args] = [{"ceil_mode": 1}, {"cover_all": 1}, {"legacy_pad": 2}, {"l
 
 
 def pools(d: Draw, rank: int | None = None, **own: Any) -> Case:
-    rank = rank or windows.draw_rank(d)
+    rank = rank or windows.draw_any_rank(d)
     sizes, kernels, args = windows.draw_window(d, rank, *_MODES)
     args |= windows.spell(d, "kernel", kernels, rank)
     if d.choice(False, False, False, True):
@@ -111,7 +111,7 @@ def lp_pool(x: Array, p: float = 2, **args: Any) -> Array:
 
 
 def unpools(d: Draw) -> Case:
-    rank = windows.draw_rank(d)
+    rank = windows.draw_any_rank(d)
     sizes, kernels, args = windows.draw_transposed(d, rank)
     args |= windows.spell(d, "kernel", kernels, rank)
     if not {"auto_pad", "output_shape"} & args.keys() and d.flag():

@@ -14,6 +14,7 @@ from opreg.onnx.export.graph import END, Graph, Value
 from opreg.onnx.export.table import Call, channels_first, fixed, in_order, refuse, rule
 
 _LEGACY_SAME, _LEGACY_POOLING = 2, 3
+_MOST_POOLED_AXES = 3  # In ONNX Runtime.
 
 
 class Axis(NamedTuple):
@@ -155,12 +156,33 @@ def _padded(g: Graph, image: Value, axes: Sequence[Axis], value: float) -> Value
     return g.pad(image, 2 + len(axes), range(2, 2 + len(axes)), pads, value)
 
 
+def _pool(
+    g: Graph, op_type: str, image: Value, axes: Sequence[Axis], pads: list[int] | None, **how: Any
+) -> Value:
+    """Pool all axes at once or, if they are too many, each in turn, after moving it to the end."""
+    rank = len(axes)
+    if rank <= _MOST_POOLED_AXES:
+        return g.call(op_type, image, **how, **_attributes(axes, pads))
+    for i, a in enumerate(axes):
+        image = g.transpose(image, [0, 1, *range(3, rank + 2), 2])
+        rows = g.unsqueeze(g.Flatten(image, axis=-1), [1])
+        rows = _pool(g, op_type, rows, [a], pads and pads[i::rank], **how)
+        image = g.reshape(rows, g.Shape(image, end=-1), g.size(rows, 2))
+    return image
+
+
+def _global_pool(g: Graph, op: Call, x: Value, op_type: str, reduction: str) -> Value:
+    if x.rank - 2 <= _MOST_POOLED_AXES:
+        return in_order(g, op, g.call(op_type, channels_first(g, op, x)))
+    spatial = range(1, x.rank - 1) if op.channels_last else range(2, x.rank)
+    return g.reduce(reduction, x, spatial, keepdims=1)
+
+
 @rule(*_ranks("MaxPool"))
 def max_pool(g: Graph, op: Call, x: Value) -> Value:
-    image = channels_first(g, op, x)
     if op.global_pooling:
-        return in_order(g, op, g.GlobalMaxPool(image))
-    axes = _sliding(op, x)
+        return _global_pool(g, op, x, "GlobalMaxPool", "ReduceMax")
+    image, axes = channels_first(g, op, x), _sliding(op, x)
     refuse(not all(a.taps(False).all() for a in axes), "with a window that misses the image")
     # The stated pads, if they will do, also hold for other image sizes.
     pads = _pool_pads(axes, [a.end for a in axes]) if op.legacy_pad != _LEGACY_POOLING else None
@@ -168,24 +190,23 @@ def max_pool(g: Graph, op: Call, x: Value) -> Value:
     if pads is None:
         lowest = np.iinfo(x.dtype.name).min if x.dtype.kind in "iu" else -np.inf
         image = _padded(g, image, axes, lowest)
-    return in_order(g, op, g.MaxPool(image, **_attributes(axes, pads)))
+    return in_order(g, op, _pool(g, "MaxPool", image, axes, pads))
 
 
 @rule(*_ranks("AveragePool"))
 def average_pool(g: Graph, op: Call, x: Value) -> Value:
-    image = channels_first(g, op, x)
     if op.global_pooling:
-        return in_order(g, op, g.GlobalAveragePool(image))
-    axes, padding = _sliding(op, x), bool(op.count_include_pad)
+        return _global_pool(g, op, x, "GlobalAveragePool", "ReduceMean")
+    image, axes, padding = channels_first(g, op, x), _sliding(op, x), bool(op.count_include_pad)
     pads, image = _pool_pads(axes, _least_ends(axes)), _cropped(g, image, axes)
     taps = [a.taps(padding) for a in axes]
     whole = all((each == a.kernel).all() for each, a in zip(taps, axes, strict=True))
     if pads and (whole or (not padding and all(each.all() for each in taps))):
-        y = g.AveragePool(image, count_include_pad=int(padding), **_attributes(axes, pads))
+        y = _pool(g, "AveragePool", image, axes, pads, count_include_pad=int(padding))
         return in_order(g, op, y)
     # Count every tap, and then correct the divisor of each window.
     image = image if pads else _padded(g, image, axes, 0)
-    y = g.AveragePool(image, count_include_pad=1, **_attributes(axes, pads))
+    y = _pool(g, "AveragePool", image, axes, pads, count_include_pad=1)
     counts = np.maximum(math.prod(np.ix_(*taps)), 1)
     return in_order(g, op, y * (math.prod(a.kernel for a in axes) / counts).astype(x.dtype))
 
