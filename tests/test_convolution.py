@@ -27,6 +27,7 @@ LARGE = {
     "depthwise": ((2, 19, 60, 43), (19, 1, 3, 3), {"pad": 1, "group": 19}),
     "strided depthwise": ((1, 20, 71, 38), (20, 1, 5, 3), {"stride": 2, "pad": 2, "group": 20}),
     "padding alone": ((1, 9, 3, 40), (4, 9, 2, 2), {"pads": [30, 0, 30, 0]}),
+    "padding alone, in a batch": ((3, 9, 4, 5), (4, 9, 1, 1), {"pad": 1}),
     "long": ((2, 9, 1500), (5, 9, 5), {"dilation": 2, "pad": 3}),
     "volume": ((1, 9, 12, 10, 11), (6, 9, 3, 2, 3), {"pad": 1, "strides": [2, 1, 1]}),
     "four axes": ((2, 18, 5, 4, 3, 6), (6, 9, 3, 2, 1, 3), {"pad": 1, "stride": 2, "group": 2}),

@@ -202,6 +202,8 @@ void scatter(const Convolution& conv, const T* y, const T* w, const T* bias, T* 
       copy(&copied[n * windows * depth], depth, out.matrix(from + n * out.image_step), windows,
            depth);
     }
+    // Even a band of whole images leaves out the rows of windows that see only padding.
+    const int64_t image_windows = in_place ? window.output_pixels() : windows;
     const int64_t target_step = window.width.stride;
     for (int64_t j = share.begin; j < share.end; ++j) {
       const int64_t channel = group * panels.columns + panels.first(j), stride = panels.stride(j);
@@ -224,7 +226,7 @@ void scatter(const Convolution& conv, const T* y, const T* w, const T* bias, T* 
         for (int64_t n = 0; n < images; ++n) {
           for_each_run(band.window, tap, [&](int64_t output, int64_t input, int64_t count) {
             for (int64_t i = 0; i < count; ++i, ++pairs) {
-              sources[pairs] = (n * windows + output + i) * depth;
+              sources[pairs] = (n * image_windows + output + i) * depth;
               targets[pairs] = n * pixels + input + i * target_step;
             }
           });
