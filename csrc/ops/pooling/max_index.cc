@@ -93,13 +93,14 @@ OPREG_INLINE int64_t find_maximum(const Window& window, const T* plane, int64_t 
 
 // The same, over every section that the window reads.
 template <class T>
-int64_t find_maximum(const NdWindow& window, const T* plane, int64_t step, int64_t section,
-                     int64_t od, int64_t oh, int64_t ow) {
-  if (window.outer.empty()) return find_maximum(window.inner, plane, step, od, oh, ow);
+int64_t find_maximum(const NdWindow& window, const T* plane, int64_t step, int64_t slice,
+                     int64_t oh, int64_t ow) {
+  const int64_t depth = window.inner.depth.output;
   int64_t best = -1;
-  window.for_each_section(section, [&](int64_t input, int64_t) {
+  window.for_each_section(slice / depth, [&](int64_t input, int64_t) {
     const int64_t first = input * window.inner.input_pixels();
-    const int64_t pixel = find_maximum(window.inner, plane + first * step, step, od, oh, ow);
+    const int64_t pixel =
+        find_maximum(window.inner, plane + first * step, step, slice % depth, oh, ow);
     if (pixel < 0) return;
     const T value = plane[(first + pixel) * step];
     if (best < 0 || !(std::isnan(plane[best * step]) || value <= plane[best * step]))
@@ -108,13 +109,12 @@ int64_t find_maximum(const NdWindow& window, const T* plane, int64_t step, int64
   return best;
 }
 
-template <class T>
-void run_max_with_index(RunContext& c, const Indexed& plan) {
-  if (c.output(0).size() == 0) return;
-  const Window& window = plan.window.inner;
-  const int64_t depth = window.depth.output,
-                slices = plan.window.sections(&WindowAxis::output) * depth;
+// `window` is the plan's, or its only section. A slice is a position on all but the last two axes.
+template <class T, class AnyWindow>
+void find_maxima(RunContext& c, const Indexed& plan, const AnyWindow& window) {
   const ImageLayout in = plan.input, out = plan.output;
+  const int64_t height = plan.window.inner.height.output, width = plan.window.inner.width.output;
+  const int64_t slices = window.output_pixels() / (height * width);
   const bool narrow = plan.numbering == Indexed::Numbering::Plane;
   T* y = c.output<T>(0);
   int32_t* index32 = narrow ? c.output<int32_t>(1) : nullptr;
@@ -123,11 +123,9 @@ void run_max_with_index(RunContext& c, const Indexed& plan) {
     const T* plane = c.input<T>(0) + in.at(n, 0, channel);
     int64_t at = out.at(n, 0, channel);
     for (int64_t slice = 0; slice < slices; ++slice) {
-      const int64_t section = slice / depth, od = slice % depth;
-      for (int64_t oh = 0; oh < window.height.output; ++oh) {
-        for (int64_t ow = 0; ow < window.width.output; ++ow, at += out.pixel_step) {
-          const int64_t pixel =
-              find_maximum(plan.window, plane, in.pixel_step, section, od, oh, ow);
+      for (int64_t oh = 0; oh < height; ++oh) {
+        for (int64_t ow = 0; ow < width; ++ow, at += out.pixel_step) {
+          const int64_t pixel = find_maximum(window, plane, in.pixel_step, slice, oh, ow);
           y[at] = pixel < 0 ? -std::numeric_limits<T>::infinity() : plane[pixel * in.pixel_step];
           if (narrow) index32[at] = static_cast<int32_t>(pixel);
           if (!narrow) index64[at] = plan.index_of(n, pixel, channel);
@@ -135,6 +133,13 @@ void run_max_with_index(RunContext& c, const Indexed& plan) {
       }
     }
   });
+}
+
+template <class T>
+void run_max_with_index(RunContext& c, const Indexed& plan) {
+  if (c.output(0).size() == 0) return;
+  if (plan.window.outer.empty()) return find_maxima<T>(c, plan, plan.window.inner);
+  find_maxima<T>(c, plan, plan.window);
 }
 
 void indexed_args(Schema& schema) {
