@@ -60,6 +60,15 @@ def test_ties():
     assert_close(ops.MaxPoolWithIndexGradient(x, dy, index, **args), row(5, 0, 0, 7))
 
 
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+def test_ties_and_nan_where_windows_overlap(order):
+    args = {"kernel": 3, "stride": 2, "order": order}
+    x = windows.in_order(row(1, 0, 1, 0, 0, np.nan, 0, 3, 3, 3, 0, 0, 0), args)
+    dy = windows.in_order(row(1, 2, np.inf, 8, 16, 32), args)
+    dx = ops.MaxPoolGradient(x, ops.MaxPool(x, **args), dy, **args)
+    np.testing.assert_array_equal(dx.ravel(), [1, 0, 3, 0, 0, 0, 0, 8, 24, 16, 32, 32, 32])
+
+
 def test_ties_and_nan_across_a_fourth_axis():
     def column(*values):
         return row(*values)[..., None, None, None]
@@ -91,6 +100,8 @@ def test_a_huge_window_costs_only_what_it_covers(kernels):
     [
         ((2, 9, 75, 47), {"kernel": 3, "stride": 2, "pad": 1, "ceil_mode": 1}),
         ((1, 17, 90, 30), {"kernel": 2, "strides": [5, 1], "dilation": 2}),
+        ((2, 19, 6, 13), {"kernel": 3, "stride": 2, "pad": 2, "cover_all": 1}),
+        ((2, 3, 9, 35), {"kernels": [2, 5], "strides": [3, 2], "pads": [4, 0, 0, 40]}),
         ((2, 3, 10, 38), {"kernel": 2, "stride": 2}),
         ((1, 18, 3000), {"kernel": 4, "auto_pad": "SAME_LOWER"}),
         ((1, 7, 22, 13, 12), {"kernel": 2, "pad": 1}),
@@ -104,7 +115,7 @@ def test_images_of_several_bands(shape, args, order):
     x, axes = normal(*shape), windows.sliding(shape[2:], args)
     taps = windows.unfold(x, axes, -np.inf)
     y, dy = taps.max(2), normal(*shape[:2], *windows.counts_of(axes))
-    shares = np.isfinite(taps) / np.isfinite(taps).sum(2, keepdims=True)
+    shares = np.isfinite(taps) / np.maximum(np.isfinite(taps).sum(2, keepdims=True), 1)
     to_maxima = windows.fold((taps == y[:, :, None]) * dy[:, :, None], axes)
     to_all = windows.fold(shares * dy[:, :, None], axes)
     x, y, dy, *expected = (windows.in_order(each, args) for each in (x, y, dy, to_maxima, to_all))

@@ -1,4 +1,5 @@
 #include "core/operator.h"
+#include "kernels/overlapping_maxima.h"
 #include "kernels/power.h"
 #include "ops/convolution/window_args.h"
 
@@ -62,7 +63,10 @@ void run_max_of_integers(RunContext& c, const Pool& pool) {
 
 template <class T>
 void run_max_gradient(RunContext& c, const Pool& pool) {
-  spread_to_maxima(pool.window, c.input<T>(0), c.input<T>(1), c.input<T>(2), c.output<T>(0));
+  const T *x = c.input<T>(0), *y = c.input<T>(1), *dy = c.input<T>(2);
+  if (can_collect_at_maxima(pool.window.inner))
+    return collect_at_maxima(pool.window.inner, x, y, dy, c.output<T>(0));
+  spread_to_maxima(pool.window, x, y, dy, c.output<T>(0));
 }
 
 // One over the number of taps that count in each window. A window with none averages to 0.
