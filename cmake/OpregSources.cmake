@@ -22,6 +22,8 @@ function(opreg_target_sources target)
   set(Avx2_flags -mavx2 -mfma -mf16c -mprfchw)
   set(Avx512_flags ${Avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(Neon_flags -DOPREG_ISA_NEON)
+  # With `fast`, Clang may fuse a loop's tail in another way than its body. GCC 12 has no `on`.
+  set(contract $<IF:$<CXX_COMPILER_ID:GNU>,fast,on>)
 
   foreach(isa IN LISTS isas)
     set(part ${target}_${isa})
@@ -32,7 +34,7 @@ function(opreg_target_sources target)
     target_compile_definitions(${part} PRIVATE OPREG_ISA=${isa}
                                $<TARGET_PROPERTY:${target},COMPILE_DEFINITIONS>)
     target_compile_options(${part} PRIVATE $<TARGET_PROPERTY:${target},COMPILE_OPTIONS>
-                           ${${isa}_flags} -fno-math-errno -ffp-contract=fast -Wno-psabi)
+                           ${${isa}_flags} -fno-math-errno -ffp-contract=${contract} -Wno-psabi)
     target_sources(${target} PRIVATE $<TARGET_OBJECTS:${part}>)
   endforeach()
 endfunction()

@@ -23,7 +23,8 @@ file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cu)
 opreg_add_plugin(opreg_cuda runtime/allocator.cc runtime/backend.cc ${host} ${kernels})
 # Ahead of the installed headers, which are copies of these.
 target_include_directories(opreg_cuda BEFORE PRIVATE ..)
-set(warnings -Wall -Wextra -Wno-unknown-pragmas $<$<BOOL:${OPREG_WERROR}>:-Werror>)
+set(warnings -Wall -Wextra -Wno-unknown-pragmas -Wno-bitwise-conditional-parentheses
+    $<$<BOOL:${OPREG_WERROR}>:-Werror>)
 target_compile_options(opreg_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-strict-aliasing;${warnings}>")
 
 if(OPREG_CUDA_EMULATION)

@@ -64,7 +64,7 @@ class CudaBackend : public Backend {
   std::once_flag counted_;
   std::deque<DeviceState> devices_;
   std::mutex mutex_;
-  const Placement usual_;
+  const Placement usual_ = {};
 };
 
 // Never destroyed, since tensors may be freed at any point of the process's exit.
