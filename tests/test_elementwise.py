@@ -21,23 +21,29 @@ def run(op_type, *inputs, outputs=1, **args):
     return workspace["y0"] if outputs == 1 else [workspace[name] for name in names]
 
 
-SPECIAL = np.array([0, 1, 0.5, 2, 3, 1e-40, 88.5, 89.2, 1e30, 3e38, np.inf, np.nan], "float32")
-SPECIAL = np.concatenate([SPECIAL, -SPECIAL])
-SAMPLES = np.concatenate(
-    [
-        SPECIAL,
-        rng.integers(0, 2**32, 20_000, dtype="uint32").view("float32"),
-        rng.uniform(-1.2, 1.2, 10_000).astype("float32"),
-        rng.uniform(-20, 20, 10_000).astype("float32"),
-    ]
-)
+def special(dtype):
+    edges = {"float32": [1e-40, 88.5, 89.2, 3e38], "float64": [1e-310, 709.5, 710.3, 1.7e308]}
+    values = np.array([0, 1, 0.5, 2, 3, 1e30, np.inf, np.nan, *edges[dtype]], dtype)
+    return np.concatenate([values, -values])
+
+
+def samples(dtype):
+    limits = [1.2, 20, np.log(np.finfo(dtype).max) * 1.06, 2e5]
+    groups = [special(dtype), np.frombuffer(rng.bytes(80_000), dtype), np.arange(3000) * np.pi / 2]
+    groups += [rng.uniform(-limit, limit, 10_000) for limit in limits]
+    return np.concatenate([group.astype(dtype) for group in groups])
+
+
+SAMPLES = {dtype: samples(dtype) for dtype in ("float32", "float64")}
+WIDER = {"float32": np.float64, "float64": np.longdouble}
+each_float = pytest.mark.parametrize("dtype", SAMPLES)
 FUNCTIONS = {
     "Exp": np.exp,
     "Expm1": np.expm1,
     "Log": np.log,
     "Log1p": np.log1p,
     "Cbrt": np.cbrt,
-    "Erf": np.vectorize(math.erf),
+    "Erf": lambda x: np.vectorize(math.erf)(x.astype(float)),
     "Sin": np.sin,
     "Cos": np.cos,
     "Tan": np.tan,
@@ -55,7 +61,7 @@ FUNCTIONS = {
 
 
 def assert_within_ulps(actual, exact, ulps):
-    rounded = exact.astype("float32")
+    rounded = exact.astype(actual.dtype)
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
     errors = abs(actual[finite] - exact[finite]) / np.spacing(abs(rounded[finite]))
@@ -63,25 +69,43 @@ def assert_within_ulps(actual, exact, ulps):
 
 
 @each_backend
+@each_float
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_float32_functions_are_within_five_ulps_everywhere(name, backend):
+def test_functions_are_within_five_ulps_everywhere(name, dtype, backend):
+    x = SAMPLES[dtype]
     with backend.active(), np.errstate(all="ignore"):
-        assert_within_ulps(run(name, SAMPLES), FUNCTIONS[name](SAMPLES.astype(float)), 5)
+        assert_within_ulps(run(name, x), FUNCTIONS[name](x.astype(WIDER[dtype])), 5)
 
 
 @each_backend
-def test_pow_is_accurate_and_has_the_special_cases_of_c(backend):
-    bases = [np.repeat(SPECIAL, SPECIAL.size), SAMPLES, rng.uniform(0.5, 2, 10_000)]
-    exponents = [np.tile(SPECIAL, SPECIAL.size), SAMPLES[::-1], rng.uniform(-120, 120, 10_000)]
+@each_float
+def test_pow_is_accurate_and_has_the_special_cases_of_c(dtype, backend):
+    edges, x, near_one = special(dtype), SAMPLES[dtype], rng.uniform(0.5, 2, 10_000)
+    whole_range = rng.uniform(-1, 1, 10_000) * np.log(np.finfo(dtype).max) / np.log(near_one)
+    bases = [np.repeat(edges, edges.size), x, near_one, near_one]
+    exponents = [np.tile(edges, edges.size), x[::-1], rng.uniform(-120, 120, 10_000), whole_range]
     with backend.active(), np.errstate(all="ignore"):
-        a, b = (np.concatenate(each).astype("float32") for each in (bases, exponents))
-        assert_within_ulps(run("Pow", a, b), a.astype(float) ** b.astype(float), 5)
+        a, b = (np.concatenate(each).astype(dtype) for each in (bases, exponents))
+        assert_within_ulps(run("Pow", a, b), a.astype(WIDER[dtype]) ** b.astype(WIDER[dtype]), 1)
 
 
 @each_backend
+@each_float
+def test_whole_powers_are_exact(dtype, backend):
+    limit = 2 ** (np.finfo(dtype).nmant + 1)
+    cases = [(a, b, a**b) for a in range(-999, 1000) for b in range(54) if abs(a**b) <= limit]
+    a, b, power = np.array(cases, dtype).T
+    with backend.active():
+        np.testing.assert_array_equal(run("Pow", a, b), power)
+        np.testing.assert_array_equal(run("Pow", a * a, exponent=0.5), abs(a))
+
+
+@each_backend
+@each_float
 @pytest.mark.parametrize("name", ["Floor", "Ceil", "Round"])
-def test_rounding_is_exact(name, backend):
-    x = np.concatenate([SAMPLES, np.arange(-8, 8, 0.25, "float32"), np.float32([2**23 - 0.5])])
+def test_rounding_is_exact(name, dtype, backend):
+    last_half = 2 ** np.finfo(dtype).nmant - 0.5
+    x = np.concatenate([SAMPLES[dtype], np.array([*np.arange(-8, 8, 0.25), last_half], dtype)])
     with backend.active(), np.errstate(all="ignore"):
         np.testing.assert_array_equal(run(name, x), getattr(np, name.lower())(x))
 

@@ -29,7 +29,7 @@ struct List {
 };
 
 // These run as SIMD vectors; any other functor, or type, gets a portable scalar loop. The basic
-// ones cost so little that they are also built for float64, and for halves widened in registers.
+// ones cost so little that they are also built for halves, widened in registers.
 using Basic = List<Add, Sub, Mul, Div, Negative, Max, Min, Sqr, Scale, DivideBy, SquaredDifference,
                    Sqrt, Relu, ReluGradient>;
 using OnFloatVectors =
@@ -49,7 +49,7 @@ using OnFloatVectors =
 
 template <class T>
 using Vectorized =
-    std::conditional_t<std::is_same_v<T, float>, OnFloatVectors,
+    std::conditional_t<std::is_floating_point_v<T>, OnFloatVectors,
                        std::conditional_t<kFloats.contains(dtype_of<T>), Basic, List<>>>;
 
 }  // namespace fn

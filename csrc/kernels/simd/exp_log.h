@@ -1,4 +1,4 @@
-// exp and log on vectors. Floats are within 2 ulp; doubles go lane by lane through libm.
+// exp and log on vectors of floats or of doubles, within 2 ulp.
 #pragma once
 
 #include "core/vec.h"
@@ -6,61 +6,127 @@
 namespace opreg::vec {
 inline namespace OPREG_PASTE(for_, OPREG_ISA) {
 
-// ln 2 in two parts, the first short enough that its products with exponents are exact.
-inline constexpr float kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
+inline constexpr float kInfinity = __builtin_inff();
+inline constexpr double kLn2 = 0.6931471805599453;
 
-// Horner's rule, from the constant term up.
-template <class V, class T, class... Ts>
-OPREG_INLINE V polynomial(V x, T constant, Ts... higher) {
-  if constexpr (sizeof...(higher) == 0) {
-    return splat(constant);
+// What differs between the two types. Adding kRounder leaves the nearest integer in the low bits.
+// ln 2 is in two parts, the first short enough that its products with exponents are exact. Beyond
+// kExpLimit either way, exp is 0 or infinite.
+template <class V>
+struct Format;
+
+template <>
+struct Format<Floats> {
+  using Bits = UInt32s;
+  static constexpr int kWidth = 32, kFraction = 23, kBias = 127;
+  static constexpr float kWhole = 0x1p23f, kRounder = 0x1.8p23f, kLeastNormal = 0x1p-126f;
+  static constexpr float kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f, kExpLimit = 104;
+};
+
+template <>
+struct Format<Doubles> {
+  using Bits = Of<uint64_t>;
+  static constexpr int kWidth = 64, kFraction = 52, kBias = 1023;
+  static constexpr double kWhole = 0x1p52, kRounder = 0x1.8p52, kLeastNormal = 0x1p-1022;
+  static constexpr double kLn2High = 0x1.62e42fefp-1, kLn2Low = 0x1.473de6af278edp-34,
+                          kExpLimit = 746;
+};
+
+template <class V>
+OPREG_INLINE typename Format<V>::Bits bits(V x) {
+  return (typename Format<V>::Bits)x;
+}
+
+// `x`, rounded to V's type, in every lane.
+template <class V>
+OPREG_INLINE V all(double x) {
+  return splat(static_cast<decltype(+V{}[0])>(x));
+}
+
+constexpr double factorial(int n) { return n < 2 ? 1 : n * factorial(n - 1); }
+
+// The sum of Coefficient(k) x^k by Horner's rule, with as many terms as V's type needs.
+template <double (*Coefficient)(int), int FloatTerms, int DoubleTerms, int K = 0, class V>
+OPREG_INLINE V series(V x) {
+  constexpr double kCoefficient = Coefficient(K);
+  if constexpr (K + 1 == (__is_same(V, Floats) ? FloatTerms : DoubleTerms)) {
+    return all<V>(kCoefficient);
   } else {
-    return polynomial(x, higher...) * x + constant;
+    return series<Coefficient, FloatTerms, DoubleTerms, K + 1>(x) * x + all<V>(kCoefficient);
   }
 }
 
-// exp(x) = 2^n exp(r), with |r| <= ln(2) / 2.
-OPREG_INLINE Floats exp(Floats x) {
-  constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
-  x = min(splat(89.f), max(splat(-104.f), x));  // In this order NaN survives.
-  const Floats shifted = x * 0x1.715476p0f + kRounder, n = shifted - kRounder;
-  const Floats r = x - n * kLn2High - n * kLn2Low;
-  const Floats series =
-      polynomial(r, 1.f, 1.f, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040);
+// The series of exp(x), and of 2 atanh(x) / x in x^2, each from its term `First` on.
+template <int First>
+constexpr double exp_term(int k) {
+  return 1 / factorial(First + k);
+}
+
+template <int First>
+constexpr double atanh_term(int k) {
+  return 2. / (2 * (First + k) + 1);
+}
+
+// x as n ln(2) + high + low, with n whole, `high` exact, and |high + low| <= ln(2) / 2.
+template <class V>
+struct Octaves {
+  using F = Format<V>;
+  V n, high, low;
+
+  OPREG_INLINE explicit Octaves(V x) {
+    x = min(splat(F::kExpLimit), max(splat(-F::kExpLimit), x));  // In this order NaN survives.
+    n = x * all<V>(1 / kLn2) + F::kRounder - F::kRounder;
+    high = x - n * F::kLn2High;
+    low = n * -F::kLn2Low;
+  }
+
+  // y 2^n.
+  OPREG_INLINE V scale(V y) const {
 #ifdef __AVX512F__
-  return _mm512_scalef_ps(series, n);
+    if constexpr (__is_same(V, Floats)) return _mm512_scalef_ps(y, n);
+    if constexpr (__is_same(V, Doubles)) return _mm512_scalef_pd(y, n);
 #else
-  // Two factors, so that results overflow and turn subnormal where they should.
-  const auto exponent = (Int32s)((UInt32s)shifted - bit_cast<uint32_t>(kRounder));
-  const auto power_of_two = [](Int32s e) { return (Floats)(((UInt32s)e + 127) << 23); };
-  return series * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1));
+    // Two factors, so that results overflow and turn subnormal where they should.
+    const V bias = splat(F::kRounder + F::kBias), first = n / 2 + bias;
+    const V second = n - (first - bias) + bias;
+    return y * (V)(bits(first) << F::kFraction) * (V)(bits(second) << F::kFraction);
 #endif
+  }
+};
+
+template <class V>
+OPREG_INLINE V exp(V x) {
+  const Octaves<V> parts(x);
+  return parts.scale(series<exp_term<0>, 8, 14>(parts.high + parts.low));
 }
 
-// log(x) = e ln(2) + 2 atanh(s), with x = 2^e m, m in [1/sqrt(2), sqrt(2)), s = (m - 1) / (m + 1).
-OPREG_INLINE Floats log(Floats x) {
-  constexpr uint32_t kSqrtHalf = 0x3f3504f3;
-  constexpr float kInfinity = __builtin_inff();
-  const Int32s subnormal = x < 0x1p-126f;
-  const UInt32s offset = (UInt32s)(subnormal ? x * 0x1p23f : x) - kSqrtHalf;
-  const Floats e = __builtin_convertvector(((Int32s)offset >> 23) - (subnormal & 23), Floats);
-  const Floats f = (Floats)((offset & 0x7fffff) + kSqrtHalf) - 1.f;
-  const Floats s = f / (f + 2.f), s2 = s * s;
+// A positive, finite x as 2^e (1 + f), with 1 + f in [1/sqrt(2), sqrt(2)).
+template <class V>
+struct Factored {
+  using F = Format<V>;
+  V e, f;
+
+  OPREG_INLINE explicit Factored(V x) {
+    const auto subnormal = x < F::kLeastNormal;
+    const auto least = bits(all<V>(0.7071067811865476));
+    const auto offset = bits(subnormal ? x * F::kWhole : x) + (bits(all<V>(1)) - least);
+    const auto exponent = offset >> F::kFraction;
+    e = (V)(exponent | bits(splat(F::kWhole))) - (F::kWhole + F::kBias);
+    e = subnormal ? e - F::kFraction : e;
+    f = (V)((offset & (bits(splat(F::kLeastNormal)) - 1)) + least) - 1;
+  }
+};
+
+// log(1 + f) = 2 atanh(s), with s = f / (f + 2).
+template <class V>
+OPREG_INLINE V log(V x) {
+  const auto [e, f] = Factored<V>(x);
+  const V s = f / (f + 2), s2 = s * s;
   // 2s = f - sf, which keeps the division's rounding out of the leading term.
-  const Floats tail = s * (s2 * polynomial(s2, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9) - f);
-  const Floats result = e * kLn2High + (f + (tail + e * kLn2Low));
-  const Floats not_positive = x == 0.f ? splat(-kInfinity) : splat(__builtin_nanf(""));
-  return x > 0.f ? (x < kInfinity ? result : x) : not_positive;
-}
-
-OPREG_INLINE Doubles exp(Doubles x) {
-  for (int i = 0; i < kLanes<double>; ++i) x[i] = __builtin_exp(x[i]);
-  return x;
-}
-
-OPREG_INLINE Doubles log(Doubles x) {
-  for (int i = 0; i < kLanes<double>; ++i) x[i] = __builtin_log(x[i]);
-  return x;
+  const V tail = s * (s2 * series<atanh_term<1>, 4, 10>(s2) - f);
+  const V result = e * Format<V>::kLn2High + (f + (tail + e * Format<V>::kLn2Low));
+  const V not_positive = x == 0 ? all<V>(-kInfinity) : all<V>(__builtin_nan(""));
+  return x > 0 ? (x < kInfinity ? result : x) : not_positive;
 }
 
 }  // namespace OPREG_PASTE(for_,OPREG_ISA)
