@@ -139,6 +139,19 @@ def test_broadcasting_across_tiles(a, b, dtype, backend):
         np.testing.assert_array_equal(run("Where", b > 0, b, a), np.where(b > 0, b, a))
 
 
+@each_backend
+@each_float
+@pytest.mark.parametrize("width", [16, 17, 49, 1100])
+def test_a_value_for_each_row_on_either_side_and_in_place(width, dtype, backend):
+    rows, values = (rng.uniform(1, 2, shape).astype(dtype) for shape in ((5, 7, width), (7, 1)))
+    workspace = opreg.Workspace({"rows": rows, "values": values})
+    with backend.active():
+        workspace.run(core.CreateOperator("Div", ["values", "rows"], "quotients"))
+        workspace.run(core.CreateOperator("Sub", ["rows", "values"], "rows"))
+    np.testing.assert_array_equal(workspace["quotients"], values / rows)
+    np.testing.assert_array_equal(workspace["rows"], rows - values)
+
+
 def test_clip_gradient_stops_at_limits_that_float16_cannot_hold():
     x, limits = np.float16([-1, 0, 1]), {"min": -0.1, "max": 0.1}
     dx = run("ClipGradient", run("Clip", x, **limits), np.ones_like(x), **limits)

@@ -37,3 +37,12 @@ beside_torch("sigmoid", "Sigmoid", lambda: [uniform(*IMAGES)], lambda _, x: x.si
 beside_torch(
     "gelu", "Gelu", lambda: [uniform(*IMAGES)], lambda torch, x: torch.nn.functional.gelu(x)
 )
+beside_torch(
+    "mul_small_maps",
+    "Mul",
+    lambda: (uniform(160, 512, 7, 7), uniform(512, 1, 1)),
+    lambda _, a, b: a * b,
+)
+beside_torch(
+    "tanh_float64", "Tanh", lambda: [uniform(*IMAGES).astype(float) * 6], lambda _, x: x.tanh()
+)

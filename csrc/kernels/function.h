@@ -57,6 +57,10 @@ struct Instance<F, T, Result (F<T>::*)(Operands...) const> {
       loop.run_float16 = simd<MapLoops<Float16>>().each[kBasic];
       loop.run_bfloat16 = simd<MapLoops<BFloat16>>().each[kBasic];
     }
+    constexpr int kByRows = fn::ByRows::position<F>();
+    if constexpr (std::is_floating_point_v<T> && kByRows < fn::ByRows::kSize) {
+      loop.by_rows = simd<RowLoops<T>>().each[kByRows];
+    }
     return loop;
   }
 };

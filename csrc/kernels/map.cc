@@ -14,6 +14,8 @@ namespace {
 constexpr int64_t kTile = 1024;
 // Shorter rows are not worth a call each, and are gathered several to a tile.
 constexpr int64_t kLongRow = 256;
+// Rows shorter than a vector are best staged, even where a loop could take them as they are.
+constexpr int64_t kShortRow = 16;
 constexpr int64_t kGrain = 1 << 14;
 
 // Runs of one value are written in whole strokes, the last of which may overshoot.
@@ -66,6 +68,19 @@ struct Cursor {
     }
   }
 
+  // Moves over `count` positions, and calls `visit(offset, rows, width)` for each run of evenly
+  // spaced rows, or part of one row.
+  template <class Visit>
+  void walk(int64_t count, const Visit& visit) {
+    while (count > 0) {
+      const int64_t width = std::min(count, left_in_row());
+      const int64_t rows = width < dims[last] ? 1 : std::min(count / width, rows_in_step());
+      visit(offset, rows, width);
+      count -= rows * width;
+      skip_rows(rows);
+    }
+  }
+
   const Shape &dims, &strides;
   const int last;
   int64_t index[kMaxRank];
@@ -97,16 +112,12 @@ template <class T>
 void gather(void* tile, const void* data, Cursor& cursor, int64_t count) {
   auto* to = static_cast<std::conditional_t<std::is_same_v<T, std::string>, const T*, T>*>(tile);
   const int64_t stride = cursor.strides[cursor.last], row_stride = cursor.row_stride();
-  while (count > 0) {
-    const int64_t n = std::min(count, cursor.left_in_row());
-    const int64_t rows = n < cursor.dims.back() ? 1 : std::min(count / n, cursor.rows_in_step());
-    const T* from = static_cast<const T*>(data) + cursor.offset;
-    for (int64_t row = 0; row < rows; ++row, to += n) {
-      gather_row(to, from + row * row_stride, stride, n);
+  cursor.walk(count, [&](int64_t offset, int64_t rows, int64_t width) {
+    const T* from = static_cast<const T*>(data) + offset;
+    for (int64_t row = 0; row < rows; ++row, to += width) {
+      gather_row(to, from + row * row_stride, stride, width);
     }
-    count -= rows * n;
-    cursor.skip_rows(rows);
-  }
+  });
 }
 
 void gather(DType dtype, void* tile, const void* data, Cursor& cursor, int64_t count) {
@@ -143,6 +154,9 @@ Operand Operand::expanded(const Shape& to) const {
 class Map::Reader {
  public:
   const void* read(const View& view, DType dtype, Slots slots, int64_t position, int64_t count) {
+    if (view.contiguous() && view.dtype == dtype && dtype != DType::String) {
+      return advanced(slots[view.slot], dtype, view.offset + position);
+    }
     const void* data = advanced(slots[view.slot], view.dtype, view.offset);
     Cursor cursor(view.dims, view.strides, position);
     const bool one_row = count <= cursor.left_in_row();
@@ -225,11 +239,38 @@ void Map::bind(const Operands& operands) {
                view.dtype != DType::String;
     views_.push_back(view);
   }
+  row_operand_ = find_row_operand();
   if (row_ >= kLongRow || row_ == 0) return;
   // As many whole blocks of trailing dimensions as fit, so that a repeating operand lines up.
   int first = shape_.rank();
   while (first > 0 && shape_.product_from(first - 1) <= kTile) --first;
   row_ = kTile - kTile % shape_.product_from(first);
+}
+
+int Map::find_row_operand() const {
+  if (!loop_.by_rows || views_.size() != 2) return -1;
+  for (int k = 0; k < 2; ++k) {
+    const View &values = views_[k], &rows = views_[1 - k];
+    if (values.strides.back() == 0 && values.dims.back() >= kShortRow && rows.contiguous() &&
+        values.dtype == loop_.result && rows.dtype == loop_.result) {
+      return k;
+    }
+  }
+  return -1;
+}
+
+void Map::evaluate_rows(void* out, Slots slots, int64_t begin, int64_t end) const {
+  const View &values = views_[row_operand_], &rows = views_[1 - row_operand_];
+  const DType dtype = loop_.result;
+  Cursor cursor(values.dims, values.strides, begin);
+  int64_t done = 0;
+  cursor.walk(end - begin, [&](int64_t offset, int64_t count, int64_t width) {
+    loop_.by_rows[row_operand_](static_cast<char*>(out) + done * element_size(dtype),
+                                advanced(slots[rows.slot], dtype, rows.offset + begin + done),
+                                advanced(slots[values.slot], dtype, values.offset + offset),
+                                cursor.row_stride(), count, width);
+    done += count * width;
+  });
 }
 
 int64_t Map::tile_length(int64_t position) const { return std::min(kTile, row_ - position % row_); }
@@ -246,6 +287,9 @@ Loop Map::loop_writing(DType dtype) const {
 
 void Map::evaluate(DType dtype, void* out, Slots slots, int64_t begin, int64_t end) const {
   if (raw_bits_) dtype = loop_.result;
+  if (row_operand_ >= 0 && dtype == loop_.result && begin < end) {
+    return evaluate_rows(out, slots, begin, end);
+  }
   const Loop loop = loop_writing(dtype);
   const bool convert = dtype != loop.result;
   const size_t size = element_size(dtype);

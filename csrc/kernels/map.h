@@ -2,6 +2,7 @@
 //
 // Loops only ever see contiguous elements of the type they compute in. An operand that is not
 // like that, because it is broadcast, strided or narrower, is staged in a tile that stays in cache.
+// The cheapest functions also have loops that take an operand's value for each row as it is.
 #pragma once
 
 #include <typeinfo>
@@ -21,6 +22,9 @@ struct Loop {
   decltype(run) run_float16 = nullptr, run_bfloat16 = nullptr;
   // The functor and its value type, by which another device finds its own loop.
   const std::type_info* functor = nullptr;
+  // Its two RowLoops (see map_loops.h), where those are built.
+  void (*const* by_rows)(void* out, const void* rows, const void* values, int64_t stride,
+                         int64_t count, int64_t width) = nullptr;
 };
 
 // A functor's loop for a type to compute in. See function.h.
@@ -100,13 +104,16 @@ class Map {
   void bind(const Operands& operands);
   Loop loop_writing(DType dtype) const;
   int64_t tile_length(int64_t position) const;
+  int find_row_operand() const;
+  void evaluate_rows(void* out, Slots slots, int64_t begin, int64_t end) const;
 
   Loop loop_;
   fn::Parameters parameters_;
   Shape shape_;
   std::vector<View> views_;
-  int64_t row_ = 1;      // Tiles end where rows of this length do.
-  bool untiled_ = true;  // Whether the loop can read every operand where it lies.
+  int64_t row_ = 1;       // Tiles end where rows of this length do.
+  bool untiled_ = true;   // Whether the loop can read every operand where it lies.
+  int row_operand_ = -1;  // The one that the loop takes by rows, if any.
   bool raw_bits_ = false;
 };
 

@@ -9,6 +9,11 @@
 
 namespace opreg {
 
+// For a function of two, on `count` rows of `width` elements. One operand is contiguous, in `rows`,
+// and the other has a value for each row, `stride` apart. `out` may be `rows`.
+using RowLoop = void (*)(void* out, const void* rows, const void* values, int64_t stride,
+                         int64_t count, int64_t width);
+
 // `out` may be an operand. Operands that the functor does not take are ignored.
 using MapLoop = void (*)(void* out, const void* a, const void* b, const void* c, int64_t count,
                          const fn::Parameters& parameters);
@@ -46,6 +51,8 @@ using OnFloatVectors =
          HardSigmoid, HardSigmoidGradient, Logit, LogitGradient, Softplus, SoftplusGradient,
          Softsign, SoftsignGradient, Glu, Swish, SwishGradient, Mish, MishGradient, Gelu,
          GeluGradient, FastGelu, FastGeluGradient, ReplaceNaN>;
+// These are often given a value for each channel, and cost less than staging it would.
+using ByRows = List<Add, Sub, Mul, Div, SquaredDifference, PRelu>;
 
 template <class T>
 using Vectorized =
@@ -62,5 +69,12 @@ OPREG_DECLARE_SIMD(MapLoops<float>);
 OPREG_DECLARE_SIMD(MapLoops<double>);
 OPREG_DECLARE_SIMD(MapLoops<Float16>);
 OPREG_DECLARE_SIMD(MapLoops<BFloat16>);
+
+template <class T>
+struct RowLoops {
+  RowLoop each[fn::ByRows::kSize][2];  // By which operand has a value for each row.
+};
+OPREG_DECLARE_SIMD(RowLoops<float>);
+OPREG_DECLARE_SIMD(RowLoops<double>);
 
 }  // namespace opreg

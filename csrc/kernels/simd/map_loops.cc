@@ -39,7 +39,7 @@ OPREG_INLINE void for_each_part(int64_t count, Body body) {
 #else
 template <class T, class Body>
 OPREG_INLINE void for_each_part(int64_t count, Body body) {
-  for_each<std::conditional_t<kIsHalf<T>, float, T> >(count, body);
+  for_each<std::conditional_t<kIsHalf<T>, float, T>>(count, body);
 }
 #endif
 
@@ -68,11 +68,38 @@ constexpr MapLoops<T> loops_for(fn::List<Fs...>) {
   return {{loop<Fs, T>...}};
 }
 
+template <template <class> class F, class T, int Broadcast>
+void row_loop(void* out, const void* rows, const void* values, int64_t stride, int64_t count,
+              int64_t width) {
+  T* y = static_cast<T*>(out);
+  const T* x = static_cast<const T*>(rows);
+  const int64_t last = width - kLanes<T>;
+  for (int64_t row = 0; row < count; ++row, x += width, y += width) {
+    const Of<T> value = splat(static_cast<const T*>(values)[row * stride]);
+    const auto f = [&](Of<T> v) { return Broadcast ? F<Of<T>>{}(v, value) : F<Of<T>>{}(value, v); };
+    if (last < 0) {
+      store(y, f(load(x, static_cast<int>(width))), static_cast<int>(width));
+      continue;
+    }
+    // A row's last vector overlaps the one before, so it is read before that one is written.
+    const Of<T> end = f(load(x + last));
+    for (int64_t i = 0; i < last; i += kLanes<T>) store(y + i, f(load(x + i)));
+    store(y + last, end);
+  }
+}
+
+template <class T, template <class> class... Fs>
+constexpr RowLoops<T> row_loops_for(fn::List<Fs...>) {
+  return {{{row_loop<Fs, T, 0>, row_loop<Fs, T, 1>}...}};
+}
+
 }  // namespace
 
 OPREG_DEFINE_SIMD(MapLoops<float>, loops_for<float>(fn::Vectorized<float>{}))
 OPREG_DEFINE_SIMD(MapLoops<double>, loops_for<double>(fn::Vectorized<double>{}))
 OPREG_DEFINE_SIMD(MapLoops<Float16>, loops_for<Float16>(fn::Vectorized<Float16>{}))
 OPREG_DEFINE_SIMD(MapLoops<BFloat16>, loops_for<BFloat16>(fn::Vectorized<BFloat16>{}))
+OPREG_DEFINE_SIMD(RowLoops<float>, row_loops_for<float>(fn::ByRows{}))
+OPREG_DEFINE_SIMD(RowLoops<double>, row_loops_for<double>(fn::ByRows{}))
 
 }  // namespace opreg
