@@ -14,25 +14,33 @@ OPREG_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 // A row's passes take turns to read, compute and write. Fetching ahead while it computes keeps
 // memory busy throughout.
-template <class T>
+template <int Level = 1, class T>
 OPREG_INLINE void prefetch(const T* base, int64_t ahead) {
   __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + ahead * sizeof(T)));
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + ahead * sizeof(T)), 0,
+      4 - Level);
 }
 
-// Adjacent elements belong to adjacent channels.
+// Adjacent elements belong to adjacent channels. Sums run down the columns of a few rows, which the
+// CPU cannot foresee, so later rows are meanwhile fetched in the order in which they lie.
 template <class T>
 void column_sums(const Slab& slab, double* sums, double* dots, const T* u, const T* u_shift,
                  const T* v, const T* v_shift) {
-  constexpr int64_t kRows = 16;
+  constexpr int64_t kRows = 8, kLeastLead = 1024;
+  const int64_t stride = slab.stride, channels = slab.channels;
+  int64_t later_row = (kRows + kLeastLead / channels) * stride, later_column = 0;
   for (int64_t first = 0; first < slab.rows; first += kRows) {
-    const int64_t last = least(first + kRows, slab.rows), stride = slab.stride;
-    for_each<T>(slab.channels, [&](int64_t c, auto n) {
+    const int64_t last = least(first + kRows, slab.rows);
+    for_each<T>(channels, [&](int64_t c, auto n) {
       const Of<T> p_shift = load(u_shift + c, n), q_shift = load(v_shift + c, n);
       Of<T> sum = {}, dot = {};
       for (int64_t at = first * stride + c; at < last * stride; at += stride) {
-        prefetch(u, at + kRows * stride);
-        prefetch(v, at + kRows * stride);
+        prefetch<2>(u, later_row + later_column);
+        prefetch<2>(v, later_row + later_column);
+        if ((later_column += kLanes<T>) >= channels) {
+          later_column = 0;
+          later_row += stride;
+        }
         const Of<T> p = load(u + at, n) - p_shift;
         sum += p;
         dot += p * (load(v + at, n) - q_shift);
