@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "core/platform.h"
+
 namespace opreg {
 
 inline constexpr int kMaxSampledAxes = 3, kMaxDirections = 3;
@@ -19,6 +21,13 @@ struct Sampler {
   Interpolation interpolation = Interpolation::Linear;
   Outside outside = Outside::Zeros;
   Units units = Units::Pixels;
+
+  // How many pixels a point reads along each axis.
+  OPREG_INLINE int taps() const {
+    return interpolation == Interpolation::Nearest  ? 1
+           : interpolation == Interpolation::Linear ? 2
+                                                    : 4;
+  }
 };
 
 // Some channels of one image, at some points.
@@ -43,20 +52,20 @@ template <class T>
 void sample_gradient(const Sampler& sampler, const Samples<T>& samples, const T* dresults,
                      T* dimage, T* dpoints);
 
-// Keys' cubic kernel, as a polynomial in the distance, which is in [0, 1] if `near`, else in [1,
-// 2].
+// Keys' cubic kernel, as a polynomial in the distance, which is up to 1 if `near`, else 1 to 2.
 struct Cubic {
   double coefficients[4];  // From the constant term up.
 
-  Cubic(bool near, double a)
+  OPREG_INLINE Cubic(bool near, double a)
       : coefficients{near ? 1 : -4 * a, near ? 0 : 8 * a, near ? -(a + 3) : -5 * a,
                      near ? a + 2 : a} {}
 
-  double operator()(double x) const {
+  template <class V>
+  OPREG_INLINE V operator()(V x) const {
     return ((coefficients[3] * x + coefficients[2]) * x + coefficients[1]) * x + coefficients[0];
   }
   // Takes the derivative in a variable that moves the distance at this rate.
-  void differentiate(double rate) {
+  OPREG_INLINE void differentiate(double rate) {
     for (int i = 0; i < 4; ++i) coefficients[i] = i < 3 ? (i + 1) * rate * coefficients[i + 1] : 0;
   }
 };
