@@ -72,6 +72,33 @@ def test_padding_is_never_read_and_threads_change_nothing(threads):
     assert not results[0][1][padding].any()
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("cell", "gates", "args"),
+    [("RNN", 1, {}), ("GRU", 3, {}), ("GRU", 3, {"linear_before_reset": 1}), ("LSTM", 4, {})],
+)
+def test_saved_activations_give_the_same_gradients(cell, gates, args, dtype):
+    shapes = [(4, 3, 5), (2, 2 * gates, 5), (2, 2 * gates, 2), (2, 4 * gates), (4, 3, 4), (2, 6)]
+    *operands, dy, peepholes = (floats(*shape).astype(dtype) for shape in shapes)
+    inputs = [*operands, np.int32([2, 4, 0]), None]
+    cell_inputs = [None, peepholes] if cell == "LSTM" else []
+    args = {**args, "direction": "bidirectional"}
+    *_, saved = getattr(ops, cell)(*inputs, *cell_inputs, outputs=3 + (cell == "LSTM"), **args)
+    assert not saved[:, 6:].any()
+
+    def gradients(saved):
+        given = [*inputs, *(cell_inputs or [None, None]), dy, None, None, saved]
+        return ops.RecurrentGradient(*given, cell=cell, outputs=4, **args)
+
+    for again, spared in zip(gradients(None), gradients(saved), strict=True):
+        np.testing.assert_array_equal(spared, again)
+    assert not gradients(0 * saved)[2].any()
+    with pytest.raises(opreg.Error, match=r"saved.*\[2, 12, "):
+        gradients(saved[:, 1:])
+    with pytest.raises(opreg.Error, match=r"saved.*must be float"):
+        gradients(saved.astype("float16"))
+
+
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [

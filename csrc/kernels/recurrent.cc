@@ -76,26 +76,31 @@ struct Packing {
   int64_t active(int64_t step) const { return starts[step + 1] - starts[step]; }
 };
 
-// One direction of a layer. It keeps every step's activations, for `backward`.
+// One direction of a layer. It keeps every step's activations for `backward`, in `saved` if that
+// is given. A row of them holds the gates, then what else the cell has of a Step's fields.
 template <class S>
 class Pass {
  public:
   Pass(const Recurrence& layer, const Packing& packing, const RecurrentInputs<const S>& all,
-       int64_t direction)
+       int64_t direction, S* saved)
       : layer_(layer),
         packing_(packing),
         direction_(direction),
         n_(layer.hidden),
         width_(layer.gates() * n_),
         rows_(packing.rows()),
+        stride_(layer.saved_width()),
         in_(select(all)),
         x_(rows_ * layer.input_size),
-        gates_(rows_ * width_),
-        h_before_(rows_ * n_),
-        c_before_(lstm() ? rows_ * n_ : 0),
-        kept_(layer.gates() > 1 ? rows_ * n_ : 0),
+        own_rows_(saved ? 0 : rows_ * stride_),
         h_(layer.batch * n_),
-        c_(layer.batch * n_) {}
+        c_(layer.batch * n_),
+        activations_(saved ? saved : own_rows_.data()) {
+    for_each_row([&](int64_t row, int64_t position) {
+      std::copy_n(in_.x + position * layer.input_size, layer.input_size,
+                  &x_[row * layer.input_size]);
+    });
+  }
 
   void forward(const RecurrentOutputs<S>& out) {
     project_inputs();
@@ -111,16 +116,18 @@ class Pass {
     store_states(offset(out.h, state_offset()), offset(out.c, state_offset()));
   }
 
-  void backward(const RecurrentOutputs<const S>& seeds, const RecurrentInputs<S>& all) {
+  // Follows `forward`, or else is given what that saved.
+  void backward(const RecurrentOutputs<const S>& seeds, const S* saved,
+                const RecurrentInputs<S>& all) {
     const RecurrentInputs<S> d = select(all);
     load_states(offset(seeds.h, state_offset()), offset(seeds.c, state_offset()));
-    for (int64_t t = packing_.steps() - 1; t >= 0; --t) retreat(t, seeds.y);
+    for (int64_t t = packing_.steps() - 1; t >= 0; --t) retreat(t, seeds.y, saved);
     store_states(d.h, d.c);
     parameter_gradients(d);
     if (!d.x) return;
     const int64_t size = layer_.input_size;
-    multiply(Gemm<S>{rows_, size, width_, row_major(gates_.data(), width_), row_major(in_.w, size),
-                     x_.data(), size});
+    multiply(
+        Gemm<S>{rows_, size, width_, by_row(gates()), row_major(in_.w, size), x_.data(), size});
     for_each_row([&](int64_t row, int64_t position) {
       for (int64_t k = 0; k < size; ++k) d.x[position * size + k] += x_[row * size + k];
     });
@@ -133,6 +140,12 @@ class Pass {
   // How many of the gates take the hidden state as it is.
   int64_t direct_width() const { return gru() ? 2 * n_ : width_; }
   int64_t state_offset() const { return direction_ * layer_.batch * n_; }
+
+  S* gates(int64_t row = 0) const { return activations_ + row * stride_; }
+  S* h_before(int64_t row = 0) const { return gates(row) + width_; }
+  S* kept(int64_t row = 0) const { return width_ > n_ ? h_before(row) + n_ : nullptr; }
+  S* c_before(int64_t row = 0) const { return lstm() ? kept(row) + n_ : nullptr; }
+  MatrixView<S> by_row(const S* first) const { return row_major(first, stride_); }
 
   template <class U>
   RecurrentInputs<U> select(const RecurrentInputs<U>& all) const {
@@ -173,9 +186,8 @@ class Pass {
     parallel_for(packing_.active(t), grain_for(8 * width_), [&](int64_t begin, int64_t end) {
       for (int64_t slot = begin; slot < end; ++slot) {
         const int64_t row = packing_.starts[t] + slot;
-        visit(slot, Step<S>{n_, &gates_[row * width_], &h_[slot * n_], &c_[slot * n_],
-                            &h_before_[row * n_], lstm() ? &c_before_[row * n_] : nullptr,
-                            width_ > n_ ? &kept_[row * n_] : nullptr, in_.peepholes});
+        visit(slot, Step<S>{n_, gates(row), &h_[slot * n_], &c_[slot * n_], h_before(row),
+                            c_before(row), kept(row), in_.peepholes});
       }
     });
   }
@@ -197,35 +209,31 @@ class Pass {
   // The inputs' share of the gates, for all steps in one product.
   void project_inputs() const {
     const int64_t size = layer_.input_size;
-    for_each_row([&](int64_t row, int64_t position) {
-      std::copy_n(in_.x + position * size, size, &x_[row * size]);
-    });
     const Scratch<S> bias(width_);
     copy_or_clear(bias.data(), in_.bias, width_);
     const int64_t merged = !in_.bias ? 0 : reset_after() ? 2 * n_ : width_;
     for (int64_t k = 0; k < merged; ++k) bias[k] += in_.bias[width_ + k];
     multiply(Gemm<S>{rows_, width_, size, row_major(x_.data(), size),
-                     row_major(in_.w, size).transposed(), gates_.data(), width_, 1, 0, nullptr,
+                     row_major(in_.w, size).transposed(), gates(), stride_, 1, 0, nullptr,
                      bias.data()});
   }
 
   void advance(int64_t t, MatrixView<S> r, S* y) const {
     const int64_t first = packing_.starts[t], m = packing_.active(t);
     const MatrixView<S> h = row_major(h_.data(), n_);
-    S* gates = &gates_[first * width_];
-    multiply(Gemm<S>{m, direct_width(), n_, h, r, gates, width_, 1, 1});
+    multiply(Gemm<S>{m, direct_width(), n_, h, r, gates(first), stride_, 1, 1});
     if (reset_after()) {
-      multiply(Gemm<S>{m, n_, n_, h, r.from(0, 2 * n_), &kept_[first * n_], n_, 1, 0, nullptr,
+      multiply(Gemm<S>{m, n_, n_, h, r.from(0, 2 * n_), kept(first), stride_, 1, 0, nullptr,
                        offset(in_.bias, width_ + 2 * n_)});
     } else if (gru()) {
       for_each_slot(t, [](int64_t, const Step<S>& step) { step.gru_open_gates(false); });
-      multiply(Gemm<S>{m, n_, n_, row_major(&kept_[first * n_], n_), r.from(0, 2 * n_),
-                       gates + 2 * n_, width_, 1, 1});
+      multiply(Gemm<S>{m, n_, n_, by_row(kept(first)), r.from(0, 2 * n_), gates(first) + 2 * n_,
+                       stride_, 1, 1});
     }
     for_each_slot(t, [&](int64_t slot, const Step<S>& step) {
-      std::copy_n(step.h, n_, &h_before_[(first + slot) * n_]);
+      std::copy_n(step.h, n_, h_before(first + slot));
       if (lstm()) {
-        std::copy_n(step.c, n_, &c_before_[(first + slot) * n_]);
+        std::copy_n(step.c, n_, c_before(first + slot));
         step.lstm_forward();
       } else if (gru()) {
         if (reset_after()) step.gru_open_gates(true);
@@ -237,25 +245,24 @@ class Pass {
     });
   }
 
-  void retreat(int64_t t, const S* dy) const {
+  void retreat(int64_t t, const S* dy, const S* saved) const {
+    const int64_t first = packing_.starts[t], m = packing_.active(t);
     for_each_slot(t, [&](int64_t slot, const Step<S>& step) {
+      if (saved) std::copy_n(saved + (first + slot) * stride_, stride_, step.gates);
       const S* seed = offset(dy, y_offset(t, slot));
       for (int64_t k = 0; seed && k < step.n; ++k) step.h[k] += seed[k];
       if (lstm()) return step.lstm_backward();
       if (gru()) return step.gru_update_backward(reset_after());
       step.simple_backward(layer_.cell == Cell::Relu);
     });
-    const int64_t first = packing_.starts[t], m = packing_.active(t);
-    const MatrixView<S> gates = row_major(&gates_[first * width_], width_),
-                        r = row_major(in_.r, n_);
+    const MatrixView<S> dgates = by_row(gates(first)), r = row_major(in_.r, n_);
     if (reset_after()) {
-      multiply(Gemm<S>{m, n_, n_, row_major(&kept_[first * n_], n_), r.from(2 * n_, 0), h_.data(),
-                       n_, 1, 1});
+      multiply(Gemm<S>{m, n_, n_, by_row(kept(first)), r.from(2 * n_, 0), h_.data(), n_, 1, 1});
     } else if (gru()) {
-      multiply(Gemm<S>{m, n_, n_, gates.from(0, 2 * n_), r.from(2 * n_, 0), c_.data(), n_});
+      multiply(Gemm<S>{m, n_, n_, dgates.from(0, 2 * n_), r.from(2 * n_, 0), c_.data(), n_});
       for_each_slot(t, [](int64_t, const Step<S>& step) { step.gru_reset_backward(); });
     }
-    multiply(Gemm<S>{m, n_, direct_width(), gates, r, h_.data(), n_, 1, S(gru() ? 1 : 0)});
+    multiply(Gemm<S>{m, n_, direct_width(), dgates, r, h_.data(), n_, 1, S(gru() ? 1 : 0)});
   }
 
   // Sums `count` columns over all rows, each element times that of `factors`, if given.
@@ -265,43 +272,42 @@ class Pass {
       for (int64_t row = 0; row < rows_; ++row) {
         const S* from = values.from(row, 0).data;
         if (factors)
-          add_product(sums + begin, from + begin, factors + row * n_ + begin, end - begin);
+          add_product(sums + begin, from + begin, factors + row * stride_ + begin, end - begin);
         for (int64_t k = begin; !factors && k < end; ++k) sums[k] += from[k];
       }
     });
   }
 
   void parameter_gradients(const RecurrentInputs<S>& d) const {
-    const MatrixView<S> gates = row_major(gates_.data(), width_),
-                        kept = row_major(kept_.data(), n_);
-    const MatrixView<S> h = row_major(h_before_.data(), n_);
+    const MatrixView<S> dgates = by_row(gates()), h = by_row(h_before()), other = by_row(kept());
     const int64_t size = layer_.input_size;
     if (d.w) {
       multiply(
-          Gemm<S>{width_, size, rows_, gates.transposed(), row_major(x_.data(), size), d.w, size});
+          Gemm<S>{width_, size, rows_, dgates.transposed(), row_major(x_.data(), size), d.w, size});
     }
-    if (d.r) multiply(Gemm<S>{direct_width(), n_, rows_, gates.transposed(), h, d.r, n_});
+    if (d.r) multiply(Gemm<S>{direct_width(), n_, rows_, dgates.transposed(), h, d.r, n_});
     if (d.r && gru()) {
-      multiply(Gemm<S>{n_, n_, rows_, (reset_after() ? kept : gates.from(0, 2 * n_)).transposed(),
-                       reset_after() ? h : kept, d.r + 2 * n_ * n_, n_});
+      multiply(Gemm<S>{n_, n_, rows_, (reset_after() ? other : dgates.from(0, 2 * n_)).transposed(),
+                       reset_after() ? h : other, d.r + 2 * n_ * n_, n_});
     }
     if (d.bias) {
-      sum_columns(d.bias, width_, gates);
+      sum_columns(d.bias, width_, dgates);
       std::copy_n(d.bias, width_, d.bias + width_);
-      if (reset_after()) sum_columns(d.bias + width_ + 2 * n_, n_, kept);
+      if (reset_after()) sum_columns(d.bias + width_ + 2 * n_, n_, other);
     }
     for (int64_t gate = 0; d.peepholes && gate < 3; ++gate) {
-      sum_columns(d.peepholes + gate * n_, n_, gates.from(0, gate * n_),
-                  gate == 1 ? kept_.data() : c_before_.data());
+      sum_columns(d.peepholes + gate * n_, n_, dgates.from(0, gate * n_),
+                  gate == 1 ? kept() : c_before());
     }
   }
 
   const Recurrence& layer_;
   const Packing& packing_;
-  const int64_t direction_, n_, width_, rows_;
+  const int64_t direction_, n_, width_, rows_, stride_;
   const RecurrentInputs<const S> in_;
-  const Scratch<S> x_, gates_, h_before_, c_before_, kept_;  // By row.
-  const Scratch<S> h_, c_;                                   // By slot.
+  const Scratch<S> x_, own_rows_;  // By row.
+  const Scratch<S> h_, c_;         // By slot.
+  S* const activations_;
 };
 
 }  // namespace
@@ -320,9 +326,14 @@ void recur(const Recurrence& layer, const int64_t* lengths, const RecurrentInput
   }
   if (gradients && gradients->x) std::fill_n(gradients->x, positions * layer.input_size, S(0));
   for (int64_t direction = 0; direction < layer.directions; ++direction) {
-    cells::Pass<S> pass(layer, packing, inputs, direction);
-    pass.forward(outputs);
-    if (gradients) pass.backward(seeds, *gradients);
+    const int64_t size = positions * layer.saved_width(),
+                  used = packing.rows() * layer.saved_width();
+    S* const to_save = cells::offset(outputs.saved, direction * size);
+    const S* const saved = cells::offset(seeds.saved, direction * size);
+    if (to_save) std::fill(to_save + used, to_save + size, S(0));
+    cells::Pass<S> pass(layer, packing, inputs, direction, to_save);
+    if (!saved) pass.forward(outputs);
+    if (gradients) pass.backward(seeds, saved, *gradients);
   }
 }
 

@@ -13,6 +13,10 @@ struct Recurrence {
   bool reverse;  // Whether the last direction runs from the end.
 
   int64_t gates() const { return cell == Cell::Lstm ? 4 : cell >= Cell::Gru ? 3 : 1; }
+  // How many values the gradient needs from each step of a sequence.
+  int64_t saved_width() const {
+    return (cell == Cell::Lstm ? 7 : cell >= Cell::Gru ? 5 : 2) * hidden;
+  }
 };
 
 // A number and its derivative along one direction. The same code run on these gives the
@@ -34,9 +38,11 @@ struct RecurrentInputs {
 template <class S>
 struct RecurrentOutputs {
   S *y, *h, *c;
+  S* saved = nullptr;  // [directions, steps * batch, saved_width], or null.
 };
 
-// `lengths` are in [0, steps]. Given `gradients`, it fills them from the outputs' `seeds`.
+// `lengths` are in [0, steps]. Given `gradients`, it fills them from the outputs' `seeds`. If those
+// come with what an earlier call saved, the layer is not run again, and `outputs` must be null.
 // S is float, double or Dual.
 template <class S>
 void recur(const Recurrence& layer, const int64_t* lengths, const RecurrentInputs<const S>& inputs,

@@ -6,8 +6,21 @@
 namespace opreg {
 namespace {
 
-// The gradient operators go on with the outputs' gradients, then with a tangent for each operand.
-enum Input { kX, kW, kR, kB, kLengths, kH, kC, kP, kSeeds, kTangents = kSeeds + 3 };
+// The gradient operators go on with the outputs' gradients. Then the first takes what the layer
+// saved, and the second a tangent for each operand.
+enum Input {
+  kX,
+  kW,
+  kR,
+  kB,
+  kLengths,
+  kH,
+  kC,
+  kP,
+  kSeeds,
+  kSaved = kSeeds + 3,
+  kTangents = kSaved
+};
 constexpr int kOperands[] = {kX, kW, kR, kB, kH, kC, kP};
 constexpr int kOperandCount = 7;
 
@@ -24,6 +37,15 @@ Shape output_shape(const Recurrence& layer, int j) {
   return {layer.directions, layer.batch, layer.hidden};
 }
 
+int saved_output(const Recurrence& layer) { return layer.cell == Cell::Lstm ? 3 : 2; }
+
+// Halves compute in float32, and so save it.
+TensorInfo saved_type(const PlanContext& c, const Recurrence& layer) {
+  return {c.input(kX).dtype == DType::Float64 ? DType::Float64 : DType::Float32,
+          c.input(kX).device,
+          {layer.directions, layer.steps * layer.batch, layer.saved_width()}};
+}
+
 Recurrence plan_layer(const PlanContext& c, int kind) {
   const Shape& x = c.expect_rank(kX, 3).shape;
   const int64_t hidden = c.expect_rank(kR, 3).shape[2];
@@ -35,7 +57,7 @@ Recurrence plan_layer(const PlanContext& c, int kind) {
   OPREG_CHECK(kind == kLstm || !(c.has_input(kC) || c.has_input(kP)),
               "only an LSTM has a cell state and peepholes");
   const int64_t width = layer.gates() * hidden;
-  Shape{x[0], x[1], width}.checked_size();
+  Shape{directions, x[0], x[1], layer.saved_width()}.checked_size();
   const Shape shapes[] = {
       x,      {directions, width, x[2]}, {directions, width, hidden}, {directions, 2 * width},
       {x[1]}, output_shape(layer, 1),    output_shape(layer, 2),      {directions, 3 * hidden}};
@@ -49,15 +71,24 @@ Recurrence plan_layer(const PlanContext& c, int kind) {
 template <Kind kKind>
 Recurrence plan_forward(PlanContext& c) {
   const Recurrence layer = plan_layer(c, kKind);
-  for (int j = 0; j < c.num_outputs(); ++j)
+  for (int j = 0; j < saved_output(layer); ++j) {
     c.set_output(j, c.input(kX).dtype, output_shape(layer, j));
+  }
+  c.set_output(saved_output(layer), saved_type(c, layer));
   return layer;
 }
 
+template <int kOrder>
 Recurrence plan_gradient(PlanContext& c) {
   const Recurrence layer = plan_layer(c, c.choice_arg("cell", {"RNN", "GRU", "LSTM"}));
+  if (kOrder == 1 && c.has_input(kSaved)) {
+    const TensorInfo saved = saved_type(c, layer);
+    OPREG_CHECK(c.input(kSaved).dtype == saved.dtype, c.input_name(kSaved), " must be ",
+                saved.dtype, ", but is ", c.input(kSaved).dtype);
+    c.expect_shape(kSaved, saved.shape);
+  }
   for (int j = 0; j < kOperandCount; ++j) {
-    const bool tangent = c.has_input(kTangents + j);
+    const bool tangent = kOrder == 2 && c.has_input(kTangents + j);
     if (!c.has_output(j) && !tangent) continue;
     OPREG_CHECK(c.has_input(kOperands[j]), c.schema()->inputs[kOperands[j]].name,
                 " was left out, so it has no gradient");
@@ -98,15 +129,18 @@ RecurrentInputs<const T> given_operands(const RunContext& c) {
 
 template <class T>
 void run_forward(RunContext& c, const Recurrence& layer) {
-  recur(layer, Lengths(c, layer).data(), given_operands<T>(c),
-        results<T>([&](int j) { return c.output<T>(j); }));
+  auto outputs =
+      results<T>([&](int j) { return j < saved_output(layer) ? c.output<T>(j) : nullptr; });
+  outputs.saved = c.output<T>(saved_output(layer));
+  recur(layer, Lengths(c, layer).data(), given_operands<T>(c), outputs);
 }
 
 template <class T>
 void run_gradient(RunContext& c, const Recurrence& layer) {
   const auto gradients = operands<T>([&](int j) { return c.output<T>(j); });
-  recur(layer, Lengths(c, layer).data(), given_operands<T>(c), {},
-        results<const T>([&](int j) { return c.input<T>(kSeeds + j); }), &gradients);
+  auto seeds = results<const T>([&](int j) { return c.input<T>(kSeeds + j); });
+  seeds.saved = c.input<T>(kSaved);
+  recur(layer, Lengths(c, layer).data(), given_operands<T>(c), {}, seeds, &gradients);
 }
 
 // The gradient G(x) = J(x)' seeds is itself a gradient, so its Jacobian is symmetric. Pulling u
@@ -167,6 +201,10 @@ void layer(Schema& s) {
       .cpu(OPREG_EACH(run_forward, float, double));
 }
 
+void saving(Schema& s) {
+  s.optional_output("saved", "Activations that spare the gradient from running the layer again.");
+}
+
 void rnn_arguments(Schema& s) { s.arg("activation", "tanh", "An RNN's: \"tanh\" or \"relu\"."); }
 
 void gru_arguments(Schema& s) {
@@ -177,6 +215,7 @@ OPREG_OPERATOR(RNN)
     .doc("An Elman layer, with one gate: h = activation(W x + R h + biases).")
     .with(layer)
     .with(rnn_arguments)
+    .with(saving)
     .plan(plan_forward<kRnn>);
 
 OPREG_OPERATOR(GRU)
@@ -185,6 +224,7 @@ OPREG_OPERATOR(GRU)
         "order: g = tanh(W x + R (r h) + biases), and h = (1 - z) g + z h.")
     .with(layer)
     .with(gru_arguments)
+    .with(saving)
     .plan(plan_forward<kGru>);
 
 OPREG_OPERATOR(LSTM)
@@ -194,6 +234,7 @@ OPREG_OPERATOR(LSTM)
     .with(layer)
     .with(lstm_inputs)
     .optional_output("c", "The cell state after each sequence's last step.")
+    .with(saving)
     .plan(plan_forward<kLstm>);
 
 const char* const kOperandNames[] = {"X", "W", "R", "B", "h0", "c0", "P"};
@@ -204,21 +245,24 @@ void gradient(Schema& s) {
       .with(lstm_inputs)
       .with(rnn_arguments)
       .with(gru_arguments)
-      .arg("cell", "LSTM", "\"RNN\", \"GRU\" or \"LSTM\".")
-      .plan(plan_gradient);
+      .arg("cell", "LSTM", "\"RNN\", \"GRU\" or \"LSTM\".");
   for (const std::string name : kResultNames) {
     s.optional_input("d" + name, like("X"), "The gradient of " + name + ", or 0.");
   }
 }
 
 OPREG_DECLARATIONS {
-  Schema& first = declare("RecurrentGradient")
-                      .doc("The gradient of RNN, GRU and LSTM. It runs the layer again.")
-                      .with(gradient)
-                      .cpu(OPREG_EACH(run_gradient, float, double));
+  Schema& first =
+      declare("RecurrentGradient")
+          .doc("The gradient of RNN, GRU and LSTM.")
+          .with(gradient)
+          .optional_input("saved", kFloats, "The layer's. Without it, the layer is run again.")
+          .plan(plan_gradient<1>)
+          .cpu(OPREG_EACH(run_gradient, float, double));
   Schema& second = declare("RecurrentGradientGradient")
                        .doc("The gradient of RecurrentGradient.")
                        .with(gradient)
+                       .plan(plan_gradient<2>)
                        .cpu(OPREG_EACH(run_second_gradient, float, double))
                        .not_differentiable();
   for (const std::string name : kOperandNames) {

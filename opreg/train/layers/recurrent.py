@@ -66,7 +66,8 @@ def _stack(
             lengths or "",
             *(state[k] for state in first),
         ]
-        add(model, op_type, inputs, [y, *(state[k] for state in last)], **kwargs)
+        saved = [] if is_test else [hidden(out, f"{k}_saved")]
+        add(model, op_type, inputs, [y, *(state[k] for state in last), *saved], **kwargs)
         x = y
     finals = [
         net.Concat(parts, [out + f"_{name}", hidden(out, f"{name}_sizes")], axis=0)[0]
@@ -89,7 +90,8 @@ def lstm(
 
     `lengths` gives each sequence's number of steps, `num_layers` stacks layers, `bidirectional`
     runs each both ways, and `dropout` is the ratio dropped between layers unless `is_test`.
-    `weight_init` and `bias_init` are as in `fc`.
+    `weight_init` and `bias_init` are as in `fc`. Unless `is_test`, each layer also keeps its
+    activations for the gradient.
     """
     return _stack(model, "LSTM", blob_in, blob_out, dim_in, dim_out, {"h": h0, "c": c0}, **kwargs)
 
