@@ -43,24 +43,44 @@ OPREG_INLINE void for_each_part(int64_t count, Body body) {
 }
 #endif
 
+// Runs `whole` on the `count` elements from `first` on, padded to one vector.
+template <class T>
+__attribute__((noinline)) void run_padded(MapLoop whole, void* out, const void* a, const void* b,
+                                          const void* c, int64_t first, int count,
+                                          const fn::Parameters& parameters) {
+  const auto padded = [&](const void* operand) {
+    return operand ? load(static_cast<const T*>(operand) + first, count) : Of<T>{};
+  };
+  Of<T> result, operands[] = {padded(a), padded(b), padded(c)};
+  whole(&result, operands, operands + 1, operands + 2, kLanes<T>, parameters);
+  store(static_cast<T*>(out) + first, result, count);
+}
+
 template <template <class> class F, class T>
 void loop(void* out, const void* a, const void* b, const void* c, int64_t count,
           const fn::Parameters& parameters) {
   using V = decltype(load(static_cast<const T*>(a)));
+  constexpr int kArity = std::is_invocable_v<F<V>, V> ? 1 : std::is_invocable_v<F<V>, V, V> ? 2 : 3;
   const auto f = fn::make<F, V>(parameters);
-  for_each_part<T>(count, [&](int64_t i, auto n) __attribute__((always_inline)) {
+  const auto body = [&](int64_t i, auto n) __attribute__((always_inline)) {
     const auto at = [&](const void* operand) __attribute__((always_inline)) {
       return load(static_cast<const T*>(operand) + i, n);
     };
     T* to = static_cast<T*>(out) + i;
-    if constexpr (std::is_invocable_v<F<V>, V>) {
-      store(to, f(at(a)), n);
-    } else if constexpr (std::is_invocable_v<F<V>, V, V>) {
-      store(to, f(at(a), at(b)), n);
-    } else {
-      store(to, f(at(a), at(b), at(c)), n);
-    }
-  });
+    if constexpr (kArity == 1) store(to, f(at(a)), n);
+    if constexpr (kArity == 2) store(to, f(at(a), at(b)), n);
+    if constexpr (kArity == 3) store(to, f(at(a), at(b), at(c)), n);
+  };
+  if constexpr (fn::Basic::position<F>() < fn::Basic::kSize) {
+    for_each_part<T>(count, body);
+  } else {
+    // Building the formula once, and not again for the rest, halves the time to compile.
+    const int64_t whole = count & -kLanes<T>;
+    for (int64_t i = 0; i < whole; i += kLanes<T>) body(i, All{});
+    if (whole == count) return;
+    run_padded<T>(loop<F, T>, out, a, kArity > 1 ? b : nullptr, kArity > 2 ? c : nullptr, whole,
+                  static_cast<int>(count - whole), parameters);
+  }
 }
 
 template <class T, template <class> class... Fs>
