@@ -41,6 +41,23 @@ def test_sampling_in_several_blocks(mode, order):
     assert_close((dgrid * along).sum(), (slopes * y).sum())
 
 
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_a_pixel_that_is_not_finite_reaches_only_the_points_around_it(value, order):
+    x = np.ones((1, 12, 4, 4))
+    x[..., 0, 0] = value
+    grid = np.array([[[[-1, -1], [1, 1], [3, 0], [0, 0]]]], float)
+    y = ops.GridSample(in_order(x, {"order": order}), grid, order=order)
+    expected = np.broadcast_to([value, 0.25, 0, 1], (1, 12, 1, 4))
+    np.testing.assert_array_equal(y, in_order(expected, {"order": order}))
+
+
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+def test_an_empty_image_reads_as_zeros(padding_mode):
+    y = ops.GridSample(np.ones((2, 5, 0, 3)), normal(2, 3, 3, 2), padding_mode=padding_mode)
+    np.testing.assert_array_equal(y, np.zeros((2, 5, 3, 3)))
+
+
 @pytest.mark.parametrize("align_corners", [0, 1])
 def test_the_identity_transform(align_corners):
     x = normal(1, 2, 4, 5)

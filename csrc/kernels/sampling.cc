@@ -8,19 +8,12 @@ namespace opreg {
 namespace {
 
 template <class T>
-struct Block : CornerBlock<T> {
-  // The points that have a corner in the image. Few of their corners are zeros, so that branches on
-  // that are easy to predict.
-  int inside[CornerBlock<T>::kMaxPoints];
-  int inside_count;
-
-  static constexpr int spacing_for(int corners) {
-    return std::min(Block::kMaxPoints, Block::kMaxCorners / corners);
-  }
-};
+constexpr int spacing_for(int corners) {
+  return std::min(CornerBlock<T>::kMaxPoints, CornerBlock<T>::kMaxCorners / corners);
+}
 
 template <class T>
-void set_positions(Block<T>& block, const Sampler& sampler, const Samples<T>& s) {
+void set_positions(CornerBlock<T>& block, const Sampler& sampler, const Samples<T>& s) {
   const int rank = sampler.rank, points = block.points;
   for (int j = 0; j < rank; ++j) {
     const auto size = static_cast<T>(sampler.sizes[rank - 1 - j]);
@@ -38,43 +31,38 @@ void set_positions(Block<T>& block, const Sampler& sampler, const Samples<T>& s)
   }
 }
 
-template <class T>
-void list_inside(Block<T>& block) {
-  int count = 0;
-  for (int point = 0, points = block.points; point < points; ++point) {
-    block.inside[count] = point;
-    count += block.farthest[point] >= 0;
-  }
-  block.inside_count = count;
-}
-
 template <class T, class Body>
 void for_each_block(const Sampler& sampler, const Samples<T>& s, bool with_slopes, Body body) {
-  Block<T> block;
+  CornerBlock<T> block;
   block.corners = 1;
   for (int j = 0; j < sampler.rank; ++j) block.corners *= sampler.taps();
-  block.spacing = block.spacing_for(block.corners);
+  block.spacing = spacing_for<T>(block.corners);
   for (block.first = 0; block.first < s.count; block.first += block.points) {
     block.points = static_cast<int>(std::min<int64_t>(block.spacing, s.count - block.first));
     set_positions(block, sampler, s);
     simd<SamplingKernels<T>>().find_corners(block, sampler, s, with_slopes);
-    list_inside(block);
     body(block);
   }
 }
 
-// Calls `body(k)` for each of a point's corners that is in the image.
+// Calls `body(k)` for each of a point's corners.
 template <class T, class Body>
-OPREG_INLINE void each_corner(const Block<T>& block, int64_t point, Body body) {
-  const auto visit = [&](int64_t k) __attribute__((always_inline)) {
-    if (!OPREG_UNLIKELY(block.offsets[k] < 0)) body(k);
-  };
+OPREG_INLINE void each_corner(const CornerBlock<T>& block, int64_t point, Body body) {
   if (block.corners == 4) {  // As in bilinear sampling, which is worth unrolling.
 #pragma GCC unroll 4
-    for (int corner = 0; corner < 4; ++corner) visit(point + corner * block.spacing_for(4));
+    for (int corner = 0; corner < 4; ++corner) body(point + corner * spacing_for<T>(4));
   } else {
-    for (int corner = 0; corner < block.corners; ++corner) visit(point + corner * block.spacing);
+    for (int corner = 0; corner < block.corners; ++corner) body(point + corner * block.spacing);
   }
+}
+
+template <class T>
+__attribute__((noinline)) T sum_inside(const CornerBlock<T>& block, int point, const T* plane) {
+  T sum = 0;
+  each_corner(block, point, [&](int64_t k) {
+    if (block.offsets[k] >= 0) sum += block.weights[k] * plane[block.offsets[k]];
+  });
+  return sum;
 }
 
 // `Count` channels from `first` on. Those that are `Adjacent` in memory become vectors.
@@ -89,35 +77,38 @@ struct Channels {
     for (int i = 0; i < Count; ++i) body(i);
   }
 
-  void sample(const Block<T>& block, T* results) const {
+  void sample(const CornerBlock<T>& block, T* results) const {
     const int64_t step = Adjacent ? 1 : s.channel_step,
                   apart = Adjacent ? 1 : s.result_channel_step, point_step = s.point_step;
     const T* planes[Count];
     each([&](int i) { planes[i] = s.image + (first + i) * step; });
     T* y = results + block.first * point_step + first * apart;
-    for (int point = 0; block.inside_count < block.points && point < block.points; ++point) {
-      each([&](int i) { y[point * point_step + i * apart] = 0; });
-    }
-    for (int n = 0; n < block.inside_count; ++n) {
-      const int64_t point = block.inside[n];
-      T sums[Count] = {};
+    for (int point = 0; point < block.points; ++point, y += point_step) {
+      // Which corners are zeros may be unpredictable, so they read the first pixel, with no weight.
+      T sums[Count] = {}, total = 0;
       each_corner(block, point, [&](int64_t k) __attribute__((always_inline)) {
-        each([&](int i) { sums[i] += block.weights[k] * planes[i][block.offsets[k]]; });
+        const int64_t offset = std::max<int64_t>(block.offsets[k], 0);
+        each([&](int i) { sums[i] += block.weights[k] * planes[i][offset]; });
       });
-      each([&](int i) { y[point * point_step + i * apart] = sums[i]; });
+      each([&](int i) { total += y[i * apart] = sums[i]; });
+      // That is wrong only if the pixel is not finite.
+      if (OPREG_UNLIKELY(total != total)) {
+        for (int i = 0; i < Count; ++i)
+          y[i * apart] = sum_inside(block, point, s.image + (first + i) * step);
+      }
     }
   }
 
   // Adds to each corner's `dots` the product of its pixel and the gradient of its point's result.
-  void backward(const Block<T>& block, const T* dresults, T* dimage, T* dots) const {
+  void backward(const CornerBlock<T>& block, const T* dresults, T* dimage, T* dots) const {
     const int64_t step = Adjacent ? 1 : s.channel_step,
                   apart = Adjacent ? 1 : s.result_channel_step;
     const T* from = dresults + block.first * s.point_step + first * apart;
-    for (int n = 0; n < block.inside_count; ++n) {
-      const int64_t point = block.inside[n];
+    for (int point = 0; point < block.points; ++point) {
       T dy[Count];
       each([&](int i) { dy[i] = from[point * s.point_step + i * apart]; });
       each_corner(block, point, [&](int64_t k) __attribute__((always_inline)) {
+        if (block.offsets[k] < 0) return;
         const int64_t at = block.offsets[k] + first * step;
         const T weight = block.weights[k];
         if (dimage) each([&](int i) { dimage[at + i * step] += weight * dy[i]; });
@@ -142,8 +133,15 @@ void for_each_channels(const Samples<T>& s, Body body) {
 }  // namespace
 
 template <class T>
-void sample(const Sampler& sampler, const Samples<T>& samples, T* results) {
-  for_each_block(sampler, samples, false, [&](const Block<T>& block) {
+void sample(const Sampler& sampler, const Samples<T>& given, T* results) {
+  // An empty image has no first pixel, so a zero stands in for it.
+  const T zero = 0;
+  Samples<T> samples = given;
+  if (std::count(sampler.sizes, sampler.sizes + sampler.rank, 0)) {
+    samples.image = &zero;
+    samples.channel_step = 0;
+  }
+  for_each_block(sampler, samples, false, [&](const CornerBlock<T>& block) {
     for_each_channels(samples, [&](auto channels) { channels.sample(block, results); });
   });
 }
@@ -151,16 +149,16 @@ void sample(const Sampler& sampler, const Samples<T>& samples, T* results) {
 template <class T>
 void sample_gradient(const Sampler& sampler, const Samples<T>& samples, const T* dresults,
                      T* dimage, T* dpoints) {
-  for_each_block(sampler, samples, dpoints != nullptr, [&](const Block<T>& block) {
+  for_each_block(sampler, samples, dpoints != nullptr, [&](const CornerBlock<T>& block) {
     const int size = block.corners * block.spacing;
-    T dots[Block<T>::kMaxCorners];
+    T dots[CornerBlock<T>::kMaxCorners];
     for (int k = 0; dpoints && k < size; k += block.spacing)
       std::fill_n(dots + k, block.points, T{0});
     for_each_channels(samples, [&](auto channels) {
       channels.backward(block, dresults, dimage, dpoints ? dots : nullptr);
     });
     for (int j = 0; dpoints && j < sampler.rank; ++j) {
-      T sums[Block<T>::kMaxPoints] = {};
+      T sums[CornerBlock<T>::kMaxPoints] = {};
       for (int k = 0; k < size; k += block.spacing) {
         for (int i = 0; i < block.points; ++i) sums[i] += dots[k + i] * block.slopes[j][k + i];
       }

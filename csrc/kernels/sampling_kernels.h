@@ -15,10 +15,9 @@ struct alignas(64) CornerBlock {
 
   // In pixels. `scales` are how fast they move with the coordinates.
   double positions[kMaxSampledAxes][kMaxPoints];
-  // The greatest of a point's offsets, which is negative if all its corners are zeros.
-  int64_t farthest[kMaxPoints];
 
-  // A point's corners are `spacing` apart in these. One that is a zero has a negative offset.
+  // A point's corners are `spacing` apart in these. One that is a zero has a negative offset and
+  // no weight.
   int64_t offsets[kMaxCorners];
   T weights[kMaxCorners];
   T slopes[kMaxSampledAxes][kMaxCorners];  // The weights' derivatives in the coordinates.

@@ -55,7 +55,6 @@ class Stencil {
     for (int j = 0; j < count; ++j) place_axis(axes_[j], load(block_.positions[j] + point));
     const int taps_x = taps(), taps_y = rank() > 1 ? taps_x : 1, taps_z = rank() > 2 ? taps_x : 1;
     const int directions = Bilinear ? 0 : samples_.direction_count, spacing = block_.spacing;
-    Doubles farthest = splat(-1.);
     int at = point;
     for (int z = 0; z < taps_z; ++z) {
 #pragma GCC unroll 2
@@ -65,9 +64,9 @@ class Stencil {
           Doubles offset = axes_[0].offsets[x];
           if (rank() > 1) offset += axes_[1].offsets[y];
           if (rank() > 2) offset += axes_[2].offsets[z];
-          farthest = max(offset, farthest);
           store_offsets(block_.offsets + at, offset);
-          store_as(block_.weights + at, weight({{x, y, z}}, {}, directions));
+          const Doubles share = weight({{x, y, z}}, {}, directions);
+          store_as(block_.weights + at, offset >= 0 ? share : Doubles{});
           for (int j = 0; with_slopes && j < rank(); ++j) {
             const Doubles slope = weight({{x, y, z}}, {{j == 0, j == 1, j == 2}}, directions);
             store_as(block_.slopes[j] + at, offset >= 0 ? slope : Doubles{});
@@ -75,7 +74,6 @@ class Stencil {
         }
       }
     }
-    store_offsets(block_.farthest + point, farthest);
   }
 
  private:
