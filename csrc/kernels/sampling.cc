@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/prefetch.h"
 #include "kernels/sampling_kernels.h"
 
 namespace opreg {
@@ -40,6 +41,10 @@ void for_each_block(const Sampler& sampler, const Samples<T>& s, bool with_slope
   for (block.first = 0; block.first < s.count; block.first += block.points) {
     block.points = static_cast<int>(std::min<int64_t>(block.spacing, s.count - block.first));
     set_positions(block, sampler, s);
+    if (const int64_t next = block.first + block.points; next < s.count) {
+      prefetch_bytes(reinterpret_cast<const char*>(s.points + next * sampler.rank),
+                     std::min<int64_t>(block.spacing, s.count - next) * sampler.rank * sizeof(T));
+    }
     simd<SamplingKernels<T>>().find_corners(block, sampler, s, with_slopes);
     body(block);
   }
@@ -60,7 +65,7 @@ template <class T>
 __attribute__((noinline)) T sum_inside(const CornerBlock<T>& block, int point, const T* plane) {
   T sum = 0;
   each_corner(block, point, [&](int64_t k) {
-    if (block.offsets[k] >= 0) sum += block.weights[k] * plane[block.offsets[k]];
+    if (block.inside[k]) sum += block.weights[k] * plane[block.offsets[k]];
   });
   return sum;
 }
@@ -87,8 +92,7 @@ struct Channels {
       // Which corners are zeros may be unpredictable, so they read the first pixel, with no weight.
       T sums[Count] = {}, total = 0;
       each_corner(block, point, [&](int64_t k) __attribute__((always_inline)) {
-        const int64_t offset = std::max<int64_t>(block.offsets[k], 0);
-        each([&](int i) { sums[i] += block.weights[k] * planes[i][offset]; });
+        each([&](int i) { sums[i] += block.weights[k] * planes[i][block.offsets[k]]; });
       });
       each([&](int i) { total += y[i * apart] = sums[i]; });
       // That is wrong only if the pixel is not finite.
@@ -108,7 +112,7 @@ struct Channels {
       T dy[Count];
       each([&](int i) { dy[i] = from[point * s.point_step + i * apart]; });
       each_corner(block, point, [&](int64_t k) __attribute__((always_inline)) {
-        if (block.offsets[k] < 0) return;
+        if (!block.inside[k]) return;
         const int64_t at = block.offsets[k] + first * step;
         const T weight = block.weights[k];
         if (dimage) each([&](int i) { dimage[at + i * step] += weight * dy[i]; });

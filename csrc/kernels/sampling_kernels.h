@@ -16,9 +16,10 @@ struct alignas(64) CornerBlock {
   // In pixels. `scales` are how fast they move with the coordinates.
   double positions[kMaxSampledAxes][kMaxPoints];
 
-  // A point's corners are `spacing` apart in these. One that is a zero has a negative offset and
-  // no weight.
+  // A point's corners are `spacing` apart in these. One that is a zero is not `inside`, and is
+  // zero in the others too.
   int64_t offsets[kMaxCorners];
+  T inside[kMaxCorners];
   T weights[kMaxCorners];
   T slopes[kMaxSampledAxes][kMaxCorners];  // The weights' derivatives in the coordinates.
 

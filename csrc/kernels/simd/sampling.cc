@@ -12,11 +12,12 @@ constexpr int kOrders = kMaxDirections + 2;  // Of derivatives, from 0. A gradie
 
 // The pixel that stands for position `i`, or minus infinity for a zero.
 OPREG_INLINE Doubles pixel_for(const Sampler& sampler, Doubles i, double size) {
-  const Doubles nearest = min(max(i, Doubles{}), splat(size - 1));
-  const Doubles nothing = all<Doubles>(-kInfinity);
-  if (size == 0) return nothing;
-  if (sampler.outside == Sampler::Outside::Zeros) return i == nearest ? i : nothing;
-  if (sampler.outside == Sampler::Outside::Border || size == 1) return nearest;
+  if (sampler.outside == Sampler::Outside::Zeros || size == 0) {
+    return (i >= 0) & (i < size) ? i : all<Doubles>(-kInfinity);
+  }
+  if (sampler.outside == Sampler::Outside::Border || size == 1) {
+    return min(max(i, Doubles{}), splat(size - 1));
+  }
   const double edges = sampler.units == Sampler::Units::ImageEdges;  // Mirrors repeat a pixel.
   const double period = 2 * (size - 1 + edges);
   i -= floor(i / period) * period;
@@ -28,10 +29,9 @@ OPREG_INLINE void store_as(T* to, Doubles x) {
   store_bits(to, __builtin_convertvector(x, typename VectorOf<T, kLanes<double>>::type), All{});
 }
 
-// -1 for what is negative.
 OPREG_INLINE void store_offsets(int64_t* to, Doubles x) {
   const Doubles rounder = splat(Format<Doubles>::kRounder);
-  store_bits(to, bits(max(x, splat(-1.)) + rounder) - bits(rounder), All{});
+  store_bits(to, bits(x + rounder) - bits(rounder), All{});
 }
 
 // `Bilinear` says that this is plain sampling of a plane, which is worth unrolling.
@@ -64,12 +64,14 @@ class Stencil {
           Doubles offset = axes_[0].offsets[x];
           if (rank() > 1) offset += axes_[1].offsets[y];
           if (rank() > 2) offset += axes_[2].offsets[z];
-          store_offsets(block_.offsets + at, offset);
+          const auto inside = offset >= 0;
+          store_as(block_.inside + at, inside ? splat(1.) : Doubles{});
+          store_offsets(block_.offsets + at, inside ? offset : Doubles{});
           const Doubles share = weight({{x, y, z}}, {}, directions);
-          store_as(block_.weights + at, offset >= 0 ? share : Doubles{});
+          store_as(block_.weights + at, inside ? share : Doubles{});
           for (int j = 0; with_slopes && j < rank(); ++j) {
             const Doubles slope = weight({{x, y, z}}, {{j == 0, j == 1, j == 2}}, directions);
-            store_as(block_.slopes[j] + at, offset >= 0 ? slope : Doubles{});
+            store_as(block_.slopes[j] + at, inside ? slope : Doubles{});
           }
         }
       }
