@@ -63,7 +63,7 @@ class Stencil {
         for (int x = 0; x < taps_x; ++x, at += spacing) {
           Doubles offset = axes_[0].offsets[x];
           if (rank() > 1) offset += axes_[1].offsets[y];
-          if (rank() > 2) offset += axes_[2].offsets[z];
+          if (rank() > 2) offset += axes_[rank() - 1].offsets[z];
           const auto inside = offset >= 0;
           store_as(block_.inside + at, inside ? splat(1.) : Doubles{});
           store_offsets(block_.offsets + at, inside ? offset : Doubles{});
