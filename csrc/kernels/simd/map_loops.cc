@@ -101,9 +101,11 @@ void row_loop(void* out, const void* rows, const void* values, int64_t stride, i
       store(y, f(load(x, static_cast<int>(width))), static_cast<int>(width));
       continue;
     }
-    // A row's last vector overlaps the one before, so it is read before that one is written.
+    int64_t i = 0;
+    for (; i + kLanes<T> <= last; i += kLanes<T>) store(y + i, f(load(x + i)));
+    // The last vector may overlap the one before, so it is read before that one is written.
     const Of<T> end = f(load(x + last));
-    for (int64_t i = 0; i < last; i += kLanes<T>) store(y + i, f(load(x + i)));
+    if (i < last) store(y + i, f(load(x + i)));
     store(y + last, end);
   }
 }
