@@ -134,6 +134,11 @@ Schema& Schema::require_in_place(std::string_view input, std::string_view output
   return add_in_place(input, output, true);
 }
 
+Schema& Schema::accumulates_noise() {
+  fields_.accumulates_noise = true;
+  return effect(Effect::Random);
+}
+
 Schema& Schema::effect(Effect effect) {
   fields_.effects |= static_cast<uint8_t>(effect);
   return *this;

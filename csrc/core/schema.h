@@ -161,6 +161,9 @@ class Schema {
   Schema& require_in_place(std::string_view input, std::string_view output);
 
   Schema& effect(Effect effect);
+  // Effect::Random, for an operator that adds to what it overwrites. A seed then never makes it
+  // repeat the numbers of an earlier run, whose errors would pile up.
+  Schema& accumulates_noise();
 
   Schema& plan(Planner planner);
   Schema& kernel(DeviceType device, std::string_view engine, const Kernel& kernel);
@@ -200,6 +203,7 @@ class Schema {
     std::vector<std::string> ignored_args;
     std::vector<InPlace> in_place;
     uint8_t effects = 0;
+    bool accumulates_noise = false;
     Planner planner;
     std::vector<Binding> kernels;
     ProcedureFactory procedure = nullptr;

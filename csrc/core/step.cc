@@ -227,10 +227,10 @@ std::string Step::describe_inputs() const {
 RandomStream Step::next_stream() {
   const std::string& name = spec().outputs.empty() ? spec().type : spec().outputs[0];
   const std::optional<uint64_t>& seed = spec().seed;
-  // An update that repeated its numbers would round the same way at every step.
-  const bool rounds = schema().find_parameter("stochastic_rounding");
+  const bool accumulates = schema()->accumulates_noise;
   bool updates = false;
-  for (const OutputState& state : states_) updates |= rounds ? state.is_input : state.must_share;
+  for (const OutputState& state : states_)
+    updates |= accumulates ? state.is_input : state.must_share;
   const uint64_t draw = seed && single_use_ && !updates ? 0 : workspace_.random.draws[name]++;
   const uint64_t key = seed ? *seed : workspace_.random.seed ^ hash_name(name);
   return RandomStream{mix_bits(key)}.fork(draw);

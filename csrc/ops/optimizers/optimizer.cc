@@ -176,7 +176,7 @@ void declare_form(const Definition& definition, Form form, std::string_view name
   declare_arguments(schema, *layout);
   const bool has_param = layout->param.input != Layout::kAbsent;
   schema.doc(definition.doc + (has_param ? form_doc(form) : " Gives the step without taking it."))
-      .effect(Effect::Random)
+      .accumulates_noise()
       .data(layout)
       .plan(plan_update)
       .cpu(run_update)
