@@ -85,7 +85,7 @@ def cube(x, scale=1.0):
 
 @cube.gradient
 def cube_gradient(x, y, dy, scale):
-    return 3 * scale * x**2 * dy
+    return (3 * scale * x**2 * dy).astype(x.dtype)
 
 
 @cube_gradient.gradient

@@ -9,6 +9,7 @@ import pytest
 import opreg
 from opreg import core
 from opreg.proto.caffe2_pb2 import TensorProto
+from opreg.testing.tolerances import assert_same
 
 
 def fill(op_type, *inputs, **args):
@@ -79,7 +80,7 @@ def test_the_gradient_of_dropout_asks_for_the_mask():
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "int64"])
 def test_large_constant(dtype):
     y = fill("ConstantFill", shape=[300_007], value=3, dtype=dtype)
-    np.testing.assert_array_equal(y, np.full(300_007, 3, dtype), strict=True)
+    assert_same(y, np.full(300_007, 3, dtype), "the result")
 
 
 def test_the_value_gives_the_type():

@@ -22,7 +22,7 @@ def planted(message):
 
 
 def leaky(x):
-    return np.where(x > 0, x, x / 4)
+    return np.where(x > 0, x, x / 4).astype(x.dtype)
 
 
 def cases(d):
@@ -32,7 +32,9 @@ def cases(d):
 @planted("the gradient of x0")
 def leaky_relu_gradient_from_the_wrong_variable(name, faulty):
     operator = opreg.register_operator(name)(leaky)
-    operator.gradient(lambda x, y, dy: np.where((dy if faulty else x) > 0, dy, dy / 4))
+    operator.gradient(
+        lambda x, y, dy: np.where((dy if faulty else x) > 0, dy, dy / 4).astype(dy.dtype)
+    )
     return cases, leaky
 
 

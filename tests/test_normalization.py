@@ -8,6 +8,7 @@ from opreg import brew, core, ops
 from opreg.model_helper import ExtractPredictorNet, ModelHelper
 from opreg.testing.gradients import Function, Pullback, check_pullback
 from opreg.testing.reference import normalization as reference
+from opreg.testing.tolerances import assert_same
 
 rng = np.random.default_rng(0)
 
@@ -86,7 +87,7 @@ def test_halves_take_float32_parameters():
     x, parameters = floats(4, 3, 5).astype(np.float16), [floats(3) for _ in range(4)]
     y, *statistics = ops.SpatialBN(x, *parameters, outputs=5)
     wide_y, *wide_statistics = ops.SpatialBN(x.astype(np.float32), *parameters, outputs=5)
-    np.testing.assert_array_equal(y, wide_y.astype(np.float16), strict=True)
+    assert_same(y, wide_y.astype(np.float16), "the result")
     np.testing.assert_array_equal(statistics, wide_statistics)
 
 

@@ -12,6 +12,7 @@ onnx = pytest.importorskip("onnx")
 from onnx.reference import ReferenceEvaluator  # noqa: E402
 
 from opreg.onnx import backend, import_model  # noqa: E402
+from opreg.testing.tolerances import assert_same
 
 
 def model_of(text, opset=21, **weights):
@@ -176,7 +177,7 @@ def test_a_loop_stops_at_its_count_or_its_condition(first_condition):
         numbers = np.float32([1, 1, 2, 3, 5, 8, 13, 21, 34, 55])
         last, history = prepared.run([np.int64(count), np.float32(limit)])
         assert last == numbers[steps]
-        assert_array_equal(history, numbers[:steps, None], strict=True)
+        assert_same(history, numbers[:steps, None], "the result")
 
 
 def test_a_loop_swaps_and_grows_states_and_holds_an_if():
@@ -252,8 +253,8 @@ def test_a_sequence_is_split_edited_and_joined(axis, split):
         parts = np.split(x, [1, 1] if split.ndim else [2, 4], axis)
         item = parts.pop(at)
         y, got = prepared.run([x, np.int64(at)])
-        assert_array_equal(got, item, strict=True)
-        assert_array_equal(y, np.concatenate([item, *parts], axis), strict=True)
+        assert_same(got, item, "the result")
+        assert_same(y, np.concatenate([item, *parts], axis), "the result")
     with pytest.raises(opreg.Error, match="SequenceAt: the position is out of range"):
         prepared.run([x, np.int64(3)])
 
@@ -274,7 +275,7 @@ def test_a_sequence_is_mapped_chosen_and_stacked(axis):
     prepared, x = backend.prepare(model_of(text)), normal(2, 3, 4, dtype=np.float64)
     for negate in True, False:
         expected = np.moveaxis(-x if negate else x, 1, axis)
-        assert_array_equal(prepared.run([x, np.bool_(negate)]).y, expected, strict=True)
+        assert_same(prepared.run([x, np.bool_(negate)]).y, expected, "the result")
 
 
 def test_only_what_follows_a_loop_can_be_trained():

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 import opreg
 from opreg import core
+from opreg.testing.reference.shape import padded
+from opreg.testing.tolerances import assert_same
 
 
 def run(op_type, *inputs, outputs=1, **args):
@@ -60,14 +62,14 @@ def test_strided_slice_is_numpys(ranges):
     x = values(9, 70, 66)
     starts, ends, steps = zip(*ranges, strict=True)
     y = run("StridedSlice", x, starts=starts, ends=ends, steps=steps)
-    np.testing.assert_array_equal(y, x[tuple(slice(*each) for each in ranges)], strict=True)
+    assert_same(y, x[tuple(slice(*each) for each in ranges)], "the result")
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
 def test_large_pad(mode):
     x = values(6, 3, 40, 50, 2)
     y = run("Pad", x, axes=[1, 3], pads=[7, 2, 0, 120], mode=mode)
-    np.testing.assert_array_equal(y, np.pad(x, [(0, 0), (7, 0), (0, 0), (2, 120), (0, 0)], mode))
+    np.testing.assert_array_equal(y, padded(x, [1, 3], [7, 2, 0, 120], mode, 0))
 
 
 def test_tile_of_the_highest_rank():

@@ -5,6 +5,7 @@ import pytest
 
 import opreg
 from opreg import core
+from opreg.testing.tolerances import assert_same
 
 
 def test_an_alias_sees_updates_in_place_and_a_copy_does_not():
@@ -26,7 +27,7 @@ def test_stop_gradient_and_zero_gradient():
     ws.run(net)
     assert "frozen" not in gradients
     assert ws[gradients["x"]].tolist() == [1, 1]
-    np.testing.assert_array_equal(ws[gradients["unused"]], np.zeros(2, np.float16), strict=True)
+    assert_same(ws[gradients["unused"]], np.zeros(2, np.float16), "the result")
 
 
 @pytest.mark.parametrize(("op_type", "sparse"), [("Copy", True), ("EnsureDense", False)])

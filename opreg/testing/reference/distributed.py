@@ -38,7 +38,7 @@ def common_world(d: Draw, workspace: Workspace) -> None:
     workspace.run(CreateOperator("CreateCommonWorld", [], "world"))
     workspace.run(CreateOperator("Barrier", "world", []))
     workspace.run(CreateOperator("Allreduce", ["world", "x", "x"], ["x", "y"]))
-    assert_same(workspace["y"], np.asarray(2 * x), "the sum of two inputs")
+    assert_same(workspace["y"], np.asarray(x + x), "the sum of two inputs")
 
 
 def bags(d: Draw) -> Case:

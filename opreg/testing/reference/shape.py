@@ -348,6 +348,9 @@ def padded(x: Array, axes: Ints, pads: Ints, mode: Any, value: Any) -> Array:
     widths[list(axes)] = np.reshape(pads, (2, -1)).T
     constant: dict[str, Any] = {"constant_values": value} if mode == "constant" else {}
     y = np.pad(x, widths.clip(min=0), mode, **constant)
+    if mode == "wrap" and x.size:  # Before 1.25, NumPy is wrong once a pad exceeds the size.
+        sides = zip(x.shape, widths.clip(min=0), strict=True)
+        y = x[np.ix_(*(np.arange(-first, size + last) % size for size, (first, last) in sides))]
     cuts = zip(y.shape, (-widths).clip(min=0), strict=True)
     return y[tuple(slice(first, size - last) for size, (first, last) in cuts)]
 
