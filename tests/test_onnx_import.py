@@ -6,13 +6,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import opreg
 from opreg import Workspace, core
+from opreg.testing.tolerances import assert_same
 
 onnx = pytest.importorskip("onnx")
 
 from onnx.reference import ReferenceEvaluator  # noqa: E402
 
 from opreg.onnx import backend, import_model  # noqa: E402
-from opreg.testing.tolerances import assert_same
 
 
 def model_of(text, opset=21, **weights):
