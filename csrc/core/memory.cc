@@ -42,6 +42,25 @@ void* map_aligned(size_t bytes) {
   return start;
 }
 
+// Aligns a block from malloc, and notes in the byte before it how far it moved. glibc's
+// posix_memalign misses the per-thread cache, and leaves crumbs all over the heap.
+void* malloc_aligned(size_t bytes) {
+  if (kExactBlocks) {
+    void* block = nullptr;
+    return posix_memalign(&block, kCacheLine, std::max<size_t>(bytes, 1)) == 0 ? block : nullptr;
+  }
+  auto* start = static_cast<uint8_t*>(std::malloc(bytes + kCacheLine));
+  if (!start) return nullptr;
+  const size_t lead = kCacheLine - reinterpret_cast<uintptr_t>(start) % kCacheLine;
+  start[lead - 1] = static_cast<uint8_t>(lead);
+  return start + lead;
+}
+
+void free_aligned(void* block) {
+  auto* start = static_cast<uint8_t*>(block);
+  std::free(kExactBlocks ? start : start - start[-1]);
+}
+
 struct ScratchCache {
   struct Block {
     void* data;
@@ -98,12 +117,7 @@ thread_local ScratchCache scratch_cache;
 
 void* allocate_host(size_t bytes) {
   OPREG_CHECK(bytes <= kMaxBytes, "cannot allocate ", bytes, " bytes: the limit is 4 TiB");
-  void* block = nullptr;
-  if (is_mapped(bytes)) {
-    block = map_aligned(bytes);
-  } else if (posix_memalign(&block, kCacheLine, std::max<size_t>(bytes, 1)) != 0) {
-    block = nullptr;
-  }
+  void* block = is_mapped(bytes) ? map_aligned(bytes) : malloc_aligned(bytes);
   OPREG_CHECK(block, "out of memory: cannot allocate ", bytes, " bytes");
   return block;
 }
@@ -112,7 +126,7 @@ void free_host(void* block, size_t bytes) {
   if (is_mapped(bytes)) {
     munmap(block, mapped_size(bytes));
   } else {
-    std::free(block);
+    free_aligned(block);
   }
 }
 
