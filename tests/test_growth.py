@@ -1,10 +1,11 @@
 """Large nets cost in proportion to their size, and long runs leak nothing."""
 
 import cProfile
+import ctypes
+import os
 import runpy
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -38,38 +39,17 @@ def test_an_operator_may_have_very_many_inputs_and_outputs():
     assert np.array_equal(ws["y"], ws["x"])
 
 
-LOOPS = {
-    "training": (1_000_000, "created.run(count)"),
-    "reshaping": (20_000, "for i in range(count): ws['x'] = xs[i % 3]; created.run(); ws['y']"),
-    "creating": (5_000, "for _ in range(count): ws.create_net(net, overwrite=True).run()"),
-    "sharing": (50_000, "for _ in range(count): ws.share('z', np.from_dlpack(ws.tensor('w')))"),
-    "refusing": (
-        10_000,
-        "ws['x'] = 1\n"
-        "for _ in range(count):\n"
-        "    with contextlib.suppress(opreg.Error): created.run()",
-    ),
-}
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
+class TestLeaks:
+    def leaked_bytes(self, loop):
+        """Python's objects go through malloc too, and malloc keeps no freed block in a cache."""
+        exact = {"PYTHONMALLOC": "malloc", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+        program = Path(__file__).parent / "programs/leaks.py"
+        return int(subprocess.check_output([sys.executable, program, loop], env=os.environ | exact))
 
+    @pytest.mark.parametrize("loop", ["training", "reshaping", "creating", "sharing", "refusing"])
+    def test_steps_leak_nothing(self, loop):
+        assert self.leaked_bytes(loop) < 4096  # Less than a byte a step, in the shortest loop.
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("name", LOOPS)
-def test_steps_leak_nothing(name):
-    """smaps_rollup counts the pages. statm gives an estimate, off by up to 32 for each CPU."""
-    count, loop = LOOPS[name]
-    script = f"""
-        import contextlib, numpy as np, opreg
-        from opreg import core
-        xs = [np.ones((rows, 4), "f") for rows in (1, 2, 3)]
-        ws = opreg.Workspace(dict(x=xs[0], w=xs[1], h=xs[1], lr=np.float32([-0.1])))
-        net = core.Net("step")
-        y, _ = net.Dropout(net.MatMul(["x", "w"], trans_b=1), ["y", "mask"], is_test=0)
-        net.Adagrad(["w", "h", net.AddGradientOperators([y])["w"], "lr"], ["w", "h"])
-        created = ws.create_net(net)
-        for count in ({count} // 10, {count}):
-            exec({loop!r})
-            print(open("/proc/self/smaps_rollup").read().split("Anonymous:")[1].split()[0])
-    """
-    output = subprocess.check_output([sys.executable, "-c", textwrap.dedent(script)], text=True)
-    before, after = map(int, output.split())
-    assert after - before < 128  # KiB. The least that malloc gives, at each step, would be more.
+    def test_the_least_leak_is_seen(self):
+        assert self.leaked_bytes("leaking") > 10 * 4096
