@@ -1,4 +1,8 @@
+import os
+import random
+
 import hypothesis
+import numpy as np
 import pytest
 from hypothesis.internal.conjecture import providers
 
@@ -19,7 +23,18 @@ providers._get_local_constants = lambda: providers._local_constants
 
 
 @pytest.fixture(autouse=True)
-def empty_default_workspace():
+def same_start(request, monkeypatch):
+    """Empty the default workspace, and make random numbers follow the test and OPREG_SEED."""
+    seeds = random.Random(f"{request.node.nodeid} {os.environ.get('OPREG_SEED', 0)}")
+    create = opreg.Workspace.__init__
+
+    def create_seeded(self, blobs=None, *, seed=None):
+        create(self, blobs, seed=seeds.getrandbits(63) if seed is None else seed)
+
+    monkeypatch.setattr(opreg.Workspace, "__init__", create_seeded)
+    if hasattr(request.module, "rng"):
+        request.module.rng = np.random.default_rng(seeds.getrandbits(63))
+    np.random.seed(seeds.getrandbits(32))
     workspace.SwitchWorkspace("default")
     workspace.ResetWorkspace(".")
 

@@ -19,12 +19,12 @@ from opreg.io.models import weights_to_net
 from opreg.proto.caffe2_pb2 import NetDef
 
 DATA = Path(__file__).parent / "data"
-RNG = np.random.default_rng(0)
+rng = np.random.default_rng(0)
 WEIGHTS = {
-    name: RNG.standard_normal(shape, np.float32)
+    name: rng.standard_normal(shape, np.float32)
     for name, shape in {"k": (4, 2, 3, 3), "c": (4,), "w": (5, 36), "b": (5,)}.items()
 }
-X = RNG.standard_normal((2, 2, 5, 5), np.float32)
+X = rng.standard_normal((2, 2, 5, 5), np.float32)
 OPS = [
     CreateOperator("Conv", ["x", "k", "c"], "h", kernel=3),
     CreateOperator("Relu", "h", "h"),

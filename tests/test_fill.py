@@ -127,3 +127,8 @@ def test_range_counts_exactly_beyond_the_reach_of_a_double():
 def test_refusals(op_type, inputs, args, message):
     with pytest.raises(opreg.Error, match=message):
         fill(op_type, *inputs, **args)
+
+
+def test_workspaces_without_a_seed_draw_different_numbers(monkeypatch):
+    monkeypatch.undo()  # The other tests' workspaces are all given a seed.
+    assert opreg.Workspace().random_state.seed != opreg.Workspace().random_state.seed

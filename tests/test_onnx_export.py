@@ -28,6 +28,8 @@ from opreg.testing.tolerances import assert_close
 onnx = pytest.importorskip("onnx")
 ort = pytest.importorskip("onnxruntime")
 
+from onnx.reference import ReferenceEvaluator  # noqa: E402
+
 from opreg.onnx import backend, export_model, frontend, import_model  # noqa: E402
 from opreg.onnx.export import model as exporter  # noqa: E402
 from opreg.onnx.export.table import RULES  # noqa: E402
@@ -76,8 +78,12 @@ def check_case(trial, fed):
                 raise
     else:
         return False
-    runner = session(model)
-    assert_agree(runner.run(None, inputs), run_here(net, trial.feeds, outputs))
+    expected = run_here(net, trial.feeds, outputs)
+    if any(x.dtype.name == "bfloat16" for x in [*trial.feeds.values(), *expected]):
+        runner = ReferenceEvaluator(model)  # ONNX Runtime's Python API has no bfloat16.
+    else:
+        runner = session(model)
+    assert_agree(runner.run(None, inputs), expected)
     try:
         expected = run_here(net, trial.feeds | doubled(inputs), outputs)
     except opreg.Error:
@@ -95,7 +101,6 @@ def choose_dtype(record):
 def test_rule(name):
     exported = []
 
-    @seed(int(os.environ.get("OPREG_SEED", 0)))
     @settings(max_examples=int(os.environ.get("OPREG_EXAMPLES", 6)), phases=[Phase.generate])
     @given(st.data())
     def check(data):
@@ -111,7 +116,10 @@ def test_rule(name):
                 shapes = {blob: (x.dtype.name, x.shape) for blob, x in trial.feeds.items()}
                 raise AssertionError(f"{error}; fed {fed} of {shapes}, {trial.args}") from error
 
-    check()
+    for attempt in range(5):  # Some rules refuse most cases.
+        seed(int(os.environ.get("OPREG_SEED", 0)) + 1000 * attempt)(check)()
+        if any(exported):
+            break
     assert any(exported)
 
 

@@ -17,11 +17,11 @@ import opreg
 from opreg import core, ops, workspace
 from opreg.testing import backends
 
-RNG = np.random.default_rng(0)
+rng = np.random.default_rng(0)
 
 
 def floats(*shape):
-    return RNG.random(shape, np.float32)
+    return rng.random(shape, np.float32)
 
 
 def together(*functions):
@@ -67,7 +67,7 @@ def test_a_parallel_update_with_repeated_rows_matches_a_serial_one(op_type, inpu
     blobs = {name: floats(50, 19).astype(dtype) for name in ("w", "h", "v", "dense")}
     blobs |= {"rows": floats(400, 19).astype(dtype), "bags": floats(100, 19).astype(dtype)}
     blobs |= {"row_h": floats(50), "lr": np.float32([-0.1]), "iter": np.int64([1])}
-    blobs |= {"ids": RNG.integers(0, 50, 400), "lengths": np.full(100, 4, np.int32)}
+    blobs |= {"ids": rng.integers(0, 50, 400), "lengths": np.full(100, 4, np.int32)}
 
     def weights(backend):
         ws = opreg.Workspace(blobs)
@@ -124,7 +124,7 @@ def test_a_long_run_lets_other_threads_in():
 @pytest.mark.parametrize(
     "disturb",
     [
-        lambda ws: ws.update(x=floats(int(RNG.integers(1, 999)))),
+        lambda ws: ws.update(x=floats(int(rng.integers(1, 999)))),
         lambda ws: ws.share("x", floats(7)),
         lambda ws: np.from_dlpack(ws.tensor("y")).sum(),
         lambda ws: ws.pop("y"),
