@@ -1,5 +1,7 @@
 """Records for the distributed family. On one rank, collectives hand back what they are given."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -81,24 +83,38 @@ def route_ids(
         sizes.astype(np.int32),
         np.bincount(parts[:, 0], minlength=ranks),
         parts[:, 1],
-        np.argsort(order).reshape(ids.shape),
         typed(scales[order], np.float32),
     )
 
 
-def pairs(d: Draw) -> Case:
+def groups(d: Draw, dtypes: Sequence[Any], by_bag: bool) -> Case:
     ranks, inputs = d.size(1), []
-    for dtype in (d.dtype, "int64")[: d.integer(1, 2)]:
-        counts = d.lengths(ranks).astype(np.int64)
-        inputs += [d.tensor((counts.sum(), *d.shape(max_rank=2)), dtype=dtype), counts]
-    return Case(*inputs, rank=d.integer(0, ranks - 1))
+    for dtype in dtypes[: d.integer(1, len(dtypes))]:
+        counts, row = d.lengths(ranks).astype(np.int64), d.shape(max_rank=2)
+        if by_bag:
+            shape = [d.size(1) for _ in range(d.integer(0, 2))]
+            picks = d.tensor((counts.sum(),), 0, math.prod(shape) - 1, dtype="int64")
+            inputs += [d.tensor((*shape, *row), dtype=dtype), counts, picks, np.zeros(shape, bool)]
+        else:
+            inputs += [d.tensor((counts.sum(), *row), dtype=dtype), counts]
+    return Case(*inputs, rank=d.integer(0, ranks - 1), by_bag=by_bag)
 
 
-@record("PackByRank", pairs, widen=False)
-def pack(*inputs: Array, rank: int) -> tuple[Array, Array]:
+def as_pairs(inputs: Sequence[Array], by_bag: bool) -> list[Array]:
+    if not by_bag:
+        return list(inputs)
+    pairs = []
+    for x, counts, picks, like in zip(*(inputs[k::4] for k in range(4)), strict=True):
+        pairs += [x.reshape(like.size, *x.shape[like.ndim :])[picks], counts]
+    return pairs
+
+
+@record("PackByRank", lambda d: groups(d, [d.dtype, "int64"], d.flag()), widen=False)
+def pack(*inputs: Array, rank: int, by_bag: bool) -> tuple[Array, Array]:
+    pairs = as_pairs(inputs, by_bag)
     shares = [
         np.split(x, np.cumsum(counts)[:-1])
-        for x, counts in zip(inputs[::2], inputs[1::2], strict=True)
+        for x, counts in zip(pairs[::2], pairs[1::2], strict=True)
     ]
     messages = [
         np.array([len(rows) for rows in mine], np.int64).tobytes()
@@ -109,12 +125,33 @@ def pack(*inputs: Array, rank: int) -> tuple[Array, Array]:
     return np.frombuffer(b"".join(messages), np.uint8), np.array([len(each) for each in messages])
 
 
+# In the cases below, each rank sends back what it was sent.
+
+
 def packed(d: Draw) -> Case:
-    case = pairs(d)
+    case = groups(d, [d.dtype, "int64"], d.flag())
     return Case(*pack(*case.inputs, **case.args), *case.inputs, **case.args)
 
 
 @record("UnpackByRank", packed, dtypes=NUMBERS, widen=False)
-def unpack(messages: Array, sizes: Array, *own: Array, rank: int) -> tuple[Array, ...]:
-    """In these cases each rank sends back what it was sent."""
-    return own
+def unpack(messages: Array, sizes: Array, *own: Array, rank: int, by_bag: bool) -> Any:
+    return tuple(as_pairs(own, by_bag))
+
+
+def parts(d: Draw) -> Case:
+    case, inputs = groups(d, [d.dtype, "float32"], by_bag=False), []
+    for x, counts in zip(case.inputs[::2], case.inputs[1::2], strict=True):
+        like = np.zeros((len(x) + 1, *[2] * d.integer(0, 1)), bool)
+        shared = d.tensor((len(x),), 0, like.size - 1, dtype="int64")
+        inputs += [x, counts, shared if x.dtype == np.float32 else np.argsort(shared), like]
+    return Case(*pack(*case.inputs, **case.args), *inputs, rank=case.args["rank"])
+
+
+@record("PoolByRank", parts, dtypes=NUMBERS, widen=False)
+def pool(messages: Array, sizes: Array, *inputs: Array, rank: int) -> tuple[Array, ...]:
+    results = []
+    for x, picks, like in zip(inputs[::4], inputs[2::4], inputs[3::4], strict=True):
+        sums = np.zeros((like.size, *x.shape[1:]), x.dtype)
+        np.add.at(sums, picks, x)
+        results.append(sums.reshape(like.shape + x.shape[1:]))
+    return tuple(results)

@@ -5,6 +5,7 @@ partial sum for each part. An update sends the bag's gradient to each part, and 
 same fused operator as one process would, on the ranks' samples in order.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -52,38 +53,11 @@ class _Route(NamedTuple):
 
     sent_parts: str
     part_bags: str
-    positions: str
+    bags: str  # It has an element for each bag.
     ids: str
     lengths: str
     weights: str
     received_parts: str
-
-
-class _Exchange:
-    """Collects tensors for one Alltoall."""
-
-    def __init__(self, sharder: "Sharder") -> None:
-        self._sharder = sharder
-        self._inputs: list[str] = []
-        self._outputs: list[str] = []
-
-    def send(self, rows: str, counts: str) -> list[str]:
-        """Return the blobs for the rows that arrive, and for how many came from each rank."""
-        self._inputs += [rows, counts]
-        self._outputs += self._sharder.blobs(rows, "received", "received_counts")
-        return self._outputs[-2:]
-
-    def finish(self) -> None:
-        if self._inputs:
-            packed, arrived = (
-                self._sharder.blobs(self._inputs[0], f"{way}_bytes", f"{way}_sizes")
-                for way in ("out", "in")
-            )
-            self._sharder.add("PackByRank", self._inputs, packed, rank=world().rank)
-            self._sharder.add("Alltoall", packed, arrived)
-            self._sharder.add(
-                "UnpackByRank", [*arrived, *self._inputs], self._outputs, rank=world().rank
-            )
 
 
 class Sharder:
@@ -94,6 +68,8 @@ class Sharder:
         self._names = UniqueNames(used_names)
         self._routes: dict[_Request, _Route] = {}
         self._ops: list[OperatorDef] = []
+        # Every exchange goes through the same few blobs, so that they stay in the cache.
+        self._buffer = functools.cache(lambda role: self._names.take(f"sharded/{role}"))
 
     def blobs(self, base: str, *roles: str) -> list[str]:
         return [self._names.take(f"{base}/{role}") for role in roles]
@@ -134,85 +110,98 @@ class Sharder:
                 f"only {', '.join(_LOOKUPS)} and sparse updates can"
             )
 
-    def _route(self, op: OperatorDef, table: str, exchange: _Exchange) -> _Route:
-        ports = ports_of(op)
-        weights = ports.get("weights") or ports.get("scalars", "")
-        key = _Request(
-            ports["indices"],
-            ports.get("lengths", ""),
-            weights,
-            "Mean" in op.type,
-            self._tables[table],
+    def _send(self, groups: Sequence[str], **args: Any) -> list[str]:
+        """Return the blobs for the messages that arrive, and for their sizes."""
+        packed, arrived = (
+            [self._buffer(f"{way}/bytes"), self._buffer(f"{way}/sizes")]
+            for way in ("outgoing", "incoming")
         )
-        if key not in self._routes:
-            ids, id_counts, lengths, parts, bags, positions, scales = self.blobs(
-                key.ids, "local", "id_counts", "lengths", "parts", "bags", "positions", "weights"
+        self.add("PackByRank", groups, packed, rank=world().rank, **args)
+        self.add("Alltoall", packed, arrived)
+        return arrived
+
+    def _exchange(self, groups: Sequence[str], results: Sequence[str], **args: Any) -> None:
+        arrived = self._send(groups, **args)
+        self.add("UnpackByRank", [*arrived, *groups], results, rank=world().rank, **args)
+
+    def _route(self, ops: Sequence[OperatorDef]) -> list[_Route]:
+        """Send the owners those of the operators' ids that they do not have yet."""
+        sent: list[str] = []
+        received: list[str] = []
+
+        def send(rows: str, counts: str) -> list[str]:
+            sent.extend([rows, counts])
+            received.extend(self.blobs(rows, "received", "received_counts"))
+            return received[-2:]
+
+        requests = list(map(self._request, ops))
+        for key in requests:
+            if key in self._routes:
+                continue
+            ids, id_counts, lengths, parts, part_bags, scales = self.blobs(
+                key.ids, "local", "id_counts", "lengths", "parts", "bags", "weights"
             )
-            positions, scales = (
-                "" if key.lengths else positions,
-                scales if key.mean or weights else "",
-            )
-            outputs = [ids, id_counts, lengths, parts, bags, positions, scales]
+            scales = scales if key.mean or key.weights else ""
             self.add(
                 "RouteIds",
                 key[:3],
-                outputs,
+                [ids, id_counts, lengths, parts, part_bags, scales],
                 ranks=world().size,
                 rows=key.table.rows,
                 first=key.table.first % world().size,
                 mean=key.mean,
             )
-            ids, received = exchange.send(ids, id_counts)
-            lengths, received = exchange.send(lengths, parts) if key.lengths else ["", received]
-            scales = scales and exchange.send(scales, id_counts)[0]
-            self._routes[key] = _Route(parts, bags, positions, ids, lengths, scales, received)
-        return self._routes[key]
+            ids, came = send(ids, id_counts)
+            lengths, came = send(lengths, parts) if key.lengths else ["", came]
+            scales = scales and send(scales, id_counts)[0]
+            bags = key.lengths or key.ids
+            self._routes[key] = _Route(parts, part_bags, bags, ids, lengths, scales, came)
+        if sent:
+            self._exchange(sent, received)
+        return [self._routes[key] for key in requests]
+
+    def _request(self, op: OperatorDef) -> _Request:
+        ports = ports_of(op)
+        return _Request(
+            ports["indices"],
+            ports.get("lengths", ""),
+            ports.get("weights") or ports.get("scalars", ""),
+            "Mean" in op.type,
+            self._tables[ports.get("param", op.input[0])],
+        )
 
     def _look_up(self, ops: Sequence[OperatorDef]) -> None:
-        requests, replies = _Exchange(self), _Exchange(self)
-        routes = [self._route(op, op.input[0], requests) for op in ops]
-        requests.finish()
-        arrived = []
-        for op, route in zip(ops, routes, strict=True):
-            table, partial = op.input[0], self.blobs(op.output[0], "partial")
+        replies, groups = [], []
+        for k, (op, route) in enumerate(zip(ops, self._route(ops), strict=True)):
+            table, partial = op.input[0], self._buffer(f"parts{k}")
             if not route.lengths:
-                self.add("Gather", [table, route.ids], partial)
+                self.add("Gather", [table, route.ids], [partial])
             elif route.weights:
                 self.add(
                     "SparseLengthsWeightedSum",
                     [table, route.weights, route.ids, route.lengths],
-                    partial,
+                    [partial],
                 )
             else:
-                self.add("SparseLengthsSum", [table, route.ids, route.lengths], partial)
-            arrived.append(replies.send(partial[0], route.received_parts)[0])
-        replies.finish()
-        for op, route, parts in zip(ops, routes, arrived, strict=True):
-            if route.lengths:
-                self.add(
-                    "SparseToDense", [route.part_bags, parts, ports_of(op)["lengths"]], op.output
-                )
-            else:
-                self.add("Gather", [parts, route.positions], op.output)
+                self.add("SparseLengthsSum", [table, route.ids, route.lengths], [partial])
+            replies += [partial, route.received_parts]
+            groups += [partial, route.received_parts, route.part_bags, route.bags]
+        arrived = self._send(replies)
+        self.add("PoolByRank", [*arrived, *groups], [op.output[0] for op in ops], rank=world().rank)
 
     def _update(self, ops: Sequence[OperatorDef]) -> None:
-        exchange, updates = _Exchange(self), []
-        for op in ops:
-            ports = ports_of(op)
-            route, grad = self._route(op, ports["param"], exchange), ports["grad"]
-            (for_parts,) = self.blobs(grad, "for_parts")
-            if route.lengths:
-                self.add("Gather", [grad, route.part_bags], [for_parts])
-            else:  # A permutation, of ids that may have any shape.
-                self.add("SparseToDense", [route.positions, grad, route.part_bags], [for_parts])
-            local = {"indices": route.ids, "lengths": route.lengths, "weights": route.weights}
-            ports |= {"grad": exchange.send(for_parts, route.sent_parts)[0], **local}
+        groups, results, updates = [], [], []
+        for k, (op, route) in enumerate(zip(ops, self._route(ops), strict=True)):
+            ports, grad = ports_of(op), self._buffer(f"parts{k}")
+            groups += [ports["grad"], route.sent_parts, route.part_bags, route.bags]
+            results += [grad, self._buffer(f"parts{k}/counts")]
+            ports.update(grad=grad, indices=route.ids, lengths=route.lengths, weights=route.weights)
             op_type = op.type.replace("LengthsMean", "LengthsWeightedSum")
             inputs = [ports.get(port.name.lower(), "") for port in schema_of(op_type).inputs]
             updates.append(
                 OperatorDef(type=op_type, input=filter(None, inputs), output=op.output, arg=op.arg)
             )
-        exchange.finish()
+        self._exchange(groups, results, by_bag=True)
         self._ops += updates
 
 
