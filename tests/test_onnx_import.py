@@ -478,3 +478,28 @@ def test_invalid_files_and_inputs(tmp_path):
         prepared.run([np.zeros((1, 4, 3, 3))])
     with pytest.raises(opreg.Error, match="'x' must have 4 dimensions"):
         prepared.run([normal(4, 3, 3)])
+
+
+def test_stft_takes_a_real_signal_without_its_last_axis():
+    """As PyTorch exports it."""
+    text = """net (float[n, samples] x) => (float[n, frames, 5, 2] y) {
+        step = Constant <value_int = 4> ()
+        y = STFT (x, step, window)
+    }"""
+    x, window = normal(2, 20), normal(8)
+    spectra = np.fft.rfft(np.lib.stride_tricks.sliding_window_view(x, 8, 1)[:, ::4] * window)
+    (y,) = run(model_of(text, window=window), x)
+    assert_allclose(y, np.stack([spectra.real, spectra.imag], -1), atol=1e-5)
+
+
+@pytest.mark.parametrize(("depth", "product"), [(257, "FusedFC"), (259, "BatchMatMul")])
+def test_an_integer_product_is_in_float32_only_while_that_is_exact(depth, product):
+    text = """net (uint8[n, k] x) => (int32[n, 16] y) { y = MatMulInteger (x, w, , zero) }"""
+    weights = {"w": np.full((depth, 16), 127, np.int8), "zero": np.int8(-128)}
+    prepared = backend.prepare(model_of(text, **weights))
+    assert_same(
+        prepared.run([np.full((2, depth), 255, np.uint8)])[0],
+        np.full((2, 16), depth * 255**2, np.int32),
+        "y",
+    )
+    assert product in [op.type for op in prepared.predictor.net.op]

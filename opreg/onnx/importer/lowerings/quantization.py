@@ -38,10 +38,10 @@ def _rounded(g: Builder, x: Value, zero: Value | None, dtype: DType) -> Value:
     return g.cast(g.Min(g.Max(y, g.scalar(limits.min, y)), g.scalar(limits.max, y)), dtype)
 
 
-def _centred(g: Builder, x: Value, zero: Value | None) -> Value:
-    """Subtract the zero point, in float64, where sums of products of bytes are exact."""
-    x = g.cast(x, np.float64)
-    return x - g.cast(zero, np.float64) if zero else x
+def _centred(g: Builder, x: Value, zero: Value | None, dtype: type = np.float64) -> Value:
+    """Subtract the zero point, by default in float64, where sums of products of bytes are exact."""
+    x = g.cast(x, dtype)
+    return x - g.cast(zero, dtype) if zero else x
 
 
 @lowering("QuantizeLinear")
@@ -68,8 +68,19 @@ def _for_rows(g: Builder, x: Value | None) -> Value | None:
     return _along(g, x, 1) if x and x.rank == 1 else x
 
 
+def _float32_is_exact(b: Value, zero: Value | None) -> bool:
+    """Whether the right factor is a fixed matrix that keeps any sum with bytes under 2**24."""
+    matrix, offset = (None if x.is_weight else x.array for x in (b, zero or b.g.constant(0)))
+    if matrix is None or offset is None or matrix.ndim != 2:
+        return False
+    if offset.shape not in ((), (1,), matrix.shape[1:]):
+        return False
+    return bool(255 * np.abs(matrix.astype(np.int32) - offset).sum(0).max(initial=0) < 2**24)
+
+
 def _product(g: Builder, a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
-    a, b = _centred(g, a, _for_rows(g, a_zero)), _centred(g, b, b_zero)
+    dtype = np.float32 if _float32_is_exact(b, b_zero) else np.float64
+    a, b = _centred(g, a, _for_rows(g, a_zero), dtype), _centred(g, b, b_zero, dtype)
     return g.BatchMatMul(a, b, broadcast=1, scalar_dot=1)
 
 
@@ -94,7 +105,9 @@ def conv_integer(g: Builder, n: Node) -> Value:
 def qlinear_matmul(g: Builder, n: Node) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = n.inputs
     scale = g.cast(g.Mul(_for_rows(g, a_scale), b_scale) / y_scale, np.float64)
-    return _rounded(g, _product(g, a, b, a_zero, b_zero) * scale, y_zero, n.dtype(7))
+    return _rounded(
+        g, g.cast(_product(g, a, b, a_zero, b_zero), np.float64) * scale, y_zero, n.dtype(7)
+    )
 
 
 @lowering("QLinearConv")

@@ -52,6 +52,8 @@ def dft(g: Builder, n: Node) -> Value:
 @lowering("STFT")
 def stft(g: Builder, n: Node) -> Value:
     signal, step, window, length = n.inputs
+    if signal.rank != 3:  # PyTorch leaves out the last axis of a real signal.
+        signal = g.reshape(signal, g.dims(signal, 0, 2), g.ReduceProd(g.dims(signal, 2)))
     length = _count(g, length) if length else g.dim(window, 0) if window else g.dim(signal, 1)
     starts = g.Range([0], g.dim(signal, 1) - length + 1, _count(g, step))
     frames = g.Gather(signal, g.ExpandDims(starts, dims=[1]) + g.arange(length), axis=1)
