@@ -22,10 +22,12 @@ class RandomNet:
 
     def __init__(self, seed, dtype):
         self.rng, self.dtype = np.random.default_rng(seed), dtype
+        self.sides = 1 if seed % 3 == 0 else 2
         self.net, self.weights = core.Net("generated"), {}
         self.images, self.last, self.keep = {"x": Image(5)}, "x", set()
         steps = [self.conv] * 5 + [self.bottleneck] + [self.affine, self.pointwise, self.join] * 3
-        steps += [self.batch_norm, self.pool, self.concat, self.copy, self.dense, self.awkward]
+        steps += [self.batch_norm, self.batch_norm, self.transposed_conv]
+        steps += [self.pool, self.concat, self.copy, self.dense, self.awkward]
         for _ in range(20):
             self.choice(*steps)(self.last if self.chance(0.8) else self.choice(*self.images))
         self.keep = sorted({*self.keep, self.last, *(n for n in self.images if self.chance(0.1))})
@@ -52,17 +54,29 @@ class RandomNet:
         group = self.choice(1, 1, channels)
         outputs = self.choice(channels, channels, *[group * n for n in (2, 18) if group * n < 40])
         kernel, stride = self.choice(1, 3), self.choice(1, 1, 1, 2)
-        w = self.weight(outputs, channels // group, kernel, kernel, scale=1 / kernel / 2)
+        w = self.weight(outputs, channels // group, *[kernel] * self.sides, scale=1 / kernel / 2)
         bias = [self.weight(outputs)] if self.chance(0.5) else []
         image = Image(outputs, None if level is None else level + stride - 1)
         for _ in range(1 + (group == 1 and image == self.images[x] and self.chance(0.3))):
             self.add("Conv", [x, w, *bias], image, stride=stride, pad=kernel // 2, group=group)
             x = self.last
 
+    def transposed_conv(self, x):
+        channels = self.images[x].channels
+        group = self.choice(1, channels)
+        w = self.weight(channels, 2, *[3] * self.sides, scale=1 / 6)
+        bias = [self.weight(2 * group)] if self.chance(0.5) else []
+        image = self.images[x]._replace(channels=2 * group)
+        if group < 20:
+            self.add(
+                "ConvTranspose", [x, w, *bias], image, kernels=[3] * self.sides, pad=1, group=group
+            )
+
     def bottleneck(self, x):
         wide = self.images[x]._replace(channels=20)
-        self.add("Conv", [x, self.weight(20, self.images[x].channels, 1, 1, scale=0.5)], wide)
-        self.add("Conv", [self.last, self.weight(20, 1, 3, 3, scale=0.3)], pad=1, group=20)
+        ones, threes = [1] * self.sides, [3] * self.sides
+        self.add("Conv", [x, self.weight(20, self.images[x].channels, *ones, scale=0.5)], wide)
+        self.add("Conv", [self.last, self.weight(20, 1, *threes, scale=0.3)], pad=1, group=20)
 
     def batch_norm(self, x):
         statistics = [self.weight(self.images[x].channels, scale=0.5, mean=1) for _ in range(4)]
@@ -73,7 +87,8 @@ class RandomNet:
 
     def affine(self, x):
         channels, op_type = self.images[x].channels, self.choice("Add", "Sub", "Mul", "Div")
-        shape = self.choice((channels,), (channels, 1, 1), (1, channels, 1, 1), (), (1,))
+        column = (channels, *[1] * self.sides)
+        shape = self.choice((channels,), column, (1, *column), (), (1,))
         constant = self.weight(*shape, scale=0.5, mean=1)
         if shape == (channels,):
             self.add(op_type, [x, constant], broadcast=1, axis=1)
@@ -107,13 +122,16 @@ class RandomNet:
         elif self.chance(0.5):
             self.add(op_type, [x], self.images[x]._replace(level=None), global_pooling=1)
         else:
-            self.add("ReduceMean", [x], self.images[x]._replace(level=None), axes=[2, -1])
+            axes = [2, -1][-self.sides :]
+            self.add("ReduceMean", [x], self.images[x]._replace(level=None), axes=axes)
 
     def concat(self, x):
         level = self.images[x].level
         other = self.choice(*(name for name, image in self.images.items() if image.level == level))
         image = Image(self.images[x].channels + self.images[other].channels, level)
-        self.add("Concat", [x, other], image, ["sizes"], **self.choice({}, {"axis": -3}))
+        self.add(
+            "Concat", [x, other], image, ["sizes"], **self.choice({}, {"axis": -1 - self.sides})
+        )
 
     def copy(self, x):
         if self.chance(0.5):
@@ -168,7 +186,7 @@ def compare(seed, chosen, dtype=np.float32, times=1):
     runs = [plain.create_net(net), fast.create_net(result)]
     tolerance = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-12}[np.dtype(dtype).name]
     for shape in [(1, 5, 13, 12), (2, 5, 4, 7), (2, 5, 4, 7)]:
-        plain["x"] = fast["x"] = made.rng.uniform(-1, 1, shape).astype(dtype)
+        plain["x"] = fast["x"] = made.rng.uniform(-1, 1, shape[: 2 + made.sides]).astype(dtype)
         for each in runs:
             each.run()
         for name in made.keep:
@@ -206,7 +224,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_pass_keeps_the_results(name):
     chosen, changed = CASES[name]
-    assert sum(compare(seed, chosen)[changed] for seed in range(40)) != 0
+    assert sum(compare(seed, chosen)[changed] for seed in range(60)) != 0
 
 
 def test_all_passes_keep_the_results():
@@ -221,3 +239,39 @@ def test_an_optimized_net_can_be_optimized_again():
 @pytest.mark.parametrize("dtype", [np.float64, np.float16])
 def test_other_types_keep_their_operators_and_their_precision(dtype):
     assert not any(compare(seed, passes.PASSES, dtype)["FusedConv"] for seed in range(20))
+
+
+FOLLOWERS = {
+    "ChannelShuffle": (0, {"group": 2}),
+    "GroupNorm": (2, {"group": 2}),
+    "InstanceNorm": (2, {}),
+    "LpPool": (0, {"kernel": 2}),
+    "LRN": (0, {"size": 3, "alpha": 0.1, "beta": 0.5}),
+    "PRelu": (1, {}),
+}
+
+
+@pytest.mark.parametrize("op_type", FOLLOWERS)
+def test_an_operator_follows_a_1d_convolution_channels_last(op_type):
+    rng, (count, args) = np.random.default_rng(0), FOLLOWERS[op_type]
+    shapes = {"x": (2, 3, 9), "w": (4, 3, 2), "v": (4,)}
+    ws = opreg.Workspace({name: rng.random(shape, "f") for name, shape in shapes.items()})
+    net = core.Net("net")
+    getattr(net, op_type)([net.Conv(["x", "w"]), *["v"] * count], "y", **args)
+    ws.run(net)
+    expected, fast = ws.pop("y"), opreg.optimize(net, ws)
+    ws.run(fast)
+    assert [op.type for op in fast.op] == ["NCHW2NHWC", "FusedConv", op_type, "NHWC2NCHW"]
+    np.testing.assert_allclose(ws["y"], expected, atol=1e-5)
+
+
+def test_images_of_two_ranks_broadcast_as_they_were_written():
+    rng = np.random.default_rng(0)
+    shapes = {"x": (3, 3, 3, 3), "w": (3, 3, 1, 1), "signal": (3, 3, 3), "taps": (3, 3, 1)}
+    ws = opreg.Workspace({name: rng.random(shape, "f") for name, shape in shapes.items()})
+    net = core.Net("net")
+    net.Add([net.Conv(["x", "w"]), net.Conv(["signal", "taps"])], "y")
+    ws.run(net)
+    expected = ws.pop("y")
+    ws.run(opreg.optimize(net, ws, inputs=["x", "signal"]))
+    np.testing.assert_allclose(ws["y"], expected, rtol=1e-5)

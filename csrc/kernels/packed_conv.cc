@@ -76,8 +76,35 @@ void convolve_direct(PackedConv conv) {
       });
 }
 
+// Some pixels of the output of one 1-D image, as a convolution of their own.
+PackedConv stretch_of(PackedConv conv, int64_t image, Interval pixels) {
+  WindowAxis& w = conv.window.width;
+  const int64_t start = w.position(pixels.begin), first = std::clamp<int64_t>(start, 0, w.input);
+  const int64_t written = (image * w.output + pixels.begin) * conv.groups;
+  conv.x += (image * w.input + first) * conv.groups;
+  conv.y += written;
+  if (conv.residual) conv.residual += written;
+  w.input -= first;
+  w.output = pixels.size();
+  w.pad_begin = first - start;
+  return conv;
+}
+
+// A 1-D image is a single row, so threads divide its pixels.
+void convolve_depthwise_1d(const PackedConv& conv) {
+  const Window& w = conv.window;
+  const int64_t length = w.width.output, work = conv.groups * (2 + w.taps() / 8);
+  parallel_for(w.batch * length, grain_for(work), [&](int64_t begin, int64_t end) {
+    for (int64_t image = begin / length; image * length < end; ++image) {
+      const Interval pixels = part_within({begin, end}, image, length);
+      simd<DepthwiseConvKernels>().convolve(stretch_of(conv, image, pixels), {0, 1});
+    }
+  });
+}
+
 void convolve_depthwise(const PackedConv& conv) {
   const Window& w = conv.window;
+  if (w.rank == 1) return convolve_depthwise_1d(conv);
   const int64_t work = w.width.output * conv.groups;
   parallel_for(w.batch * w.height.output, grain_for(2 * work), [&](int64_t begin, int64_t end) {
     simd<DepthwiseConvKernels>().convolve(conv, {begin, end});

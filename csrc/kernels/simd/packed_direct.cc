@@ -9,7 +9,6 @@ using namespace vec;
 
 constexpr int kMaxRows = 8 * kTileRows;  // That meet one panel of the filter before the next.
 constexpr int kScratchSize = kMaxSegments * kTileRows * kMaxPatch;
-const float kZeros[kSlabDepth] = {};
 
 // Walks over the output pixels, and points each tile at its runs of the image.
 class Gatherer {
@@ -76,7 +75,7 @@ class Gatherer {
 
   const float* find_run(int64_t s, int64_t i) const {
     const int64_t row = h_.position(row_) + down_[s], left = w_.position(column_) + across_[s];
-    if (row < 0 || row >= h_.input || left + width_ <= 0 || left >= w_.input) return kZeros;
+    if (row < 0 || row >= h_.input || left + width_ <= 0 || left >= w_.input) return kPadding;
     const int64_t at = index(image_, row, left);
     if (left >= 0 && left + width_ <= w_.input) return x_ + at;
     float* patch = patches_ + (s * kTileRows + i) * kMaxPatch;

@@ -11,8 +11,9 @@ inline namespace OPREG_PASTE(for_, OPREG_ISA) {
 
 inline constexpr int kSlabSize = (kBytes == 64 ? 256 << 10 : 96 << 10) / sizeof(float);
 inline constexpr int kSlabDepth = 1024;
-inline constexpr int kMaxSegments = 32;  // In a slab.
-inline constexpr int kMaxPatch = 64;     // The longest run that spans several pixels.
+inline constexpr int kMaxSegments = 32;            // In a slab.
+inline constexpr int kMaxPatch = 64;               // The longest run that spans several pixels.
+inline constexpr float kPadding[kSlabDepth] = {};  // Read in place of a run outside the image.
 
 // Part of the filter: some blocks of output channels, and `length` floats from `start` on in each
 // of some segments.

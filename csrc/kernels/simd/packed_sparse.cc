@@ -10,7 +10,6 @@ namespace {
 // A run has at least a chunk, so it takes under twice the chunks that its length needs.
 static_assert(2 * kSlabDepth <= SparseStrip::kMaxChunks * SparseStrip::kChunk);
 static_assert(kSparsePanelBlocks * kFilterBlock <= SparseStrip::kVectors * kFloatLanes);
-const float kPadding[kSlabDepth] = {};
 
 struct Panel {
   static constexpr int kTogether = kFilterBlock;

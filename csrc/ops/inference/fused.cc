@@ -42,9 +42,14 @@ PackedConv measure_conv(const PlanContext& c, const Shape& x, int64_t groups) {
   conv.inputs = c.expect_rank(1, 6).shape[4];
   conv.outputs = outputs / groups;
   const int64_t packed_groups = is_depthwise(groups, conv.inputs, conv.outputs) ? 1 : groups;
-  const Shape filter = expect_packed(c, 1, packed_groups, outputs / packed_groups);
-  OPREG_CHECK(x[3] == checked_mul(groups, conv.inputs), c.input_name(1), " takes ",
-              groups * conv.inputs, " channels, but the image has ", x[3]);
+  Shape filter = expect_packed(c, 1, packed_groups, outputs / packed_groups);
+  OPREG_CHECK(x.back() == checked_mul(groups, conv.inputs), c.input_name(1), " takes ",
+              groups * conv.inputs, " channels, but the image has ", x.back());
+  if (x.rank() == 3) {
+    OPREG_CHECK(filter[1] == 1, c.input_name(1),
+                " must have the height 1 for a 1-D image, but has ", filter[1]);
+    filter = filter.erased(1);
+  }
   conv.window = plan_window(c, x, &filter);
   read_clamp(c, "", conv);
   return conv;
@@ -77,7 +82,7 @@ Layer plan_layer(PlanContext& c, PackedConv conv, const Shape& product, bool all
 }
 
 Layer plan_conv(PlanContext& c) {
-  const PackedConv conv = measure_conv(c, c.expect_rank(0, 4).shape, c.int_arg("group", 1));
+  const PackedConv conv = measure_conv(c, c.expect_rank(0, 3, 4).shape, c.int_arg("group", 1));
   return plan_layer(c, conv, output_shape(conv.window, c.input(2).size()), c.bool_arg("winograd"));
 }
 
@@ -141,7 +146,8 @@ void packed_layer(Schema& s) {
   s.input(
        "W", DType::Float32,
        "Packed weights: [group, block, height, width, input channel, 16], where each block is 16 "
-       "of a group's output channels. A depthwise filter is packed as one group.")
+       "of a group's output channels. A depthwise filter is packed as one group, and a 1-D one has "
+       "the height 1.")
       .input("b", DType::Float32, "One bias for each output channel.")
       .output("Y", "The result, channels last.")
       .arg("min", -double{INFINITY}, "The least value of Y; 0 makes a Relu.")
@@ -160,7 +166,9 @@ void fused_layer(Schema& s) {
 }
 
 OPREG_OPERATOR(FusedConv)
-    .doc("A 2-D Conv for inference, with a residual sum and a clamp. `opreg.optimize` makes these.")
+    .doc(
+        "A 1-D or 2-D Conv for inference, with a residual sum and a clamp. `opreg.optimize` makes "
+        "these.")
     .input("X", DType::Float32, "Images, channels last.")
     .with(fused_layer)
     .with(window_args)
@@ -180,9 +188,9 @@ struct Pair {
 };
 
 Pair plan_pair(PlanContext& c) {
-  const Shape& x = c.expect_rank(0, 4).shape;
-  const PackedConv expand = measure_matrix(c, 3, 3, "expand_");
-  const Shape wide = x.with(3, expand.outputs);
+  const Shape& x = c.expect_rank(0, 3, 4).shape;
+  const PackedConv expand = measure_matrix(c, x.rank() - 1, 3, "expand_");
+  const Shape wide = x.with(x.rank() - 1, expand.outputs);
   wide.checked_size();
   c.expect_shape(2, {expand.outputs});
   const PackedConv depthwise = measure_conv(c, wide, expand.outputs);

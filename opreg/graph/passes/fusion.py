@@ -37,6 +37,7 @@ def products_to_fc(graph: Graph) -> None:
 
 def pack_filter(w: Array, groups: int) -> Array:
     """Turn [output, height, width, input] into [group, block, height, width, input, BLOCK]."""
+    w = w[:, None] if w.ndim == 3 else w  # A 1-D filter has the height 1.
     if len(w) == groups and w.shape[3] == 1:  # Depthwise.
         groups = 1
     grouped = w.reshape(groups, -1, *w.shape[1:])

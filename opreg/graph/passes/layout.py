@@ -22,21 +22,26 @@ _ORDERED = frozenset({
     "AffineChannel", "AveragePool", "AveragePool2D", "ChannelShuffle", "GroupNorm", "InstanceNorm",
     "LpPool", "LRN", "MaxPool", "MaxPool2D", "PadImage", "PRelu", "ResizeNearest", "SpatialBN",
 })  # fmt: skip
-_AXES = (0, 3, 1, 2)  # Where each axis of NCHW goes.
+
+
+def _moved(axis: int, rank: int) -> int:
+    """Return where an axis of NCHW is in NHWC."""
+    return (0, rank - 1, *range(1, rank - 1))[axis]
 
 
 def is_packable_conv(graph: Graph, node: Node) -> bool:
     if node.type not in CONVOLUTIONS or not has_constant_weights(graph, node):
         return False
     w = graph.constants[node.inputs[1]]
-    return w.ndim == 4 and w.dtype == np.float32
+    return w.ndim in (3, 4) and w.dtype == np.float32
 
 
 class _Layout:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.nodes: list[Node] = []
-        self.twins: dict[str, str] = {}  # The channels-last form of a 4-D value.
+        self.twins: dict[str, str] = {}  # The channels-last form of a value.
+        self.ranks: dict[str, int] = {}  # Of the twins.
         self.born_last: set[str] = set()  # The values whose twin came first.
 
     def visit(self, node: Node) -> None:
@@ -46,6 +51,7 @@ class _Layout:
         # Each result is also converted back. Where nothing reads that, it is dead code.
         plain = node.outputs[0]
         node.outputs[0] = self.twins[plain] = self.graph.new_name(plain)
+        self.ranks[node.outputs[0]] = next(filter(None, map(self.ranks.get, node.inputs)))
         self.born_last.add(plain)
         self.nodes += [node, Node("NHWC2NCHW", node.outputs[:1], [plain], {}, node.source)]
 
@@ -55,38 +61,57 @@ class _Layout:
         x, w = node.inputs[:2]
         if x not in self.twins:
             self.twins[x] = self.graph.new_name(x)
+            self.ranks[self.twins[x]] = self.graph.constants[w].ndim
             self.nodes.append(Node("NCHW2NHWC", [x], [self.twins[x]], {}, node.source))
-        moved = self.graph.derive(w, "channels last", lambda w: w.transpose(0, 2, 3, 1))
+        self._move_image_and_filter(node)
+        return True
+
+    def _move_image_and_filter(self, node: Node) -> None:
+        x, w = node.inputs[:2]
+        moved = self.graph.derive(w, "channels last", lambda w: np.moveaxis(w, 1, -1))
         node.inputs[:2] = self.twins[x], moved
         node.set_args(order="NHWC")
-        return True
 
     def _follow(self, node: Node) -> bool:
         """Convert an operator that reads a channels-last value, if it has such a form."""
         if self.born_last.isdisjoint(node.inputs):
             return False
+        if node.type == "ConvTranspose":
+            return self._follow_transposed(node)
         if node.type in _ORDERED:
             return self._follow_ordered(node)
         if node.type in ARITHMETIC and self._follow_constant(node):
             return True
         if not all(name in self.twins for name in node.inputs):
             return False
+        rank, *others = {self.ranks[self.twins[name]] for name in node.inputs}
+        if others:
+            return False
         if node.type == "Concat":
             axis = node.arg("axis") if "axis" in node.args else 3 if node.channels_last else 1
-            if node.arg("add_axis") or not -4 <= axis < 4:
+            if node.arg("add_axis") or not -rank <= axis < rank:
                 return False
-            node.set_args(axis=_AXES[axis], order=None)
+            node.set_args(axis=_moved(axis, rank), order=None)
         elif node.type == "ReduceMean":
             axes = node.arg("axes")
-            if not (axes and node.arg("keepdims") and all(-4 <= axis < 4 for axis in axes)):
+            if not (axes and node.arg("keepdims") and all(-rank <= axis < rank for axis in axes)):
                 return False
-            node.set_args(axes=sorted(_AXES[axis] for axis in axes))
+            node.set_args(axes=sorted(_moved(axis, rank) for axis in axes))
         elif node.type in (*ARITHMETIC, "Sum", "Max", "Min"):
             if node.arg("broadcast"):
                 return False
         elif node.type not in POINTWISE or len(node.inputs) != 1:
             return False
         node.inputs = [self.twins[name] for name in node.inputs]
+        return True
+
+    def _follow_transposed(self, node: Node) -> bool:
+        x, w = node.inputs[0], self.graph.constants.get(node.inputs[1])
+        if node.arg("order") != "NCHW" or x not in self.born_last or w is None:
+            return False
+        if w.ndim != self.ranks[self.twins[x]]:
+            return False
+        self._move_image_and_filter(node)
         return True
 
     def _follow_ordered(self, node: Node) -> bool:
@@ -104,7 +129,8 @@ class _Layout:
 
     def _follow_constant(self, node: Node) -> bool:
         x = next(name for name in node.inputs if name in self.born_last)
-        if (i := per_channel_operand(self.graph, node, x, Channels(4, 1))) is None:
+        channels = Channels(self.ranks[self.twins[x]], 1)
+        if (i := per_channel_operand(self.graph, node, x, channels)) is None:
             return False
         node.inputs[i] = self.graph.derive(node.inputs[i], "flat", np.ravel)
         node.inputs[1 - i] = self.twins[x]
@@ -113,7 +139,7 @@ class _Layout:
 
 
 def move_channels_last(graph: Graph) -> None:
-    """Run 2-D float32 convolutions in NHWC, and convert back only where NCHW is needed."""
+    """Run 1-D and 2-D float32 convolutions in NHWC, and convert back only where NCHW is needed."""
     layout = _Layout(graph)
     for node in graph.nodes:
         layout.visit(node)

@@ -42,7 +42,7 @@ def _convolution(d: Draw) -> Case:
     group, inputs, outputs = d.choice(
         (1, d.width(1), d.width(1)), (d.width(1), 1, 1), (d.size(1, 3), d.size(1), d.width(1))
     )
-    kernel = d.choice((3, 3), (1, 1), (2, 3))
+    kernel = d.choice((3, 3), (1, 1), (2, 3), (3,), (5,))
     stride, dilation, pad = d.choice(1, 2), d.choice(1, 2), d.integer(0, 2)
     spans = [(k - 1) * dilation + 1 for k in kernel]
     sides = [max(span - 2 * pad, 1) + d.integer(0, 9) for span in spans]
@@ -68,14 +68,16 @@ def fused_conv(
     group: int = 1,
     **args: float,
 ) -> Array:
-    w = _unpack(w, len(b))
-    padded = np.pad(x, [(0, 0), (pad, pad), (pad, pad), (0, 0)])
+    w, is_1d = _unpack(w, len(b)), x.ndim == 3
+    padded = np.pad(x, [(0, 0), *[(pad, pad)] * (x.ndim - 2), (0, 0)])
+    padded = padded[:, None] if is_1d else padded
     spans = [(k - 1) * dilation + 1 for k in w.shape[1:3]]
     windows = np.lib.stride_tricks.sliding_window_view(padded, spans, (1, 2))
     windows = windows[:, ::stride, ::stride, :, ::dilation, ::dilation]
     windows = windows.reshape(*windows.shape[:3], group, w.shape[3], *w.shape[1:3])
     y = np.einsum("nhwgcij,goijc->nhwgo", windows, w.reshape(group, -1, *w.shape[1:]))
-    return _finish(y.reshape(*y.shape[:3], len(b)) + b, residual, args)
+    y = y.reshape(*y.shape[:3], len(b)) + b
+    return _finish(y[:, 0] if is_1d else y, residual, args)
 
 
 def _fully_connected(d: Draw) -> Case:
@@ -90,8 +92,9 @@ def fused_fc(x: Array, w: Array, b: Array, residual: Array | None = None, **args
 
 
 def _pair(d: Draw) -> Case:
-    x, wide = d.tensor((d.size(0, 2), d.size(1), d.size(1), d.size(1)), -1, 1), d.width(1)
-    w, expand_w = d.tensor((wide, 3, 3, 1), -1, 1), d.tensor((wide, 1, 1, x.shape[3]), -1, 1)
+    kernel, wide = d.choice((3, 3), (3,)), d.width(1)
+    x = d.tensor((d.size(0, 2), *(d.size(1) for _ in kernel), d.size(1)), -1, 1)
+    w, expand_w = d.tensor((wide, *kernel, 1), -1, 1), d.tensor((wide, 1, 1, x.shape[-1]), -1, 1)
     weights = pack_filter(w, wide), d.tensor(wide, -1, 1), pack_filter(expand_w, 1)
     return Case(
         x,
