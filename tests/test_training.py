@@ -152,6 +152,15 @@ def test_sgd_with_clipping_and_decay_follows_the_formulas(dense):
     assert ws[norm_blob] == pytest.approx(norm, rel=1e-5)
 
 
+def test_max_gradient_norm_holds_for_one_call_of_build():
+    shared, reused, fresh = optimizer.SgdOptimizer(0.05), make_model(), make_model()
+    optimizer.build(make_model(), shared, max_gradient_norm=0.01)
+    for name, norm in {"table": None, "w": 0.1, "b": 0.02}.items():
+        optimizer.build(reused, shared, name, max_gradient_norm=norm)
+        build(fresh, "sgd", parameters=name, max_gradient_norm=norm)
+    assert_same_parameters(run(reused), run(fresh))
+
+
 def test_a_gradient_that_something_reads_is_not_fused_away():
     model = make_model()
     model.Copy(model.param_to_grad["table"].values, "watched")

@@ -1,5 +1,6 @@
 """Functions that add an optimizer's updates for all the parameters of a model."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -76,10 +77,11 @@ def build(
     }
     for info in infos:
         chosen = info.optimizer or optimizer
-        if multiplier is not None and isinstance(chosen, Optimizer):
-            chosen.add_lr_multiplier(multiplier)
         device = devices.get(info.name, CurrentDeviceScope())
-        with EmptyDeviceScope() if device is None else DeviceScope(device):
+        with contextlib.ExitStack() as scopes:
+            if multiplier is not None and isinstance(chosen, Optimizer):
+                scopes.enter_context(chosen._multiplying_lr(multiplier))
+            scopes.enter_context(EmptyDeviceScope() if device is None else DeviceScope(device))
             chosen(model.net, model.param_init_net, info)
     return optimizer
 

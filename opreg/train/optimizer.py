@@ -1,7 +1,8 @@
 """The base classes of the optimizers, which add update operators to a net."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -76,6 +77,16 @@ class Optimizer:
         """Multiply the learning rate by a blob of one number."""
         self._lr_multiplier = lr_multiplier
 
+    @contextlib.contextmanager
+    def _multiplying_lr(self, lr_multiplier: Blob) -> Iterator[None]:
+        """The blob belongs to one net, and the optimizer may serve another afterwards."""
+        before = self._lr_multiplier
+        self.add_lr_multiplier(lr_multiplier)
+        try:
+            yield
+        finally:
+            self._lr_multiplier = before
+
     def build_lr(
         self,
         net: Net,
@@ -106,10 +117,13 @@ class Optimizer:
             net.LearningRate(iteration, lr, base_lr=rate, policy=policy, **kwargs)
         if self._lr_multiplier is None:
             return lr, iteration
-        scaled = BlobReference(self.make_unique_blob_name("scaled_lr"), net)
-        if not net.BlobIsDefined(scaled):
-            net.Mul([lr, BlobReference(self._lr_multiplier)], scaled, broadcast=1)
-        return scaled, iteration
+        multiplier = BlobReference(self._lr_multiplier)
+        product = f"{lr} * {multiplier}"
+        if not net.get_attributes(product):
+            scaled = net.NextBlob(self.make_unique_blob_name("scaled_lr"))
+            net.Mul([lr, multiplier], scaled, broadcast=1)
+            net.add_attribute(product, scaled)
+        return net.get_attributes(product)[0], iteration
 
     @staticmethod
     def dedup(net: Net, sparse_dedup_aggregator: str | None, grad: GradientSlice) -> GradientSlice:
