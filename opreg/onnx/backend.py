@@ -9,11 +9,12 @@ from onnx.backend import base
 
 from opreg.errors import Error
 from opreg.graph.tensors import Array, as_tensor_array, numpy_dtype
-from opreg.onnx.importer.models import ModelSource, declared_inputs, import_model
+from opreg.onnx.importer.models import ModelSource, declared_inputs, import_parts
 from opreg.onnx.importer.table import NEWEST_OPSET
 from opreg.onnx.importer.tensors import onnx_type
 from opreg.proto.caffe2_pb2 import TensorProto
 from opreg.runtime.predictor import Predictor
+from opreg.runtime.workspace import Workspace
 
 __all__ = [
     "Backend",
@@ -52,10 +53,13 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
     """A model ready to run, from any number of threads. `predictor` is what runs it."""
 
     def __init__(self, model: ModelSource, **options: Any) -> None:
-        init_net, predict_net = import_model(model)
+        arrays, predict_net = import_parts(model)
+        weights = Workspace()
+        for name in list(arrays):  # So that only one weight at a time is held twice.
+            weights[name] = arrays.pop(name)
         self._declared = {each.name: each for each in declared_inputs(predict_net)}
         options.setdefault("inputs", list(self._declared))
-        self.predictor = Predictor(init_net, predict_net, **options)
+        self.predictor = Predictor(weights, predict_net, **options)
         self._outputs = base.namedtupledict("Outputs", self.predictor.outputs)
 
     def run(self, inputs: Inputs, **kwargs: Any) -> tuple[Array, ...]:
@@ -84,7 +88,7 @@ class Backend(base.Backend):  # type: ignore[misc]
     def is_compatible(cls, model: ModelSource, device: str = "CPU", **options: Any) -> bool:
         """Whether the model can be imported. `prepare` says why not."""
         try:
-            import_model(model)
+            import_parts(model)
         except Error:
             return False
         return cls.supports_device(device)

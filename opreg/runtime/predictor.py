@@ -53,7 +53,8 @@ class _Session:
 class Predictor:
     """Runs the init net once, and the predict net on each call.
 
-    Threads may call `run` at the same time, and share one copy of the weights.
+    Threads may call `run` at the same time, and share one copy of the weights. A workspace in
+    place of the init net holds them already, and is taken over.
 
     The net is optimized for the given `inputs`, or else for those of the first call: an init net
     may fill placeholders for them, so only then is it known which blobs are weights.
@@ -61,7 +62,7 @@ class Predictor:
 
     def __init__(
         self,
-        init_net: NetDef,
+        init_net: NetDef | Workspace,
         predict_net: NetDef,
         *,
         inputs: Blobs = None,
@@ -72,7 +73,7 @@ class Predictor:
         if not predict_net.op:
             raise Error("the predict net is empty: it has no operators")
         self._written = NetDef.FromString(predict_net.SerializeToString())
-        self._weights = _make_weights(init_net)
+        self._weights = _make_weights(init_net) if isinstance(init_net, NetDef) else init_net
         self._readable = net_inputs(predict_net)
         self._feedable = set(self._readable)
         used = {name for op in all_operators(predict_net.op) for name in op.input}

@@ -9,10 +9,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from opreg import _native
 from opreg.graph.arguments import decode, make_argument, raw_value
 from opreg.graph.schema import Effect, Schema, is_operator, schema_of
-from opreg.graph.tensors import Array, as_tensor_array
+from opreg.graph.tensors import Array
 from opreg.proto.caffe2_pb2 import Argument, NetDef, OperatorDef
 
 
@@ -80,7 +82,8 @@ class Node:
 
 def aligned_copy(value: Array) -> Array:
     """Return a copy in a tensor's own memory, which is aligned for the widest vectors."""
-    copy: Array = _native.Tensor.from_array(as_tensor_array(value)).clone().view()
+    copy: Array = _native.Workspace().allocate("copy", np.empty(0, value.dtype), value.shape)
+    copy[...] = value
     return copy
 
 

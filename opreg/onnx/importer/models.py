@@ -2,14 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from opreg.errors import Error
 from opreg.graph.blobs import UniqueNames
-from opreg.graph.tensors import data_type_of
+from opreg.graph.tensors import Array, data_type_of
 from opreg.io.models import Model, weight_fill
 from opreg.onnx.importer.builder import Block, Value
 from opreg.onnx.importer.graphs import Import, Scope, opsets_of
@@ -22,6 +22,11 @@ ModelSource: TypeAlias = onnx.ModelProto | bytes | str | os.PathLike[str]
 INPUT_TYPES = "input_types"
 
 
+class Imported(NamedTuple):
+    weights: dict[str, Array]
+    predict_net: NetDef
+
+
 def import_model(model: ModelSource) -> Model:
     """Return the init net and the predict net of an ONNX model, its bytes or its path.
 
@@ -29,6 +34,15 @@ def import_model(model: ModelSource) -> Model:
     then the weights, and its argument `input_types` has a TensorProto without values for each
     input, with -1 for a size that may vary. A model with external data is given by its path.
     """
+    weights, predict_net = import_parts(model)
+    init_net = NetDef(name=f"{predict_net.name}_init")
+    for name in list(weights):  # So that only one weight at a time is held twice.
+        init_net.op.append(weight_fill(name, weights.pop(name)))
+    return Model(init_net, predict_net)
+
+
+def import_parts(model: ModelSource) -> Imported:
+    """Return the weights as arrays, which saves copying them into an init net and out again."""
     if isinstance(model, (str, os.PathLike)):
         try:
             return _import(_parse(Path(model).read_bytes()), Path(model).parent)
@@ -53,7 +67,7 @@ def _parse(data: bytes) -> onnx.ModelProto:
         raise Error("it is not an ONNX model, or is damaged") from None
 
 
-def _import(model: onnx.ModelProto, folder: Path | None) -> Model:
+def _import(model: onnx.ModelProto, folder: Path | None) -> Imported:
     graph = model.graph
     if not graph.output:
         raise Error("the ONNX model has no outputs")
@@ -70,7 +84,7 @@ def _import(model: onnx.ModelProto, folder: Path | None) -> Model:
         raise Error(f"the model uses what opreg does not support: {', '.join(shared.unsupported)}")
     if not shared.g.block.operations:  # The outputs are inputs or weights, but a net needs work.
         shared.g.Size(outputs[0], outputs=[shared.g.variable("unused")])
-    return _nets(graph.name or "onnx", shared.g.block, inputs, outputs, set(scope.values))
+    return _parts(graph.name or "onnx", shared.g.block, inputs, outputs, set(scope.values))
 
 
 def _add_inputs(scope: Scope, model: onnx.ModelProto) -> list[Value]:
@@ -92,27 +106,26 @@ def _add_inputs(scope: Scope, model: onnx.ModelProto) -> list[Value]:
     return inputs
 
 
-def _nets(
+def _parts(
     name: str, block: Block, inputs: list[Value], outputs: list[Value], taken: set[str]
-) -> Model:
+) -> Imported:
     unique = UniqueNames(taken)
 
     def name_of(value: Value) -> str:
         value.name = value.name or unique.take(value.hint or "value")
         return value.name
 
-    init_net, predict_net = NetDef(name=f"{name}_init"), NetDef(name=name)
+    weights, predict_net = {}, NetDef(name=name)
     predict_net.op.extend(operation.to_proto(name_of) for operation in block.operations)
     predict_net.external_input.extend(map(name_of, inputs))
     predict_net.external_output.extend(map(name_of, outputs))
     for value in dict.fromkeys([*block.reads(), *outputs]):
         if value.array is not None:
-            init_net.op.append(weight_fill(name_of(value), value.array))
+            weights[name_of(value)], value.array = value.array, None
             predict_net.external_input.append(value.name)
-            value.array = None  # So that only one weight at a time is held twice.
     types = predict_net.arg.add(name=INPUT_TYPES).tensors
     for value in inputs:
         assert value.dtype is not None
         dims = [-1 if size is None else size for size in value.shape or ()]
         types.add(name=value.name, data_type=data_type_of(value.dtype), dims=dims)
-    return Model(init_net, predict_net)
+    return Imported(weights, predict_net)
