@@ -1,6 +1,5 @@
 """Functions that add an optimizer's updates for all the parameters of a model."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -77,11 +76,10 @@ def build(
     }
     for info in infos:
         chosen = info.optimizer or optimizer
+        if isinstance(chosen, Optimizer):
+            chosen._take_multiplier_of_build(multiplier)
         device = devices.get(info.name, CurrentDeviceScope())
-        with contextlib.ExitStack() as scopes:
-            if multiplier is not None and isinstance(chosen, Optimizer):
-                scopes.enter_context(chosen._multiplying_lr(multiplier))
-            scopes.enter_context(EmptyDeviceScope() if device is None else DeviceScope(device))
+        with EmptyDeviceScope() if device is None else DeviceScope(device):
             chosen(model.net, model.param_init_net, info)
     return optimizer
 

@@ -1,8 +1,7 @@
 """The base classes of the optimizers, which add update operators to a net."""
 
-import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -48,6 +47,7 @@ class Optimizer:
         self._instance_num = _instances[type(self).__name__]
         _instances[type(self).__name__] += 1
         self._lr_multiplier: Blob | None = None
+        self._multiplier_of_build: Blob | None = None
 
     def __call__(
         self,
@@ -77,15 +77,11 @@ class Optimizer:
         """Multiply the learning rate by a blob of one number."""
         self._lr_multiplier = lr_multiplier
 
-    @contextlib.contextmanager
-    def _multiplying_lr(self, lr_multiplier: Blob) -> Iterator[None]:
-        """The blob belongs to one net, and the optimizer may serve another afterwards."""
-        before = self._lr_multiplier
-        self.add_lr_multiplier(lr_multiplier)
-        try:
-            yield
-        finally:
-            self._lr_multiplier = before
+    def _take_multiplier_of_build(self, lr_multiplier: Blob | None) -> None:
+        """Replace what the last `build` gave, which may be a blob of another model."""
+        if lr_multiplier is not None or self._lr_multiplier is self._multiplier_of_build:
+            self.add_lr_multiplier(lr_multiplier)
+            self._multiplier_of_build = lr_multiplier
 
     def build_lr(
         self,
