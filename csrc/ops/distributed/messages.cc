@@ -36,6 +36,7 @@ Groups plan_groups(PlanContext& c, int first, Bags bags) {
   const int inputs = c.num_inputs() - first, members = bags == Bags::None ? 2 : 4;
   OPREG_CHECK(inputs % members == 0, "expected ", members, " inputs for each tensor, got ", inputs);
   const int64_t ranks = c.expect_rank(first + 1, 1).size();
+  if (first > 0) c.expect_shape(1, {ranks});  // The sizes of the messages.
   Groups groups{first, inputs / members, bags, ranks, c.int_arg("rank", 0, ranks - 1), {}, {}};
   for (int k = 0; k < groups.count; ++k) {
     const int at = groups.input(k, 0);
@@ -157,7 +158,8 @@ Groups plan_pack(PlanContext& c) {
 
 void run_pack(RunContext& c, const Groups& groups) {
   const std::vector<Outgoing> tensors = outgoing(c, groups);
-  int64_t *sizes = c.output<int64_t>(1), total = 0;
+  Ints sizes(groups.ranks);
+  int64_t total = 0;
   for (int64_t rank = 0; rank < groups.ranks; total = checked_add(total, sizes[rank++])) {
     sizes[rank] = rank == groups.self ? 0 : groups.header_bytes();
     for (int k = 0; k < groups.count && rank != groups.self; ++k) {
@@ -166,6 +168,7 @@ void run_pack(RunContext& c, const Groups& groups) {
     }
   }
   uint8_t* to = c.allocate_output(0, {total}).data<uint8_t>();
+  std::copy(sizes.begin(), sizes.end(), c.output<int64_t>(1));
   for (int64_t rank = 0; rank < groups.ranks; ++rank) {
     if (rank == groups.self) continue;
     for (const Outgoing& tensor : tensors) {
@@ -204,8 +207,10 @@ void run_unpack(RunContext& c, const Groups& groups) {
   const std::vector<Outgoing> own = outgoing(c, groups);
   const Incoming incoming(c, groups, own);
   for (int k = 0; k < groups.count; ++k) {
-    const Shape shape = Shape{incoming.total(k)} + groups.row_shapes[k];
-    auto* to = static_cast<uint8_t*>(c.allocate_output(2 * k, shape).raw());
+    c.allocate_output(2 * k, Shape{incoming.total(k)} + groups.row_shapes[k]);
+  }
+  for (int k = 0; k < groups.count; ++k) {
+    auto* to = static_cast<uint8_t*>(c.output(2 * k).raw());
     for (int64_t rank = 0; rank < groups.ranks; ++rank) {
       const auto [rows, count] = incoming.piece(rank, k);
       c.output<int64_t>(2 * k + 1)[rank] = count;
@@ -249,27 +254,40 @@ void add_floats(uint8_t* __restrict to, const uint8_t* __restrict from, int64_t 
   }
 }
 
+// A byte for each bag, at first 0.
+struct Marks : Scratch<uint8_t> {
+  explicit Marks(int64_t count) : Scratch(count) { std::fill_n(data(), count, 0); }
+};
+
+// `at` is the first input of a group.
+void check_bags(const RunContext& c, int at, int64_t rows) {
+  const Indices bags = c.checked_indices(at + 2, c.input(at + 3).size());
+  OPREG_CHECK(rows == bags.size, rows, " rows came, but ", c.input_name(at + 2),
+              " has the bags of ", bags.size);
+  if (c.input(at).dtype() == DType::Float32) return;
+  const Marks begun(c.input(at + 3).size());
+  for (int64_t part = 0; part < bags.size; ++part) {
+    OPREG_CHECK(!std::exchange(begun[bags[part]], 1), "only rows of float32 can share a bag, but ",
+                c.input_name(at), " is ", c.input(at).dtype());
+  }
+}
+
 void run_pool(RunContext& c, const Groups& groups) {
   const std::vector<Outgoing> own = outgoing(c, groups);
   const Incoming incoming(c, groups, own);
+  for (int k = 0; k < groups.count; ++k) check_bags(c, groups.input(k, 0), incoming.total(k));
   for (int k = 0; k < groups.count; ++k) {
-    const int at = groups.input(k, 0);
-    const int64_t bag_count = c.input(at + 3).size(), bytes = groups.row_bytes[k];
-    const Indices bags = c.checked_indices(at + 2, bag_count);
-    OPREG_CHECK(incoming.total(k) == bags.size, incoming.total(k), " rows came, but ",
-                c.input_name(at + 2), " has the bags of ", bags.size);
+    const int64_t bag_count = c.input(groups.input(k, 3)).size(), bytes = groups.row_bytes[k];
     if (bytes == 0) continue;
-    const bool can_add = c.input(at).dtype() == DType::Float32;
+    const Indices bags = c.indices(groups.input(k, 2));
     auto* sums = static_cast<uint8_t*>(c.output(k).raw());
-    const Scratch<bool> begun(bag_count);
-    std::fill_n(begun.data(), bag_count, false);
+    const Marks begun(bag_count);
     for (int64_t rank = 0, part = 0; rank < groups.ranks; ++rank) {
       auto [row, count] = incoming.piece(rank, k);
       if (rank == groups.self) row = own[k].rows(rank);
       for (; count > 0; --count, row += bytes) {
         const int64_t bag = bags[part++];
-        if (std::exchange(begun[bag], true)) {
-          OPREG_CHECK(can_add, "only rows of float32 can share a bag, got ", c.input(at).dtype());
+        if (std::exchange(begun[bag], 1)) {
           add_floats(sums + bag * bytes, row, bytes);
         } else {
           std::memcpy(sums + bag * bytes, row, bytes);

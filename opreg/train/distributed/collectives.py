@@ -83,8 +83,8 @@ def _split(here: World, arrays: list[Array]) -> tuple[Array, list[int]]:
         raise Error("expected a tensor of rank 1 or more, and optionally its counts")
     if not given:
         return x, [len(range(rank, len(x), here.size)) for rank in range(here.size)]
-    counts = given[0].tolist()
     valid = given[0].dtype.kind == "i" and given[0].shape == (here.size,)
+    counts = given[0].tolist() if valid else []
     if not valid or min(counts) < 0 or sum(counts) != len(x):
         raise Error(
             f"the counts must be {here.size} integers that add up to {len(x)}, got {given[0]}"
