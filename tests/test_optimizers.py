@@ -113,6 +113,20 @@ def test_duplicates_apply_in_order(name):
     assert_all_same(workspace, together)
 
 
+@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize("dtype", HALVES)
+def test_a_step_in_half_precision_is_the_float32_step_rounded(name, dtype, instruction_set):
+    """Rows are narrower than a vector, whole vectors, and ragged."""
+    for width in (3, 32, 37):
+        blobs = problem(name, width=width, dtype=dtype)
+        blobs |= {"indices": np.arange(40)[::-1], "lr": np.float32([-0.5])}
+        wide = {blob: x.astype(np.float32) for blob, x in blobs.items() if x.dtype == dtype}
+        expected = step(name, blobs | wide)
+        assert_all_close(
+            step(name, blobs), {blob: x.astype(blobs[blob].dtype) for blob, x in expected.items()}
+        )
+
+
 @pytest.mark.parametrize(("dense", "sparse"), SPARSE_OF.items())
 def test_dense_is_sparse_on_every_row(dense, sparse):
     blobs = problem(dense, rows=1500, width=401, count=1500) | {"indices": np.arange(1500)}

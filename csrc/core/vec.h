@@ -150,7 +150,14 @@ OPREG_INLINE Floats widen(HalfBits bits, Tag<BFloat16>) {
 OPREG_INLINE HalfBits narrow(Floats x, Tag<BFloat16>) {
   const auto bits = (UInt32s)x;
   const UInt32s rounded = x != x ? bits | 0x400000u : bits + 0x7fffu + (bits >> 16 & 1u);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Picks the upper two bytes of each lane in two instructions, where GCC would use four.
+  const __m256i pairs =
+      _mm256_shuffle_epi8((__m256i)rounded, _mm256_set1_epi64x(0x0f0e0b0a07060302));
+  return (HalfBits)_mm256_castsi256_si128(_mm256_permute4x64_epi64(pairs, 0b1000));
+#else
   return __builtin_convertvector(rounded >> 16, HalfBits);
+#endif
 }
 
 // The portable branches are the conversions of half.h, on all lanes at once.

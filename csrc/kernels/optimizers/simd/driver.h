@@ -81,10 +81,11 @@ struct Operands {
 // `rule` is an R, or what R's `for_row` returned.
 template <class R, class Storage, class ElementRule>
 OPREG_INLINE void update_row(const ElementRule& rule, const Tables& t, Visit visit, int64_t width) {
+  using Gradient = typename Storage::ForGradient;
   Storage storage(t, visit);
   const int64_t row = visit.row * t.stride, source = visit.source * t.stride;
   const auto read = [&](int64_t i, auto n) __attribute__((always_inline)) {
-    Operands<R> x = {Storage::read(t.param, row + i, n), Storage::read(t.grad, source + i, n), {}};
+    Operands<R> x = {Storage::read(t.param, row + i, n), Gradient::read(t.grad, source + i, n), {}};
     read_states<R, Storage>(x.states, t, row + i, n);
     return x;
   };
@@ -94,8 +95,8 @@ OPREG_INLINE void update_row(const ElementRule& rule, const Tables& t, Visit vis
       apply<R::kStates>(rule, x.param, x.states, grad);
     } else {
       const Reports<Floats> reports = apply<R::kStates>(rule, x.param, x.states, grad);
-      if (t.reports[0].data) Storage::write(t.reports[0], source + i, reports.first, n);
-      if (t.reports[1].data) Storage::write(t.reports[1], source + i, reports.second, n);
+      if (t.reports[0].data) Gradient::write(t.reports[0], source + i, reports.first, n);
+      if (t.reports[1].data) Gradient::write(t.reports[1], source + i, reports.second, n);
     }
     storage.seek(i);
     storage.round(t.param, row + i, x.param, n);
@@ -105,19 +106,20 @@ OPREG_INLINE void update_row(const ElementRule& rule, const Tables& t, Visit vis
     const auto n = static_cast<int>(width);
     return finish(0, n, read(0, n));
   }
-  // The last vector ends with the row and may overlap the one before, so it is read first. A masked
+  // A ragged row ends with a vector that overlaps the one before, and so is read first. A masked
   // one would reach past the row, and some CPUs then wait for that cache line too.
+  const bool ragged = width % kLanes != 0;
   const int64_t last = width - kLanes;
-  const Operands<R> tail = read(last, All{});
-  for (int64_t i = 0; i < last; i += kLanes) finish(i, All{}, read(i, All{}));
-  finish(last, All{}, tail);
+  const Operands<R> tail = ragged ? read(last, All{}) : Operands<R>{};
+  for (int64_t i = 0; i <= last; i += kLanes) finish(i, All{}, read(i, All{}));
+  if (ragged) finish(last, All{}, tail);
 }
 
 template <class Storage>
 OPREG_INLINE float mean_square(const Tables& t, Visit visit, int64_t width) {
   Floats sum = {};
   vec::for_each<float>(width, [&](int64_t i, auto n) __attribute__((always_inline)) {
-    Floats grad = visit.scale * Storage::read(t.grad, visit.source * t.stride + i, n);
+    Floats grad = visit.scale * Storage::ForGradient::read(t.grad, visit.source * t.stride + i, n);
     if (visit.weight_decay != 0) {
       grad += visit.weight_decay * Storage::read(t.param, visit.row * t.stride + i, n);
     }
@@ -185,9 +187,16 @@ __attribute__((noinline)) void update_rows(const R& given_rule, const Tables& ta
 
 template <class R>
 void drive(const R& rule, const Tables& t, const Batch& batch) {
-  bool plain = t.param.dtype == DType::Float32 && t.grad.dtype == DType::Float32;
-  for (int k = 0; k < kStateArrays<R>; ++k) plain &= t.states[k].dtype == DType::Float32;
-  if (plain) return update_rows<R, PlainStorage>(rule, t, batch);
+  const DType dtype = t.param.dtype;
+  bool typed = t.grad.dtype == DType::Float32;
+  for (int k = 0; k < kStateArrays<R>; ++k) typed &= t.states[k].dtype == dtype;
+  if (typed && dtype == DType::Float32) return update_rows<R, TypedStorage<float>>(rule, t, batch);
+  if constexpr (kCheapHalves) {
+    if (typed && kHalves.contains(dtype) && !t.stochastic) {
+      return dtype == DType::Float16 ? update_rows<R, TypedStorage<Float16>>(rule, t, batch)
+                                     : update_rows<R, TypedStorage<BFloat16>>(rule, t, batch);
+    }
+  }
   update_rows<R, MixedStorage>(rule, t, batch);
 }
 

@@ -17,22 +17,27 @@ constexpr int kLanes = vec::kLanes<float>;
 // Where converting a half takes many instructions, a call costs little and saves much code.
 #if defined(__AVX2__) || defined(OPREG_ISA_NEON)
 #define OPREG_CONVERSION OPREG_INLINE
+constexpr bool kCheapHalves = true;
 #else
 #define OPREG_CONVERSION __attribute__((noinline))
+constexpr bool kCheapHalves = false;
 #endif
 
-// Every array is float32 and present.
-struct PlainStorage {
-  OPREG_INLINE PlainStorage(const Tables&, const Visit&) {}
+// The parameter and all its states are of type T, and round to nearest. The gradient is float32.
+template <class T>
+struct TypedStorage {
+  using ForGradient = TypedStorage<float>;  // And for reports, which have its type.
+
+  OPREG_INLINE TypedStorage(const Tables&, const Visit&) {}
   OPREG_INLINE void seek(int64_t) {}
 
   template <class N>
   static OPREG_INLINE Floats read(Array array, int64_t at, N n) {
-    return vec::load(static_cast<const float*>(array.data) + at, n);
+    return vec::load(static_cast<const T*>(array.data) + at, n);
   }
   template <class N>
   static OPREG_INLINE void write(Array array, int64_t at, Floats x, N n) {
-    vec::store(static_cast<float*>(array.data) + at, x, n);
+    vec::store(static_cast<T*>(array.data) + at, x, n);
   }
   template <class N>
   OPREG_INLINE void round(Array array, int64_t at, Floats x, N n) {
@@ -40,9 +45,11 @@ struct PlainStorage {
   }
 };
 
-// Any mix of types. One kernel with branches that always go the same way keeps up with memory, and
-// stands in for dozens of instantiations.
+// Any other mix of types. One kernel with branches that always go the same way stands in for dozens
+// of instantiations. On AVX2 they make a float16 step about a quarter slower.
 struct MixedStorage {
+  using ForGradient = MixedStorage;
+
   bool stochastic;
   uint64_t key;
   UInt32s noise = {};
@@ -60,7 +67,7 @@ struct MixedStorage {
   template <class N>
   static OPREG_CONVERSION Floats read(Array array, int64_t at, N n) {
     if (array.dtype == DType::Float16) return vec::load(static_cast<Float16*>(array.data) + at, n);
-    if (array.dtype == DType::Float32) return PlainStorage::read(array, at, n);
+    if (array.dtype == DType::Float32) return TypedStorage<float>::read(array, at, n);
     return array.data ? vec::load(static_cast<BFloat16*>(array.data) + at, n) : Floats{};
   }
 
@@ -69,7 +76,7 @@ struct MixedStorage {
     if (array.dtype == DType::Float16) {
       vec::store(static_cast<Float16*>(array.data) + at, x, n);
     } else if (array.dtype == DType::Float32) {
-      PlainStorage::write(array, at, x, n);
+      TypedStorage<float>::write(array, at, x, n);
     } else if (array.data) {
       vec::store(static_cast<BFloat16*>(array.data) + at, x, n);
     }
@@ -120,19 +127,25 @@ class Prefetcher {
   }
   OPREG_INLINE void whole(int64_t row, Request kind) const {
     const uintptr_t first = base_ + row * bytes_;
-    for (int64_t at = 0; at < last_; at += kLine) request(first + at, kind);
+#pragma GCC unroll 16
+    for (int64_t at = 0; at < kMaxSpan; at += kLine) {
+      if (at >= last_) break;
+      request(first + at, kind);
+    }
     request(first + last_, kind);
   }
 
   // How many visits ahead to ask, for `arrays` like this one.
   OPREG_INLINE int distance(int arrays) const {
-    const int64_t lines = arrays * (last_ / kLine + 1);
-    return static_cast<int>(ceil_div(kLinesAhead, lines < 4 ? 4 : lines));
+    const int64_t visits = ceil_div(kLinesAhead, arrays * (last_ / kLine + 1));
+    return static_cast<int>(visits < kMaxDistance ? visits : kMaxDistance);
   }
 
  private:
   // The hardware follows a long row by itself.
-  static constexpr int64_t kLine = 64, kMaxSpan = 1024, kLinesAhead = 128;
+  static constexpr int64_t kLine = 64, kMaxSpan = 1024, kMaxDistance = 32;
+  // Measured on Zen 4 for AVX-512, and on Zen 3 for AVX2.
+  static constexpr int64_t kLinesAhead = vec::kBytes == 64 ? 128 : 64;
 
   static OPREG_INLINE void request(uintptr_t address, Request kind) {
     const auto* line = reinterpret_cast<const void*>(address);
