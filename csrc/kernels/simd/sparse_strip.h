@@ -52,8 +52,8 @@ class SparseStrip {
  public:
   static constexpr int kRows = 64, kChunk = 64, kMaxChunks = 32;
   static constexpr int kVectors = 8;  // Enough sums at once to hide the latency of a multiply-add.
-  // Smaller products gain nothing.
-  static constexpr int kLeastRows = 24, kLeastColumns = 4 * kLanes<float>;
+  // Smaller products gain nothing. On AVX2, 32 columns take a fifth longer than the dense tile.
+  static constexpr int kLeastRows = 24, kLeastColumns = 64;
 
   explicit OPREG_INLINE SparseStrip(int64_t rows) : rows_(rows) {}
 
