@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -196,6 +197,16 @@ def test_pow_of_mixed_types_has_the_type_of_its_base():
 def test_cast_of_floats_beyond_int32_wraps():
     x = np.float32([-2.9, 2**32 + 512, np.nan])
     assert run("Cast", x, to="int32").tolist() == [-2, 512, 0]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_cast_to_half_rounds_to_nearest_even_at_every_exponent(instruction_set, dtype):
+    around_ties = np.uint32([0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    x = (np.arange(2**16, dtype=np.uint32)[:, None] << 16 | around_ties).view(np.float32)
+    got, nan = run("Cast", x, to=np.dtype(dtype).name), np.isnan(x)
+    with np.errstate(over="ignore", invalid="ignore"):
+        assert np.isnan(got[nan]).all()
+        np.testing.assert_array_equal(got[~nan].view("u2"), x[~nan].astype(dtype).view("u2"))
 
 
 def test_axis_str_names_a_dimension():

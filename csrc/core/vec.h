@@ -184,7 +184,8 @@ OPREG_INLINE HalfBits narrow(Floats x, Tag<Float16>) {
   return (HalfBits)vcvt_f16_f32((float32x4_t)x);
 #else
   const Int32s magnitude = (Int32s)x & 0x7fffffff;
-  Int32s bits = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const auto wrapping = (UInt32s)magnitude;  // GCC reorders this sum, which a NaN then overflows.
+  auto bits = (Int32s)((wrapping - (112u << 23) + 0xfffu + (wrapping >> 13 & 1u)) >> 13);
   bits = magnitude >= 143 << 23 ? 0x7c00 | ((magnitude > 0x7f800000) & 0x200) : bits;
   bits = magnitude < 113 << 23 ? (Int32s)((Floats)magnitude + 0.5f) & 0x7ff : bits;
   return __builtin_convertvector(bits | ((Int32s)x >> 16 & 0x8000), HalfBits);
