@@ -77,7 +77,7 @@ RECTIFIED = {
 @pytest.mark.parametrize("name", RECTIFIED)
 def test_skipping_zeros_changes_no_bit(instruction_set, threads, name):
     x, w, args = RECTIFIED[name]
-    ws = opreg.Workspace({"x": np.maximum(uniform(*x) - 0.3, 0), "b": uniform(w[0])})
+    ws = opreg.Workspace({"x": np.maximum(uniform(*x) - 0.5, 0), "b": uniform(w[0])})
     ws.update(w=uniform(*w), w2=uniform(*w))
     net = core.Net("net")
     both = net.Sum([net.Conv(["x", "w", "b"], **args), net.Conv(["x", "w2"], **args)])

@@ -54,7 +54,7 @@ def mostly_zeros(share, *shape):
     return rng.standard_normal(shape, np.float32) * (rng.random(shape) >= share)
 
 
-@pytest.mark.parametrize("share", [0.6, 0.97, 1])
+@pytest.mark.parametrize("share", [0.6, 0.75, 0.97, 1])
 @pytest.mark.parametrize(("m", "k", "n"), [(32, 64, 64), (101, 577, 145), (50, 130, 1000)])
 def test_skipping_zeros_changes_no_result(instruction_set, m, k, n, share):
     """Some sixteen rows at a time are too few for their zeros to be skipped."""

@@ -30,6 +30,15 @@ OPREG_INLINE uint64_t nonzero_bits(const float* from, int64_t count) {
   return bits;
 }
 
+// The share of nonzeros below which skipping the rest is faster than the dense tile. Measured on
+// Skylake for Intel, and on Zen 3 and Zen 4 for the others.
+OPREG_INLINE double break_even_density() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_is("intel")) return 0.4;
+#endif
+  return 0.56;
+}
+
 // Whether a sample along the diagonal has enough zeros to repay skipping them. Rows are at least
 // 16 long.
 inline bool has_many_zeros(const float* data, int64_t rows, int64_t stride, int64_t length) {
@@ -39,7 +48,7 @@ inline bool has_many_zeros(const float* data, int64_t rows, int64_t stride, int6
     const float* run = data + rows * i / kSamples * stride + (length - kRun) * i / (kSamples - 1);
     nonzeros += __builtin_popcountll(nonzero_bits(run, kRun));
   }
-  return nonzeros < 0.56 * kSamples * kRun;
+  return nonzeros < break_even_density() * kSamples * kRun;
 }
 
 // Asks for the row of the result that will be finished a few rows after `row`.
