@@ -57,7 +57,8 @@ def measure(dtype: Any, rows: int, width: int, count: int, bandwidth: float) -> 
     ws = opreg.Workspace({"lr": np.array([LR], np.float32)})
     for name, tensor in tensors.items():
         ws.share(name, tensor)
-    with core.DeviceScope(core.DeviceOption(workspace.GpuDeviceType)):
+    gpu = core.DeviceOption(workspace.GpuDeviceType)
+    with core.DeviceScope(gpu):
         op = core.CreateOperator(
             "SparseAdadelta", [*tensors, "lr"], tables, decay=DECAY, epsilon=EPSILON
         )

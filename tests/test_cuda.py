@@ -33,7 +33,8 @@ def test_on_the_emulated_device(tmp_path):
 
 @pytest.mark.skipif(workspace.NumGpuDevices() > 0, reason="there is a GPU")
 def test_without_a_gpu_the_cpu_stands_in():
-    with core.DeviceScope(core.DeviceOption(workspace.GpuDeviceType)):
+    gpu = core.DeviceOption(workspace.GpuDeviceType)
+    with core.DeviceScope(gpu):
         workspace.FeedBlob("x", np.float32([-1, 2]))
         with pytest.warns(opreg.OpregWarning, match="not available; running on the CPU"):
             workspace.RunOperatorOnce(core.CreateOperator("Abs", "x", "y"))
