@@ -39,7 +39,7 @@ bench: build
 SEED ?= $(shell date +%s)
 fuzz: $(VENV)/.dev build
 	$(BIN)/python -m opreg.testing.sweep --examples 30 --mutations 60 --seed $(SEED)
-	OPREG_EXAMPLES=100 OPREG_SEED=$(SEED) $(BIN)/pytest -q tests/test_reader_fuzzing.py
+	OPREG_EXAMPLES=100 OPREG_SEED=$(SEED) $(BIN)/pytest -q tests/io/test_reader_fuzzing.py
 
 sanitize: $(VENV)/.dev build
 	PYTHON=$(BIN)/python tools/sanitize address

@@ -2,11 +2,11 @@
 
 from opreg import ops
 from opreg.errors import Error, OpregWarning
+from opreg.inference.optimizing import optimize
 from opreg.io.models import Predictor
 from opreg.runtime import python_net_operator as _  # noqa: F401  (It registers two operators.)
 from opreg.runtime.eager import vjp
 from opreg.runtime.numpy_operator import register_operator
-from opreg.runtime.optimizing import optimize
 from opreg.runtime.plugins import get_cmake_dir, get_include, load_library
 from opreg.runtime.settings import (
     get_instruction_set,

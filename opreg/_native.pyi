@@ -66,6 +66,7 @@ def register_procedure(
     ignored: Sequence[str],
     effects: int,
     gradient: str,
+    traits: Sequence[tuple[str, str]],
     factory: Callable[..., Callable[[], None]],
     /,
 ) -> None: ...

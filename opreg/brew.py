@@ -4,9 +4,9 @@ A layer's other keywords become its operator's arguments. Defaults come from the
 `arg_scope`, then from any `with brew.arg_scope(...)` around the call.
 """
 
-from opreg.train import gradients
 from opreg.train.layers import dense, normalization, recurrent, sampling, simple, training, windows
 from opreg.train.layers.defaults import Layer, arg_scope, with_defaults
+from opreg.train.optimizers import clipping
 
 __all__ = [
     "Register",
@@ -105,7 +105,7 @@ sum = with_defaults(simple.sum)
 tanh = with_defaults(simple.tanh)
 transpose = with_defaults(simple.transpose)
 
-add_weight_decay = with_defaults(gradients.add_weight_decay)
+add_weight_decay = with_defaults(clipping.add_weight_decay)
 cond = with_defaults(training.cond)
 db_input = with_defaults(training.db_input)
 iter = with_defaults(training.iter)

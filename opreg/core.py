@@ -1,8 +1,8 @@
 """Building nets, under Caffe2's names."""
 
 from opreg import _import_c_extension as C
+from opreg.graph.autodiff.registry import GradientRegistry
 from opreg.graph.blobs import BlobReference, GradientSlice, ScopedBlobReference, ScopedName
-from opreg.graph.gradient_registry import GradientRegistry
 from opreg.graph.net import Net
 from opreg.graph.operators import (
     CreateOperator,

@@ -1,6 +1,7 @@
 """Optimizers, and the functions that add their updates to a model, under Caffe2's names."""
 
-from opreg.train.builders import (
+from opreg.train.optimizers.base import Optimizer, reset_optimizer_instance_count
+from opreg.train.optimizers.builders import (
     build,
     build_adadelta,
     build_adagrad,
@@ -19,9 +20,7 @@ from opreg.train.builders import (
     get_lr_injection,
     set_lr_injection,
 )
-from opreg.train.gradients import add_weight_decay, clip_gradients
-from opreg.train.optimizer import Optimizer, reset_optimizer_instance_count
-from opreg.train.optimizers import (
+from opreg.train.optimizers.classes import (
     AdadeltaOptimizer,
     AdagradOptimizer,
     AdamOptimizer,
@@ -35,6 +34,7 @@ from opreg.train.optimizers import (
     StormOptimizer,
     WngradOptimizer,
 )
+from opreg.train.optimizers.clipping import add_weight_decay, clip_gradients
 
 __all__ = [
     "AdadeltaOptimizer",

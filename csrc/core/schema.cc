@@ -139,6 +139,11 @@ Schema& Schema::accumulates_noise() {
   return effect(Effect::Random);
 }
 
+Schema& Schema::trait(Trait trait, std::string_view value) {
+  fields_.traits.emplace_back(trait.name, value);
+  return *this;
+}
+
 Schema& Schema::effect(Effect effect) {
   fields_.effects |= static_cast<uint8_t>(effect);
   return *this;

@@ -19,6 +19,11 @@ enum class Effect : uint8_t {
   External = 8,    // Touches files or runs the caller's code.
 };
 
+// A fact about an operator that code outside it acts on. core/traits.h has the known ones.
+struct Trait {
+  const char* name;
+};
+
 // The types that an input takes: a set, or whatever an earlier input has.
 struct Accepts {
   DTypes dtypes;
@@ -165,6 +170,9 @@ class Schema {
   // repeat the numbers of an earlier run, whose errors would pile up.
   Schema& accumulates_noise();
 
+  // What `value` means depends on the trait; most need none.
+  Schema& trait(Trait trait, std::string_view value = {});
+
   Schema& plan(Planner planner);
   Schema& kernel(DeviceType device, std::string_view engine, const Kernel& kernel);
   template <size_t N>
@@ -184,7 +192,8 @@ class Schema {
 
   // The gradient is one operator, which also gets the arguments that it declares. Its inputs are
   // ports of this operator, or "d" + an output's name; its outputs are "d" + an input's name.
-  // Without any of these three calls, a rule in opreg/graph/gradients supplies the gradient.
+  // Without any of these three calls, a rule in opreg/graph/autodiff/derivatives supplies the
+  // gradient.
   Schema& gradient(std::string_view type, Names inputs, Names outputs);
   Schema& zero_gradient();       // Gradients stop here.
   Schema& not_differentiable();  // Reaching this operator is an error.
@@ -204,6 +213,7 @@ class Schema {
     std::vector<InPlace> in_place;
     uint8_t effects = 0;
     bool accumulates_noise = false;
+    std::vector<std::pair<std::string, std::string>> traits;  // Names and values.
     Planner planner;
     std::vector<Binding> kernels;
     ProcedureFactory procedure = nullptr;

@@ -17,7 +17,7 @@ void bind_tensor(py::module_& module);
 void bind_registry(py::module_& module);
 void bind_workspace(py::module_& module);
 
-// Specs travel as the tuples that opreg/graph/lowering.py makes.
+// Specs travel as the tuples that opreg/graph/specs.py makes.
 OperatorSpec to_operator_spec(py::handle op);
 NetSpec to_net_spec(py::handle net);
 py::object from_argument(const Argument& argument);

@@ -36,7 +36,8 @@ py::tuple describe(const std::string& name) {
                         describe_ports(schema->outputs), parameters, in_place, schema->effects,
                         kernels,
                         py::make_tuple(kKinds[static_cast<int>(gradient.kind)], gradient.type,
-                                       gradient.inputs, gradient.outputs));
+                                       gradient.inputs, gradient.outputs),
+                        schema->traits);
 }
 
 // Each input is None, a Tensor, or (data type, shape). Each output is (data type, shape or None).
@@ -141,12 +142,15 @@ void register_procedure(const std::string& name, const std::string& family, cons
                         const std::vector<PortFields>& outputs,
                         const std::vector<ParameterFields>& parameters,
                         const std::vector<std::string>& ignored, uint8_t effects,
-                        const std::string& gradient, py::object factory) {
+                        const std::string& gradient,
+                        const std::vector<std::pair<std::string, std::string>>& traits,
+                        py::object factory) {
   Schema schema(name, family);
   schema.doc(doc).effect(static_cast<Effect>(effects));
   declare_ports(schema, inputs, outputs);
   for (const ParameterFields& fields : parameters) declare_parameter(schema, fields);
   for (const std::string& each : ignored) schema.ignore_args({each});
+  for (const auto& [trait, value] : traits) schema.trait({trait.c_str()}, value);
   if (gradient == "zero") schema.zero_gradient();
   if (gradient == "none") schema.not_differentiable();
   schema.plan(+[](PlanContext&) {});  // Having a plan has the inputs' types checked.

@@ -50,8 +50,8 @@ def export(
 ) -> None:
     """Write the model, and say how near ONNX Runtime comes to opreg on the arrays."""
     _require_onnx()
-    from opreg.onnx.export.comparison import compare
-    from opreg.onnx.export.model import export_model, weights_of
+    from opreg.onnx.exporter.comparison import compare
+    from opreg.onnx.exporter.model import export_model, weights_of
 
     weights = weights_of(model.init_net, allow_external)  # Once, since fills may be random.
     graph = export_model(weights, model.predict_net, {**types, **arrays}, path).graph

@@ -5,7 +5,7 @@ import keyword
 import textwrap
 from collections.abc import Iterable
 
-from opreg.graph.rules import is_differentiable
+from opreg.graph.autodiff.table import is_differentiable
 from opreg.graph.schema import ANY_TYPE, Parameter, Port, Schema
 from opreg.graph.tensors import DTYPE_NAMES, OBJECT
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from opreg.errors import Error
 from opreg.graph.arguments import fill_argument
-from opreg.graph.autodiff import differentiate
+from opreg.graph.autodiff.backward import differentiate
+from opreg.graph.autodiff.registry import GradientMap, Losses, gradient_map, seeds_of
 from opreg.graph.blobs import (
     Blob,
     BlobReference,
@@ -24,7 +25,6 @@ from opreg.graph.blobs import (
     scoped_names,
 )
 from opreg.graph.constants import constant_fill
-from opreg.graph.gradient_registry import GradientMap, Losses, gradient_map, seeds_of
 from opreg.graph.operators import CreateOperator, DeviceOption
 from opreg.graph.python_functions import python_arguments
 from opreg.graph.schema import is_operator, operator_names, schema_of

@@ -1,7 +1,7 @@
 """The registry as Python sees it: each operator's declaration."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -68,6 +68,7 @@ class Schema:
     effects: Effect
     kernels: frozenset[tuple[int, str]]  # Device types and engines; none for a procedure.
     gradient: Gradient
+    traits: Mapping[str, str]  # csrc/core/traits.h says what each means.
 
     @property
     def min_inputs(self) -> int:
@@ -135,8 +136,8 @@ def schema_of(name: str) -> Schema:
     """Return an operator's declaration, or raise with the nearest name."""
     if name not in _schemas:
         is_operator(name)
-        family, doc, inputs, outputs, args, in_place, effects, kernels, gradient = _native.describe(
-            name
+        family, doc, inputs, outputs, args, in_place, effects, kernels, gradient, traits = (
+            _native.describe(name)
         )
         _schemas[name] = Schema(
             name,
@@ -149,5 +150,6 @@ def schema_of(name: str) -> Schema:
             Effect(effects),
             frozenset(kernels),
             Gradient(*gradient),
+            dict(traits),
         )
     return _schemas[name]

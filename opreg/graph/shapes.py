@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from opreg import _native
 from opreg.graph.arguments import argument_values
-from opreg.graph.lowering import Lowering
+from opreg.graph.specs import Lowering
 from opreg.proto.caffe2_pb2 import OperatorDef
 
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from opreg.errors import Error
 from opreg.graph.blobs import Blobs, as_list, blob_name
 from opreg.graph.net import Net
-from opreg.graph.passes import PASSES, Pass
-from opreg.graph.passes.graph import Graph, all_operators, is_transparent
-from opreg.graph.passes.simplify import numeric_view
+from opreg.inference.passes import PASSES, Pass
+from opreg.inference.passes.graph import Graph, all_operators, is_transparent
+from opreg.inference.passes.simplify import numeric_view
 from opreg.proto.caffe2_pb2 import NetDef
 from opreg.runtime.current import current_workspace
 from opreg.runtime.workspace import Workspace

@@ -11,9 +11,9 @@ import numpy as np
 from google.protobuf.message import DecodeError, EncodeError, Message
 
 from opreg.errors import Error, warn
-from opreg.graph.lowering import MAX_NESTING
 from opreg.graph.net import Net
 from opreg.graph.plans import Plan
+from opreg.graph.specs import MAX_NESTING
 from opreg.io import wire
 from opreg.io.files import FilePath, about, atomic_write, read_message_file
 from opreg.io.formats import identify

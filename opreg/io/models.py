@@ -11,13 +11,13 @@ from opreg.graph.arguments import make_argument
 from opreg.graph.constants import constant_fill
 from opreg.graph.schema import Effect, is_operator, schema_of
 from opreg.graph.tensors import Array
+from opreg.inference import predictor
 from opreg.io.exported import Keys, exported_nets, read_meta_net
 from opreg.io.files import MAX_MESSAGE_BYTES, about
 from opreg.io.formats import identify_file
 from opreg.io.messages import NetSource, all_operators, check_names, load_net, save_net
 from opreg.io.weights import WEIGHT_FORMATS, load_weights
 from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
-from opreg.runtime import predictor
 
 __all__ = ["Model", "Predictor", "load_model", "load_net", "save_net"]
 

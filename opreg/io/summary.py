@@ -10,9 +10,9 @@ from opreg.graph.arguments import argument_values
 from opreg.graph.schema import Effect, is_operator, schema_of
 from opreg.graph.shapes import Known, TensorType, infer_operator
 from opreg.graph.tensors import DTYPE_NAMES
+from opreg.inference.optimizing import net_outputs
 from opreg.io.models import Model, blobs_needed
 from opreg.proto.caffe2_pb2 import OperatorDef
-from opreg.runtime.optimizing import net_outputs
 from opreg.runtime.workspace import Workspace
 
 _SMALL = 64  # Constants up to this size are computed, since shapes can depend on their values.

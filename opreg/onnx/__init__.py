@@ -5,7 +5,7 @@ from importlib.util import find_spec
 if find_spec("onnx") is None:
     raise ImportError("ONNX models need the onnx package: pip install 'opreg[onnx]'")
 
-from opreg.onnx.export.model import export_model
+from opreg.onnx.exporter.model import export_model
 from opreg.onnx.importer.models import import_model
 
 __all__ = ["export_model", "import_model"]

@@ -9,11 +9,11 @@ from onnx.backend import base
 
 from opreg.errors import Error
 from opreg.graph.tensors import Array, as_tensor_array, numpy_dtype
+from opreg.inference.predictor import Predictor
 from opreg.onnx.importer.models import ModelSource, declared_inputs, import_parts
 from opreg.onnx.importer.table import NEWEST_OPSET
 from opreg.onnx.importer.tensors import onnx_type
 from opreg.proto.caffe2_pb2 import TensorProto
-from opreg.runtime.predictor import Predictor
 from opreg.runtime.workspace import Workspace
 
 __all__ = [

@@ -8,10 +8,10 @@ import onnx
 from opreg.errors import Error
 from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import data_type_of
+from opreg.inference.optimizing import net_inputs, written_blobs
 from opreg.io.messages import NetSource, load_net
-from opreg.onnx.export.model import export_model, weights_of
-from opreg.onnx.export.table import OPSET
-from opreg.runtime.optimizing import net_inputs, written_blobs
+from opreg.onnx.exporter.model import export_model, weights_of
+from opreg.onnx.exporter.table import OPSET
 
 __all__ = [
     "Caffe2Frontend",

@@ -8,10 +8,10 @@ import numpy as np
 from opreg.graph.blobs import Blob, blob_name
 from opreg.graph.net import Net
 from opreg.graph.tensors import as_tensor_array
+from opreg.inference.optimizing import net_outputs
 from opreg.io.messages import load_net
 from opreg.io.models import blobs_needed, weight_fill
 from opreg.proto.caffe2_pb2 import NetDef
-from opreg.runtime.optimizing import net_outputs
 
 __all__ = ["Export", "add_tensor"]
 

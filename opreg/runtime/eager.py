@@ -10,7 +10,7 @@ import numpy as np
 
 from opreg.errors import Error
 from opreg.graph.arguments import argument_values
-from opreg.graph.autodiff import differentiate
+from opreg.graph.autodiff.backward import differentiate
 from opreg.graph.blobs import BlobReference, GradientSlice
 from opreg.graph.operators import CreateOperator
 from opreg.graph.schema import schema_of

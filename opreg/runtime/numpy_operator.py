@@ -8,7 +8,8 @@ import numpy as np
 import numpy.typing as npt
 
 from opreg.errors import Error
-from opreg.graph import rules, shapes
+from opreg.graph import shapes
+from opreg.graph.autodiff import table
 from opreg.graph.builder import Builder
 from opreg.graph.operators import CreateOperator
 from opreg.graph.schema import Parameter, Port
@@ -110,11 +111,11 @@ class NumpyOperator:
             name, function, operands, results, self._parameters, like_inputs=True
         )
 
-        def rule(g: Builder, op: rules.Op) -> rules.Gradients:
+        def rule(g: Builder, op: table.Op) -> table.Gradients:
             grads = map(op.grad, range(len(op.outputs)))
             return g.call(name, *op.inputs, *op.outputs, *grads, outputs=len(op.inputs), **op.args)
 
-        rules.gradient(self.name)(rule)
+        table.gradient(self.name)(rule)
         return backward
 
     def inference(self, function: Function) -> Function:

@@ -1,6 +1,6 @@
 """Operators written in Python that work on the workspace itself, as Save and Load do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from opreg import _native
@@ -37,6 +37,7 @@ def procedure(
     ignored_args: Sequence[str] = (),
     effects: Effect = Effect.EXTERNAL,
     gradient: Literal["rule", "zero", "none"] = "none",
+    traits: Mapping[str, str] | None = None,
     doc: str | None = None,
 ) -> Callable[[F], F]:
     """Register `factory(call)` as an operator, documented by its docstring.
@@ -63,6 +64,7 @@ def procedure(
             ignored_args,
             effects.value,
             gradient,
+            list((traits or {}).items()),
             create,
         )
         return factory

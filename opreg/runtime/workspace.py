@@ -11,8 +11,8 @@ from opreg import _native
 from opreg.errors import Error, warn
 from opreg.graph import devices
 from opreg.graph.blobs import Blob, blob_name
-from opreg.graph.lowering import Lowering, NetSpec
 from opreg.graph.net import Net
+from opreg.graph.specs import Lowering, NetSpec
 from opreg.graph.tensors import as_tensor_array
 from opreg.proto.caffe2_pb2 import PROTO_CUDA, DeviceOption, NetDef, OperatorDef
 

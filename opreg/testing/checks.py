@@ -9,9 +9,9 @@ import numpy as np
 
 from opreg import _native
 from opreg.errors import Error
+from opreg.graph.autodiff.table import is_differentiable
 from opreg.graph.blobs import BlobReference
 from opreg.graph.operators import CreateOperator
-from opreg.graph.rules import is_differentiable
 from opreg.graph.schema import Effect, positions, schema_of
 from opreg.graph.shapes import TensorType, infer_operator
 from opreg.graph.tensors import (

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from opreg.graph.autodiff.registry import GradientRegistry
 from opreg.graph.blobs import Blob, blob_name
-from opreg.graph.gradient_registry import GradientRegistry
 from opreg.graph.net import Net
 from opreg.graph.tensors import Array, as_tensor_array
 from opreg.proto.caffe2_pb2 import DeviceOption, OperatorDef

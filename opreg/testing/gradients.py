@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opreg.graph.autodiff import differentiate
+from opreg.graph.autodiff.backward import differentiate
 from opreg.graph.blobs import BlobReference, GradientSlice
 from opreg.graph.tensors import Array, is_float
 from opreg.proto.caffe2_pb2 import OperatorDef

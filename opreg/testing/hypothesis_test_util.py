@@ -9,7 +9,7 @@ import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 
-from opreg.graph.autodiff import differentiate
+from opreg.graph.autodiff.backward import differentiate
 from opreg.graph.blobs import Blob, GradientSlice, blob_name
 from opreg.graph.net import Net
 from opreg.graph.operators import DeviceOption

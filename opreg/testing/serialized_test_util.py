@@ -21,7 +21,7 @@ import hypothesis
 import numpy as np
 
 from opreg.errors import Error
-from opreg.graph.autodiff import differentiate
+from opreg.graph.autodiff.backward import differentiate
 from opreg.graph.schema import Effect, schema_of
 from opreg.graph.tensors import Array, array_to_proto, proto_to_array
 from opreg.proto.caffe2_pb2 import NetDef, OperatorDef, TensorProto

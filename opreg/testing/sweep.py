@@ -31,8 +31,8 @@ from hypothesis import strategies as st
 
 from opreg.errors import Error
 from opreg.graph.arguments import argument_values
+from opreg.graph.autodiff.table import is_differentiable, load_builtin_rules
 from opreg.graph.net import Net
-from opreg.graph.rules import is_differentiable, load_builtin_rules
 from opreg.graph.schema import Effect, is_operator, operator_names, schema_of
 from opreg.graph.tensors import OBJECT
 from opreg.proto.caffe2_pb2 import NetDef, OperatorDef

@@ -10,8 +10,8 @@ import numpy as np
 from opreg.errors import Error
 from opreg.graph.schema import Effect, schema_of
 from opreg.graph.tensors import is_float
+from opreg.inference.optimizing import optimize
 from opreg.proto.caffe2_pb2 import NetDef
-from opreg.runtime.optimizing import optimize
 from opreg.runtime.workspace import CreatedNet, RandomState, Workspace
 from opreg.testing.checks import check_inference
 from opreg.testing.gradients import Function, Pullback

@@ -10,8 +10,8 @@ from typing import Any
 import numpy.typing as npt
 
 from opreg.errors import Error
+from opreg.graph.autodiff.registry import GradientMap, Losses, seeds_of
 from opreg.graph.blobs import Blob, BlobReference, Blobs, as_list, blob_name, scoped_names
-from opreg.graph.gradient_registry import GradientMap, Losses, seeds_of
 from opreg.graph.net import Net
 from opreg.graph.schema import operator_names, schema_of
 from opreg.graph.scope import CurrentNameScope

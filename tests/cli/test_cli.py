@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from paths import DATA, ROOT
 
 import opreg
 from opreg.cli import main
@@ -18,7 +19,6 @@ from opreg.io import load_net, load_weights, save_net
 from opreg.io.models import weights_to_net
 from opreg.proto.caffe2_pb2 import NetDef
 
-DATA = Path(__file__).parent / "data"
 rng = np.random.default_rng(0)
 WEIGHTS = {
     name: rng.standard_normal(shape, np.float32)
@@ -222,7 +222,7 @@ def test_convert_an_exported_predictor_to_two_nets(cli):
 
 @needs_graphviz
 def test_the_commands_in_the_docs(cli):
-    page = (Path(__file__).parent.parent / "docs" / "command-line.md").read_text()
+    page = (ROOT / "docs" / "command-line.md").read_text()
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", page, re.M | re.S)
     printed = ""
     for language, code in blocks:

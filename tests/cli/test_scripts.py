@@ -3,10 +3,10 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from paths import PROGRAMS
 
 import opreg
 from opreg.compat import visualize
@@ -59,7 +59,7 @@ def test_exec_runs_a_script_and_names_a_missing_module(tmp_path):
 
 
 def test_a_script_from_caffe2s_day_gives_caffe2s_result():
-    result = command("exec", Path(__file__).parent / "programs/old_script.py")
+    result = command("exec", PROGRAMS / "old_script.py")
     assert result.stdout.splitlines()[-1] == "RESULT 0.2621 0.5706 0.6109 0.1691"
 
 

@@ -6,15 +6,15 @@ import os
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import PROGRAMS, ROOT
 
 import opreg
 from opreg import core
 
-GROWTH = runpy.run_path(Path(__file__).parent.parent / "benchmarks/growth.py")
+GROWTH = runpy.run_path(ROOT / "benchmarks/growth.py")
 
 
 def calls_by_stage(make, count):
@@ -44,7 +44,7 @@ class TestLeaks:
     def leaked_bytes(self, loop):
         """Python's objects go through malloc too, and malloc keeps no freed block in a cache."""
         exact = {"PYTHONMALLOC": "malloc", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
-        program = Path(__file__).parent / "programs/leaks.py"
+        program = PROGRAMS / "leaks.py"
         return int(subprocess.check_output([sys.executable, program, loop], env=os.environ | exact))
 
     @pytest.mark.parametrize("loop", ["training", "reshaping", "creating", "sharing", "refusing"])

@@ -8,8 +8,8 @@ import pytest
 
 import opreg
 from opreg import core
-from opreg.graph import passes
-from opreg.runtime.optimizing import rewrite
+from opreg.inference import passes
+from opreg.inference.optimizing import rewrite
 
 
 class Image(NamedTuple):

@@ -8,6 +8,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from paths import DATA
 
 import opreg
 from opreg import core, workspace
@@ -16,7 +17,6 @@ from opreg.io import checkpoints, load_weights, save_weights
 from opreg.io.databases import read_records, write_records
 from opreg.proto.caffe2_pb2 import BlobProto, BlobSerializationOptions, SerializationOptions
 
-DATA = Path(__file__).parent / "data"
 DTYPES = [
     "float16",
     "float32",

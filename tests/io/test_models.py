@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import DATA
 
 import opreg
 from opreg import brew, core, model_helper, net_drawer, workspace
@@ -17,7 +18,6 @@ from opreg.predictor import mobile_exporter, predictor_exporter, predictor_py_ut
 from opreg.predictor_constants import predictor_constants
 from opreg.proto.caffe2_pb2 import CPU, CUDA, NetDef
 
-DATA = Path(__file__).parent / "data"
 X = np.float32([[1, 2, 3]])
 WEIGHTS = {"w": np.float32([[1, 0, 0], [0, -1, 1]]), "b": np.float32([10, 20])}
 Y = [[11, 21]]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import DATA
 
 import opreg
 from opreg import core
@@ -25,7 +26,6 @@ from opreg.io.summary import summarize
 from opreg.io.weights import load_array
 from opreg.proto.caffe2_pb2 import NetDef, TensorProtos
 
-DATA = Path(__file__).parent / "data"
 MUTANTS = 50 * int(os.environ.get("OPREG_EXAMPLES", 6))
 WEIGHTS = {
     "w": np.ones((2, 3), np.float32),

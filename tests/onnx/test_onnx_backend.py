@@ -3,10 +3,10 @@
 import fnmatch
 import functools
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import ROOT
 
 import opreg
 
@@ -94,7 +94,7 @@ def _folder_and_seed(tmp_path_factory):
         patch.setenv("ONNX_MODELS", str(tmp_path_factory.mktemp("onnx")))
         # Unseeded, each Bernoulli case would match NumPy's ten draws once in 160 runs.
         seeded = functools.partial(opreg.Workspace, seed=0)
-        patch.setattr("opreg.runtime.predictor.Workspace", seeded)
+        patch.setattr("opreg.inference.predictor.Workspace", seeded)
         yield
 
 
@@ -135,7 +135,7 @@ def is_counted(model):
 
 
 def test_the_manual_is_current():
-    page = (Path(__file__).parent.parent / "docs/onnx.md").read_text()
+    page = (ROOT / "docs/onnx.md").read_text()
     counted = {case.name.removeprefix("test_") for case in NODE_CASES if is_counted(case.model)}
     assert f"passes {len(counted - FAILURES.keys()):,} of the {len(counted):,}" in page
     is_current = page == with_current_table(page)

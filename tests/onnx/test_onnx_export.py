@@ -17,9 +17,9 @@ from opreg.cli import main
 from opreg.core import CreateOperator as Op
 from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import data_type_of
+from opreg.inference.optimizing import rewrite
 from opreg.io import save_net
 from opreg.proto.caffe2_pb2 import NetDef
-from opreg.runtime.optimizing import rewrite
 from opreg.testing.cases import Draw, Mode
 from opreg.testing.checks import Trial
 from opreg.testing.records import records_of
@@ -31,8 +31,8 @@ ort = pytest.importorskip("onnxruntime")
 from onnx.reference import ReferenceEvaluator  # noqa: E402
 
 from opreg.onnx import backend, export_model, frontend, import_model  # noqa: E402
-from opreg.onnx.export import model as exporter  # noqa: E402
-from opreg.onnx.export.table import RULES  # noqa: E402
+from opreg.onnx.exporter import model as exporter  # noqa: E402
+from opreg.onnx.exporter.table import RULES  # noqa: E402
 
 
 def normal(*shape):

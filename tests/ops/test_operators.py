@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from opreg.graph import rules
+from opreg.graph.autodiff import table
 from opreg.graph.schema import operator_names, schema_of
 from opreg.testing import check_operator
 from opreg.testing.records import built_in_families, recorded_operators
@@ -28,13 +28,13 @@ def test_every_operator_has_a_record():
 
 
 def test_every_operator_has_exactly_one_kind_of_gradient():
-    rules.load_builtin_rules()
+    table.load_builtin_rules()
 
     def is_settled(name):
         kind = schema_of(name).gradient.kind
         if kind == "rule":
-            return rules.is_differentiable(name)
-        return name not in rules.rules and (kind == "recipe" or name not in rules.decompositions)
+            return table.is_differentiable(name)
+        return name not in table.rules and (kind == "recipe" or name not in table.decompositions)
 
     assert [name for name in BUILT_IN if not is_settled(name)] == []
 

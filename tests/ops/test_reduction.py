@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from test_elementwise import each_backend, run
+from running import each_backend, run
 
 from opreg.testing import backends
 

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import ROOT
 
 import opreg
 from opreg import core, workspace
-
-ROOT = Path(__file__).parents[1]
 
 
 def test_on_the_emulated_device(tmp_path):

@@ -2,11 +2,11 @@
 
 import shutil
 import unittest
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
+from paths import DATA
 
 import opreg
 from opreg import core
@@ -121,7 +121,7 @@ def test_a_recording_catches_a_change_that_the_reference_shares(tmp_path, monkey
 
 def test_a_recording_of_format_1_still_opens(tmp_path, monkeypatch):
     stored = tmp_path / "test_caffe2_test_api.Recorded.test.npz"
-    shutil.copy(Path(__file__).parent / "data/recording_v1.npz", stored)
+    shutil.copy(DATA / "recording_v1.npz", stored)
     monkeypatch.setenv("OPREG_RECORDINGS", str(tmp_path))
     assert [call.op.type for call in serial._read(stored)] == ["Exp"] * 3
     assert not run_recorded(EXP, np.exp)

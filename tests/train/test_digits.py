@@ -1,9 +1,10 @@
 """The example of a small CNN learns."""
 
 import runpy
-from pathlib import Path
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "digits.py"
+from paths import ROOT
+
+EXAMPLE = ROOT / "examples" / "digits.py"
 
 
 def test_the_cnn_learns_to_read_digits():

@@ -5,21 +5,20 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import DATA, PROGRAMS, ROOT
 
 import opreg
 from opreg import distributed, optimizer
 from opreg.initializers import Initializer
 from opreg.model_helper import ModelHelper
 
-HERE = Path(__file__).parent
 LAUNCHER = shutil.which("mpiexec.gforker", path=os.path.dirname(sys.executable))
 
 
-def launch(ranks, *arguments, program=HERE / "programs/ranks.py", succeeds=True):
+def launch(ranks, *arguments, program=PROGRAMS / "ranks.py", succeeds=True):
     if LAUNCHER is None:
         pytest.skip("the mpi extra is not installed")
     result = subprocess.run(
@@ -73,13 +72,13 @@ def test_a_failure_on_one_rank_reaches_all(how, message, ranks):
 
 def test_the_dlrm_example():
     output = launch(
-        2, "--steps=100", "--rows=1000", "--batch=256", program=HERE.parent / "examples/dlrm.py"
+        2, "--steps=100", "--rows=1000", "--batch=256", program=ROOT / "examples/dlrm.py"
     )
     assert "0.3 MB of tables" in output and float(output.split()[-1]) > 0.7
 
 
 def test_a_checkpoint_of_format_1_opens_and_damage_is_named(tmp_path):
-    folder = shutil.copytree(HERE / "data/sharded_v1", tmp_path / "copy")
+    folder = shutil.copytree(DATA / "sharded_v1", tmp_path / "copy")
     blobs = distributed.merge(folder)
     assert (blobs["sum"].shape, blobs["optimizer_iteration"]) == ((23, 6), 3)
     first, second = sorted(folder.glob("save-*/*"))

@@ -1,10 +1,10 @@
 """ModelHelper, initializers and the optimizer builders."""
 
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import ROOT
 
 import opreg
 from opreg import core, initializers, optimizer
@@ -275,5 +275,5 @@ def test_extracting_the_predictor_net():
 
 
 def test_the_dlrm_example_learns():
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "dlrm.py"))
+    example = runpy.run_path(str(ROOT / "examples" / "dlrm.py"))
     assert example["main"](["--steps", "150", "--rows", "1000"]) > 0.72

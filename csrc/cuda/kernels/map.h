@@ -1,10 +1,10 @@
-// The CPU's functors on operands that broadcast. See kernels/map.h.
+// The CPU's functors on operands that broadcast. See kernels/elementwise/map.h.
 #pragma once
 
 #include <typeinfo>
 
 #include "cuda/runtime/runtime.h"
-#include "kernels/functors/functor.h"
+#include "kernels/elementwise/functors/functor.h"
 #include "kernels/optimizers/batch.h"
 
 namespace opreg::cuda {

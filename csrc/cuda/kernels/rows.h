@@ -3,7 +3,7 @@
 
 #include "core/indices.h"
 #include "cuda/runtime/runtime.h"
-#include "kernels/gather_scatter.h"
+#include "kernels/movement/gather_scatter.h"
 #include "kernels/optimizers/batch.h"
 
 namespace opreg::cuda {
@@ -18,7 +18,7 @@ void find_bags(Queue, uint32_t* bags, int64_t entries, const int64_t* offsets, i
 // Negative indices count from the end. `selection.width` is in bytes.
 void gather(Queue, void* slices, const void* tables, Indices, const RowSelection& selection);
 
-// See kernels/lookup.h.
+// See kernels/embeddings/lookup.h.
 struct Bags {
   int64_t count, entries, width;
   const int64_t* offsets;

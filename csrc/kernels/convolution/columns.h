@@ -3,7 +3,7 @@
 // These work on some channels of one image, on one thread.
 #pragma once
 
-#include "kernels/window_walk.h"
+#include "kernels/windows/window_walk.h"
 
 namespace opreg {
 

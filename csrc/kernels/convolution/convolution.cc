@@ -1,13 +1,13 @@
 // No matrix of columns is built. Products run on the GEMM's register tile, with vectors across
 // channels, and read their left operand from the image through tables of offsets. Pointwise
 // convolutions are plain GEMMs, and depthwise ones go to channelwise.h.
-#include "kernels/convolution.h"
+#include "kernels/convolution/convolution.h"
 
 #include "core/parallel.h"
-#include "kernels/channelwise.h"
-#include "kernels/channelwise_kernels.h"
-#include "kernels/columns.h"
-#include "kernels/slab.h"
+#include "kernels/convolution/columns.h"
+#include "kernels/convolution/slab.h"
+#include "kernels/windows/channelwise.h"
+#include "kernels/windows/channelwise_kernels.h"
 
 namespace opreg {
 namespace {

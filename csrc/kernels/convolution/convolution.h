@@ -2,7 +2,7 @@
 // any thread count, and accept empty tensors.
 #pragma once
 
-#include "kernels/window.h"
+#include "kernels/windows/window.h"
 
 namespace opreg {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/isa.h"
-#include "kernels/gemm.h"
+#include "kernels/gemm/gemm.h"
 
 namespace opreg {
 

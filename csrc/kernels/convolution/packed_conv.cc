@@ -1,11 +1,11 @@
-#include "kernels/packed_conv.h"
+#include "kernels/convolution/packed_conv.h"
 
 #include <algorithm>
 #include <cstring>
 
 #include "core/memory.h"
 #include "core/parallel.h"
-#include "kernels/packed_conv_kernels.h"
+#include "kernels/convolution/packed_conv_kernels.h"
 
 namespace opreg {
 namespace {

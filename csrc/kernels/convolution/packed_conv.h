@@ -3,7 +3,7 @@
 // case.
 #pragma once
 
-#include "kernels/window.h"
+#include "kernels/windows/window.h"
 
 namespace opreg {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/isa.h"
-#include "kernels/packed_conv.h"
+#include "kernels/convolution/packed_conv.h"
 
 namespace opreg {
 

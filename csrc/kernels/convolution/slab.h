@@ -6,9 +6,9 @@
 
 #include "core/error.h"
 #include "core/memory.h"
-#include "kernels/convolution.h"
-#include "kernels/convolution_kernels.h"
-#include "kernels/window_walk.h"
+#include "kernels/convolution/convolution.h"
+#include "kernels/convolution/convolution_kernels.h"
+#include "kernels/windows/window_walk.h"
 
 namespace opreg {
 

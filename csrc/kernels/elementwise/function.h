@@ -1,8 +1,8 @@
 // Turns a functor into a Function: its loop for each type that it computes in.
 #pragma once
 
-#include "kernels/map.h"
-#include "kernels/map_loops.h"
+#include "kernels/elementwise/map.h"
+#include "kernels/elementwise/map_loops.h"
 
 namespace opreg {
 namespace detail {

@@ -1,12 +1,12 @@
-#include "kernels/map.h"
+#include "kernels/elementwise/map.h"
 
 #include <algorithm>
 #include <cstring>
 
 #include "core/convert.h"
 #include "core/parallel.h"
-#include "kernels/function.h"
-#include "kernels/functors/logic.h"
+#include "kernels/elementwise/function.h"
+#include "kernels/elementwise/functors/logic.h"
 
 namespace opreg {
 namespace {

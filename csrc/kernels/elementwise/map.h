@@ -8,7 +8,7 @@
 #include <typeinfo>
 
 #include "core/tensor.h"
-#include "kernels/functors/functor.h"
+#include "kernels/elementwise/functors/functor.h"
 
 namespace opreg {
 

@@ -3,9 +3,9 @@
 
 #include "core/dtype.h"
 #include "core/isa.h"
-#include "kernels/functors/activations.h"
-#include "kernels/functors/analytic.h"
-#include "kernels/functors/arithmetic.h"
+#include "kernels/elementwise/functors/activations.h"
+#include "kernels/elementwise/functors/analytic.h"
+#include "kernels/elementwise/functors/arithmetic.h"
 
 namespace opreg {
 

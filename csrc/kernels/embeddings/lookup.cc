@@ -1,4 +1,4 @@
-#include "kernels/lookup.h"
+#include "kernels/embeddings/lookup.h"
 
 #include "core/parallel.h"
 

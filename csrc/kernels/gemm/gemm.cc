@@ -1,10 +1,10 @@
-#include "kernels/gemm.h"
+#include "kernels/gemm/gemm.h"
 
 #include <algorithm>
 
 #include "core/memory.h"
 #include "core/parallel.h"
-#include "kernels/gemm_kernels.h"
+#include "kernels/gemm/gemm_kernels.h"
 
 namespace opreg {
 namespace {

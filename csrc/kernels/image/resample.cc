@@ -1,10 +1,10 @@
-#include "kernels/resample.h"
+#include "kernels/image/resample.h"
 
 #include <algorithm>
 
 #include "core/memory.h"
 #include "core/parallel.h"
-#include "kernels/convolution_kernels.h"
+#include "kernels/convolution/convolution_kernels.h"
 
 namespace opreg {
 namespace {

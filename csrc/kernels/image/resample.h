@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/shape.h"
-#include "kernels/resample_kernels.h"
+#include "kernels/image/resample_kernels.h"
 
 namespace opreg {
 

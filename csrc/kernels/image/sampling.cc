@@ -1,9 +1,9 @@
-#include "kernels/sampling.h"
+#include "kernels/image/sampling.h"
 
 #include <algorithm>
 
-#include "kernels/prefetch.h"
-#include "kernels/sampling_kernels.h"
+#include "kernels/image/sampling_kernels.h"
+#include "kernels/movement/prefetch.h"
 
 namespace opreg {
 namespace {

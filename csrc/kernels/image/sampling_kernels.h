@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/isa.h"
-#include "kernels/sampling.h"
+#include "kernels/image/sampling.h"
 
 namespace opreg {
 

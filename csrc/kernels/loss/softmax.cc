@@ -1,4 +1,4 @@
-#include "kernels/softmax.h"
+#include "kernels/loss/softmax.h"
 
 #include "core/parallel.h"
 

@@ -1,11 +1,11 @@
-#include "kernels/gather_scatter.h"
+#include "kernels/movement/gather_scatter.h"
 
 #include <algorithm>
 #include <cstring>
 
 #include "core/parallel.h"
 #include "core/random.h"
-#include "kernels/prefetch.h"
+#include "kernels/movement/prefetch.h"
 
 namespace opreg {
 namespace {

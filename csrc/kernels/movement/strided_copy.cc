@@ -1,4 +1,4 @@
-#include "kernels/strided_copy.h"
+#include "kernels/movement/strided_copy.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "core/parallel.h"
-#include "kernels/copy_rows.h"
+#include "kernels/movement/copy_rows.h"
 
 namespace opreg {
 namespace {

@@ -1,4 +1,4 @@
-#include "kernels/normalization.h"
+#include "kernels/normalization/normalization.h"
 
 #include <algorithm>
 #include <cmath>

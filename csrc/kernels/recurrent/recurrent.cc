@@ -1,13 +1,13 @@
-#include "kernels/recurrent.h"
+#include "kernels/recurrent/recurrent.h"
 
 #include <algorithm>
 #include <numeric>
 
 #include "core/memory.h"
 #include "core/parallel.h"
-#include "kernels/gemm.h"
-#include "kernels/recurrent_cells.h"
-#include "kernels/strided_copy.h"
+#include "kernels/gemm/gemm.h"
+#include "kernels/movement/strided_copy.h"
+#include "kernels/recurrent/recurrent_cells.h"
 
 namespace opreg::cells {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <cmath>
 
-#include "kernels/function.h"
-#include "kernels/recurrent.h"
+#include "kernels/elementwise/function.h"
+#include "kernels/recurrent/recurrent.h"
 
 namespace opreg::cells {
 

@@ -1,4 +1,4 @@
-#include "kernels/reduce.h"
+#include "kernels/reduction/reduce.h"
 
 #include <algorithm>
 #include <limits>
@@ -6,7 +6,7 @@
 #include "core/convert.h"
 #include "core/memory.h"
 #include "core/parallel.h"
-#include "kernels/functors/arithmetic.h"
+#include "kernels/elementwise/functors/arithmetic.h"
 
 namespace opreg {
 namespace {

@@ -5,8 +5,8 @@
 // thread count, and rounding errors grow with the logarithm of the length.
 #pragma once
 
-#include "kernels/map.h"
-#include "kernels/reduce_loops.h"
+#include "kernels/elementwise/map.h"
+#include "kernels/reduction/reduce_loops.h"
 
 namespace opreg {
 

@@ -1,12 +1,12 @@
 // The kernels are channels-last. Other images are transposed for them in the cache, a vector of
 // channels and a band of rows at a time, which keeps vectors full however narrow the image is.
-#include "kernels/channelwise.h"
+#include "kernels/windows/channelwise.h"
 
 #include "core/memory.h"
 #include "core/parallel.h"
-#include "kernels/channelwise_kernels.h"
-#include "kernels/convolution_kernels.h"
-#include "kernels/window_walk.h"
+#include "kernels/convolution/convolution_kernels.h"
+#include "kernels/windows/channelwise_kernels.h"
+#include "kernels/windows/window_walk.h"
 
 namespace opreg {
 namespace {

@@ -4,7 +4,7 @@
 // `x` and `dx` are shaped like the window's input, `y` and `dy` like its output.
 #pragma once
 
-#include "kernels/window.h"
+#include "kernels/windows/window.h"
 
 namespace opreg {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/isa.h"
-#include "kernels/window.h"
+#include "kernels/windows/window.h"
 
 namespace opreg {
 

@@ -1,4 +1,4 @@
-#include "kernels/overlapping_maxima.h"
+#include "kernels/windows/overlapping_maxima.h"
 
 #include <algorithm>
 #include <limits>

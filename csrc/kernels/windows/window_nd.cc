@@ -1,4 +1,4 @@
-#include "kernels/window_nd.h"
+#include "kernels/windows/window_nd.h"
 
 #include <algorithm>
 #include <functional>
@@ -6,7 +6,7 @@
 
 #include "core/memory.h"
 #include "core/parallel.h"
-#include "kernels/channelwise.h"
+#include "kernels/windows/channelwise.h"
 
 namespace opreg {
 namespace {

@@ -7,7 +7,7 @@
 
 #include <vector>
 
-#include "kernels/convolution.h"
+#include "kernels/convolution/convolution.h"
 
 namespace opreg {
 

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "kernels/gemm.h"
-#include "kernels/window.h"
+#include "kernels/gemm/gemm.h"
+#include "kernels/windows/window.h"
 
 namespace opreg {
 

@@ -1,4 +1,4 @@
-#include "kernels/columns.h"
+#include "kernels/convolution/columns.h"
 
 #include "core/operator.h"
 #include "ops/convolution/window_args.h"

@@ -2,8 +2,8 @@
 #include <numeric>
 
 #include "core/operator.h"
-#include "kernels/sampling.h"
-#include "kernels/window_walk.h"
+#include "kernels/image/sampling.h"
+#include "kernels/windows/window_walk.h"
 #include "ops/convolution/plan.h"
 
 namespace opreg {

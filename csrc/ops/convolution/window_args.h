@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/schema.h"
-#include "kernels/window_nd.h"
+#include "kernels/windows/window_nd.h"
 
 namespace opreg {
 

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "core/operator.h"
-#include "kernels/gather_scatter.h"
+#include "kernels/movement/gather_scatter.h"
 
 namespace opreg {
 namespace {

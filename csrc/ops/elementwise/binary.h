@@ -1,7 +1,7 @@
 // Declarations of functions of two tensors that broadcast together.
 #pragma once
 
-#include "kernels/function.h"
+#include "kernels/elementwise/function.h"
 #include "ops/elementwise/program.h"
 
 namespace opreg {

@@ -1,6 +1,6 @@
 #include <charconv>
 
-#include "kernels/function.h"
+#include "kernels/elementwise/function.h"
 #include "ops/elementwise/program.h"
 
 namespace opreg {

@@ -1,4 +1,4 @@
-#include "kernels/functors/logic.h"
+#include "kernels/elementwise/functors/logic.h"
 
 #include "ops/elementwise/binary.h"
 #include "ops/elementwise/unary.h"

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/operator.h"
-#include "kernels/reduce.h"
+#include "kernels/reduction/reduce.h"
 
 namespace opreg {
 

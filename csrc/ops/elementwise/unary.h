@@ -1,7 +1,7 @@
 // Declarations of functions of one tensor, together with their gradient operators.
 #pragma once
 
-#include "kernels/function.h"
+#include "kernels/elementwise/function.h"
 #include "ops/elementwise/program.h"
 
 namespace opreg {

@@ -1,4 +1,4 @@
-#include "kernels/function.h"
+#include "kernels/elementwise/function.h"
 #include "ops/elementwise/program.h"
 
 namespace opreg {

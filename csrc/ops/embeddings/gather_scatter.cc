@@ -1,5 +1,5 @@
 // Reading and writing slices or single elements by index.
-#include "kernels/gather_scatter.h"
+#include "kernels/movement/gather_scatter.h"
 
 #include "ops/embeddings/segments.h"
 #include "ops/embeddings/slices.h"

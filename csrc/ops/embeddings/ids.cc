@@ -1,6 +1,6 @@
 // Deduplicating, hashing and sharding integer ids.
 #include "core/operator.h"
-#include "kernels/gather_scatter.h"
+#include "kernels/movement/gather_scatter.h"
 
 namespace opreg {
 namespace {

@@ -1,5 +1,5 @@
 // Conversions among the ways to describe segments: lengths, offsets, ids and positions.
-#include "kernels/gather_scatter.h"
+#include "kernels/movement/gather_scatter.h"
 #include "ops/embeddings/segments.h"
 
 namespace opreg::segments {

@@ -1,4 +1,4 @@
-// Row-wise quantized tables in Caffe2's byte layout, which kernels/lookup.h describes.
+// Row-wise quantized tables in Caffe2's byte layout, which kernels/embeddings/lookup.h describes.
 #include "ops/embeddings/segments.h"
 
 namespace opreg::segments {

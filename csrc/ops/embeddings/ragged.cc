@@ -1,5 +1,5 @@
 // Moving whole segments: padding them to one length, picking some, and splitting between them.
-#include "kernels/gather_scatter.h"
+#include "kernels/movement/gather_scatter.h"
 #include "ops/embeddings/segments.h"
 
 namespace opreg::segments {

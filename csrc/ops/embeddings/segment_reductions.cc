@@ -1,5 +1,5 @@
 // Pooled lookups and segment reductions.
-#include "kernels/gather_scatter.h"
+#include "kernels/movement/gather_scatter.h"
 #include "ops/embeddings/segments.h"
 
 namespace opreg::segments {

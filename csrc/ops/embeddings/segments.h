@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/operator.h"
-#include "kernels/lookup.h"
+#include "kernels/embeddings/lookup.h"
 
 namespace opreg::segments {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/context.h"
-#include "kernels/gather_scatter.h"
+#include "kernels/movement/gather_scatter.h"
 
 namespace opreg {
 

@@ -1,5 +1,5 @@
 // Fills whose values are given or counted.
-#include "kernels/strided_copy.h"
+#include "kernels/movement/strided_copy.h"
 #include "ops/fill/filled_shape.h"
 
 namespace opreg {

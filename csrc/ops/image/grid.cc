@@ -1,8 +1,8 @@
 // The spatial transformer's grid and sampler (Jaderberg et al. 2015).
 #include "core/operator.h"
-#include "kernels/gemm.h"
-#include "kernels/sampling.h"
-#include "kernels/window_walk.h"
+#include "kernels/gemm/gemm.h"
+#include "kernels/image/sampling.h"
+#include "kernels/windows/window_walk.h"
 #include "ops/convolution/window_args.h"
 
 namespace opreg {

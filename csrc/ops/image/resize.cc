@@ -1,6 +1,6 @@
 #include "core/operator.h"
 #include "ops/convolution/window_args.h"
-#include "ops/image/resizing.h"
+#include "ops/image/resize_job.h"
 
 namespace opreg {
 namespace {

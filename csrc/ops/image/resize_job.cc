@@ -1,8 +1,8 @@
-#include "ops/image/resizing.h"
+#include "ops/image/resize_job.h"
 
 #include "core/operator.h"
-#include "kernels/resample.h"
-#include "kernels/sampling.h"
+#include "kernels/image/resample.h"
+#include "kernels/image/sampling.h"
 
 namespace opreg {
 namespace {

@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "core/operator.h"
-#include "kernels/packed_conv.h"
+#include "kernels/convolution/packed_conv.h"
 #include "ops/convolution/window_args.h"
 
 namespace opreg {

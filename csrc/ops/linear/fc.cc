@@ -1,6 +1,6 @@
 // Fully connected layers. FC holds W as outputs x inputs, and FCTransposed as inputs x outputs.
 #include "core/operator.h"
-#include "kernels/gemm.h"
+#include "kernels/gemm/gemm.h"
 
 namespace opreg {
 namespace {

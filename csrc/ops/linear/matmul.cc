@@ -1,6 +1,6 @@
 // Products of matrices, and of stacks of them.
 #include "core/operator.h"
-#include "kernels/gemm.h"
+#include "kernels/gemm/gemm.h"
 
 namespace opreg {
 namespace {

@@ -1,6 +1,6 @@
 // Cross entropies of logits and of probabilities.
 #include "core/operator.h"
-#include "kernels/loss.h"
+#include "kernels/loss/loss.h"
 
 namespace opreg {
 namespace {

@@ -1,6 +1,6 @@
 // Distances and similarities between rows, regression losses, and the mean of a loss.
 #include "core/operator.h"
-#include "kernels/loss.h"
+#include "kernels/loss/loss.h"
 
 namespace opreg {
 namespace {

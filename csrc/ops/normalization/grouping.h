@@ -3,8 +3,8 @@
 #pragma once
 
 #include "core/operator.h"
-#include "kernels/normalization.h"
-#include "kernels/strided_copy.h"
+#include "kernels/movement/strided_copy.h"
+#include "kernels/normalization/normalization.h"
 
 namespace opreg {
 

@@ -1,6 +1,6 @@
 // Local response normalization (Krizhevsky et al. 2012).
 #include "core/operator.h"
-#include "kernels/power.h"
+#include "kernels/math/power.h"
 #include "ops/convolution/window_args.h"
 
 namespace opreg {

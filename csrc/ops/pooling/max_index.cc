@@ -1,6 +1,6 @@
 // Max pooling that says where each maximum was.
 #include "core/operator.h"
-#include "kernels/window_walk.h"
+#include "kernels/windows/window_walk.h"
 #include "ops/convolution/window_args.h"
 
 namespace opreg {

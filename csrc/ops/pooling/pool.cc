@@ -1,6 +1,6 @@
 #include "core/operator.h"
-#include "kernels/overlapping_maxima.h"
-#include "kernels/power.h"
+#include "kernels/math/power.h"
+#include "kernels/windows/overlapping_maxima.h"
 #include "ops/convolution/window_args.h"
 
 namespace opreg {

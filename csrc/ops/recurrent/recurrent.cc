@@ -1,5 +1,5 @@
 // RNN, GRU and LSTM layers, with their weights laid out as ONNX has them.
-#include "kernels/recurrent.h"
+#include "kernels/recurrent/recurrent.h"
 
 #include "core/operator.h"
 

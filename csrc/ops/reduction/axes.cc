@@ -1,7 +1,7 @@
 // Reductions over any chosen dimensions.
 #include <utility>
 
-#include "kernels/function.h"
+#include "kernels/elementwise/function.h"
 #include "ops/reduction/statistics.h"
 
 namespace opreg {

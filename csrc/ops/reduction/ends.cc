@@ -1,6 +1,6 @@
 // Reductions over the leading or the trailing dimensions, and over a batch of matrices.
-#include "kernels/function.h"
-#include "kernels/functors/logic.h"
+#include "kernels/elementwise/function.h"
+#include "kernels/elementwise/functors/logic.h"
 #include "ops/reduction/statistics.h"
 
 namespace opreg {

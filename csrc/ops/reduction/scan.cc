@@ -1,5 +1,5 @@
 // Running totals along an axis.
-#include "kernels/functors/arithmetic.h"
+#include "kernels/elementwise/functors/arithmetic.h"
 #include "ops/reduction/lines.h"
 
 namespace opreg {

@@ -1,6 +1,6 @@
 #include "ops/reduction/statistics.h"
 
-#include "kernels/function.h"
+#include "kernels/elementwise/function.h"
 
 namespace opreg {
 

@@ -1,5 +1,5 @@
 // Reductions of a whole tensor to one number.
-#include "kernels/function.h"
+#include "kernels/elementwise/function.h"
 #include "ops/elementwise/program.h"
 
 namespace opreg {

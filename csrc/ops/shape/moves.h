@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/operator.h"
-#include "kernels/strided_copy.h"
+#include "kernels/movement/strided_copy.h"
 
 namespace opreg {
 

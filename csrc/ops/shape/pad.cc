@@ -1,5 +1,5 @@
 // Padding, which crops where it is negative.
-#include "kernels/copy_rows.h"
+#include "kernels/movement/copy_rows.h"
 #include "ops/shape/moves.h"
 
 namespace opreg {

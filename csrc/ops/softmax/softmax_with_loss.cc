@@ -1,6 +1,6 @@
 // Softmax and its mean cross entropy in one step, which stays exact where probabilities underflow.
 #include "core/operator.h"
-#include "kernels/softmax.h"
+#include "kernels/loss/softmax.h"
 
 namespace opreg {
 namespace {

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from opreg.errors import Error
-from opreg.graph import rules
 from opreg.graph.arguments import argument_values, fill_argument
+from opreg.graph.autodiff import table
 from opreg.graph.blobs import Blob, BlobReference, GradientSlice, UniqueNames, blob_name
 from opreg.graph.builder import Builder, Node, Slice, Value
 from opreg.graph.schema import schema_of
@@ -175,7 +175,7 @@ def _backward(
                     f"cannot differentiate {alias!r} after {node.origin.type} updates {source!r} "
                     "in place, since the two share memory; use Copy instead of Alias"
                 )
-            found = _through(g, rules.Op(g, node, grads, needed))
+            found = _through(g, table.Op(g, node, grads, needed))
             for value, need, gradient in zip(node.inputs, needed, found, strict=False):
                 if value is not None and need and gradient is not None:
                     parts[value].append(gradient)
@@ -183,15 +183,15 @@ def _backward(
     return totals
 
 
-def _through(g: Builder, op: rules.Op) -> rules.Gradients:
+def _through(g: Builder, op: table.Op) -> table.Gradients:
     """Return the gradients of one operator's inputs."""
     arrived = sorted(op.unread)
-    rule = rules.rule_for(op.type)
+    rule = table.rule_for(op.type)
     if rule is not None:
         found = rule(g, op)
         if not op.unread:
             return found
-    if op.type in rules.decompositions:
+    if op.type in table.decompositions:
         return _through_decomposition(g, op, arrived)
     if rule is None and schema_of(op.type).gradient.kind == "zero":
         return []
@@ -203,9 +203,9 @@ def _through(g: Builder, op: rules.Op) -> rules.Gradients:
     )
 
 
-def _through_decomposition(g: Builder, op: rules.Op, arrived: list[int]) -> rules.Gradients:
+def _through_decomposition(g: Builder, op: table.Op, arrived: list[int]) -> table.Gradients:
     first = len(g.nodes)
-    outputs = rules.decompositions[op.type](g, op)
+    outputs = table.decompositions[op.type](g, op)
     nodes = g.nodes[first:]
     parts: dict[Value, list[Gradient]] = defaultdict(list)
     for j in arrived:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from opreg.errors import Error
-from opreg.graph import rules
 from opreg.graph.arguments import argument_values, fill_argument
-from opreg.graph.autodiff import Backward, Seed, differentiate
+from opreg.graph.autodiff import table
+from opreg.graph.autodiff.backward import Backward, Seed, differentiate
 from opreg.graph.blobs import Blob, BlobReference, GradientSlice, UniqueNames, as_list, blob_name
 from opreg.graph.builder import Builder, Slice, Value
 from opreg.graph.scope import EmptyNameScope
@@ -34,7 +34,7 @@ class GradientRegistry:
         """Register `maker(op, output_gradients)`, which returns `(ops, input_gradients)`."""
 
         def register(maker: M) -> M:
-            rules.overrides[op_type] = lambda g, op: _run_maker(maker, g, op)
+            table.overrides[op_type] = lambda g, op: _run_maker(maker, g, op)
             return maker
 
         return register
@@ -63,7 +63,7 @@ class GradientRegistry:
         return ops, [str(each) if isinstance(each, BlobReference) else each for each in found]
 
 
-def _run_maker(maker: Maker, g: Builder, op: rules.Op) -> rules.Gradients:
+def _run_maker(maker: Maker, g: Builder, op: table.Op) -> table.Gradients:
     """Show `maker` the operator under blob names, and read its operators back as nodes."""
     unique = UniqueNames(set())
     values: dict[str, Value] = {}

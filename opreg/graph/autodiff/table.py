@@ -1,7 +1,7 @@
 """How each operator is differentiated.
 
 Most operators declare a recipe in C++. The others get a rule or a decomposition from a module in
-`opreg.graph.gradients`:
+`opreg.graph.autodiff.derivatives`:
 
     @gradient("Exp")
     def exp(g: Builder, op: Op) -> Gradients:
@@ -19,7 +19,7 @@ import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from opreg.graph import gradients
+from opreg.graph.autodiff import derivatives
 from opreg.graph.builder import Builder, Node, Slice, Value
 from opreg.graph.schema import Port, positions, schema_of
 
@@ -112,7 +112,7 @@ def decomposition(*op_types: str) -> Callable[[F], F]:
 
 @functools.cache
 def load_builtin_rules() -> None:
-    for module in pkgutil.walk_packages(gradients.__path__, gradients.__name__ + "."):
+    for module in pkgutil.walk_packages(derivatives.__path__, derivatives.__name__ + "."):
         importlib.import_module(module.name)
 
 

@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 
-from opreg.graph.passes.affine import fold_affine
-from opreg.graph.passes.buffers import gather_weights, reuse_buffers
-from opreg.graph.passes.fusion import fuse_depthwise, fuse_epilogues, pack_weights, products_to_fc
-from opreg.graph.passes.graph import Graph
-from opreg.graph.passes.layout import move_channels_last
-from opreg.graph.passes.simplify import drop_copies, drop_dead, fold_constants
+from opreg.inference.passes.affine import fold_affine
+from opreg.inference.passes.buffers import gather_weights, reuse_buffers
+from opreg.inference.passes.fusion import (
+    fuse_depthwise,
+    fuse_epilogues,
+    pack_weights,
+    products_to_fc,
+)
+from opreg.inference.passes.graph import Graph
+from opreg.inference.passes.layout import move_channels_last
+from opreg.inference.passes.simplify import drop_copies, drop_dead, fold_constants
 
 Pass = Callable[[Graph], None]
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opreg.graph.passes.graph import Graph, Node
 from opreg.graph.tensors import Array
+from opreg.inference.passes.graph import Graph, Node
 
 CONVOLUTIONS = ("Conv", "Conv1D", "Conv2D", "Conv3D")
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from opreg.graph.passes.fusion import FUSED
-from opreg.graph.passes.graph import Graph, Node, aligned_copy
-from opreg.graph.passes.layout import POINTWISE
+from opreg.inference.passes.fusion import FUSED
+from opreg.inference.passes.graph import Graph, Node, aligned_copy
+from opreg.inference.passes.layout import POINTWISE
 
 _HUGE_PAGE, _CACHE_LINE = 2 << 20, 64
 

@@ -5,12 +5,12 @@ import math
 
 import numpy as np
 
-from opreg.graph.passes.affine import has_constant_weights
-from opreg.graph.passes.graph import Graph, Node
-from opreg.graph.passes.layout import is_packable_conv
 from opreg.graph.tensors import Array
+from opreg.inference.passes.affine import has_constant_weights
+from opreg.inference.passes.graph import Graph, Node
+from opreg.inference.passes.layout import is_packable_conv
 
-BLOCK = 16  # kFilterBlock in csrc/kernels/packed_conv.h.
+BLOCK = 16  # kFilterBlock in csrc/kernels/convolution/packed_conv.h.
 FUSED = ("FusedConv", "FusedFC")
 
 

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from opreg.graph.passes.affine import (
+from opreg.inference.passes.affine import (
     ARITHMETIC,
     CONVOLUTIONS,
     Channels,
     has_constant_weights,
     per_channel_operand,
 )
-from opreg.graph.passes.graph import Graph, Node
+from opreg.inference.passes.graph import Graph, Node
 
 # One input, of which each element alone gives an element of the same type.
 POINTWISE = frozenset({

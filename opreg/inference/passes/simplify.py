@@ -2,9 +2,9 @@
 
 from opreg import _native
 from opreg.errors import Error
-from opreg.graph.lowering import Lowering
-from opreg.graph.passes.graph import Graph, Node
+from opreg.graph.specs import Lowering
 from opreg.graph.tensors import DTYPE_NAMES, Array, as_tensor_array
+from opreg.inference.passes.graph import Graph, Node
 
 
 def numeric_view(tensor: _native.Tensor) -> Array | None:

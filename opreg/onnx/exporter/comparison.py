@@ -7,7 +7,7 @@ import numpy as np
 
 from opreg.errors import Error
 from opreg.graph.tensors import Array
-from opreg.onnx.export.trace import default_outputs, needed_operators
+from opreg.onnx.exporter.trace import default_outputs, needed_operators
 from opreg.proto.caffe2_pb2 import NetDef
 from opreg.runtime.workspace import Workspace
 

@@ -17,9 +17,9 @@ from opreg.io.files import MAX_MESSAGE_BYTES, FilePath, about, atomic_write
 from opreg.io.messages import NetSource, load_net
 from opreg.io.models import Model, holds_weights
 from opreg.io.weights import load_weights
-from opreg.onnx.export.graph import Value, element_type
-from opreg.onnx.export.table import IR_VERSION, OPSET
-from opreg.onnx.export.trace import Trace, default_outputs
+from opreg.onnx.exporter.graph import Value, element_type
+from opreg.onnx.exporter.table import IR_VERSION, OPSET
+from opreg.onnx.exporter.trace import Trace, default_outputs
 from opreg.proto.caffe2_pb2 import NetDef
 from opreg.runtime.workspace import Workspace
 

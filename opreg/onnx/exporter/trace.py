@@ -5,15 +5,15 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from opreg.errors import Error, warn
-from opreg.graph.passes.graph import all_operators
 from opreg.graph.schema import Effect, is_operator, positions, schema_of
 from opreg.graph.shapes import TensorType, infer_operator
 from opreg.graph.tensors import Array, as_tensor_array, data_type_of, numpy_dtype
-from opreg.onnx.export import rules  # noqa: F401
-from opreg.onnx.export.graph import Graph, Value
-from opreg.onnx.export.table import RULES, Call, Unsupported
+from opreg.inference.optimizing import net_inputs, net_outputs
+from opreg.inference.passes.graph import all_operators
+from opreg.onnx.exporter import rules  # noqa: F401
+from opreg.onnx.exporter.graph import Graph, Value
+from opreg.onnx.exporter.table import RULES, Call, Unsupported
 from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
-from opreg.runtime.optimizing import net_inputs, net_outputs
 from opreg.runtime.workspace import Workspace
 
 

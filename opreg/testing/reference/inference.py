@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from opreg.graph.passes.fusion import pack_filter
 from opreg.graph.tensors import Array
+from opreg.inference.passes.fusion import pack_filter
 from opreg.testing.cases import Case, Draw, Shape
 from opreg.testing.records import record
 

@@ -13,7 +13,7 @@ from opreg.graph.net import Net
 from opreg.graph.operators import DataType
 from opreg.graph.schema import schema_of
 from opreg.graph.tensors import data_type_of
-from opreg.train.gradients import take_pooled_gradient, unscaled
+from opreg.train.optimizers.clipping import take_pooled_gradient, unscaled
 from opreg.train.parameters import Gradient, ParameterInfo
 
 ITERATION = "optimizer_iteration"

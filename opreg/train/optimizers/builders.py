@@ -9,10 +9,10 @@ from opreg.errors import Error
 from opreg.graph.blobs import BlobReference, Blobs
 from opreg.graph.scope import CurrentDeviceScope, DeviceScope, EmptyDeviceScope
 from opreg.runtime.current import current_workspace
-from opreg.train import optimizers
-from opreg.train.gradients import global_norm
 from opreg.train.model_helper import ModelHelper
-from opreg.train.optimizer import Optimizer
+from opreg.train.optimizers import classes
+from opreg.train.optimizers.base import Optimizer
+from opreg.train.optimizers.clipping import global_norm
 from opreg.train.parameters import ParameterInfo
 
 LR_INJECTION = "lr_injection"
@@ -119,28 +119,28 @@ def _builder(name: str, kind: type[T], parameters_first: bool = False) -> Callab
     return builder
 
 
-build_adadelta = _builder("build_adadelta", optimizers.AdadeltaOptimizer, parameters_first=True)
-build_adagrad = _builder("build_adagrad", optimizers.AdagradOptimizer, parameters_first=True)
-build_adam = _builder("build_adam", optimizers.AdamOptimizer)
-build_adamw = _builder("build_adamw", optimizers.AdamWOptimizer)
-build_decay_adagrad = _builder("build_decay_adagrad", optimizers.DecayAdagradOptimizer)
-build_lars = _builder("build_lars", optimizers.LarsOptimizer)
-build_rms_prop = _builder("build_rms_prop", optimizers.RmsPropOptimizer)
-build_sgd = _builder("build_sgd", optimizers.SgdOptimizer)
-build_storm = _builder("build_storm", optimizers.StormOptimizer, parameters_first=True)
-build_wngrad = _builder("build_wngrad", optimizers.WngradOptimizer, parameters_first=True)
+build_adadelta = _builder("build_adadelta", classes.AdadeltaOptimizer, parameters_first=True)
+build_adagrad = _builder("build_adagrad", classes.AdagradOptimizer, parameters_first=True)
+build_adam = _builder("build_adam", classes.AdamOptimizer)
+build_adamw = _builder("build_adamw", classes.AdamWOptimizer)
+build_decay_adagrad = _builder("build_decay_adagrad", classes.DecayAdagradOptimizer)
+build_lars = _builder("build_lars", classes.LarsOptimizer)
+build_rms_prop = _builder("build_rms_prop", classes.RmsPropOptimizer)
+build_sgd = _builder("build_sgd", classes.SgdOptimizer)
+build_storm = _builder("build_storm", classes.StormOptimizer, parameters_first=True)
+build_wngrad = _builder("build_wngrad", classes.WngradOptimizer, parameters_first=True)
 
 
 def build_ftrl(
     model: ModelHelper, engine: str = "", parameters: Blobs = None, **kwargs: Any
-) -> optimizers.FtrlOptimizer:
-    return build(model, optimizers.FtrlOptimizer(engine=engine, **kwargs), parameters)
+) -> classes.FtrlOptimizer:
+    return build(model, classes.FtrlOptimizer(engine=engine, **kwargs), parameters)
 
 
 def build_gftrl(
     model: ModelHelper, engine: str = "", parameters: Blobs = None, **kwargs: Any
-) -> optimizers.GFtrlOptimizer:
-    return build(model, optimizers.GFtrlOptimizer(engine=engine, **kwargs), parameters)
+) -> classes.GFtrlOptimizer:
+    return build(model, classes.GFtrlOptimizer(engine=engine, **kwargs), parameters)
 
 
 # Every optimizer updates a parameter's float32 master copy if it has one.
@@ -149,5 +149,5 @@ build_multi_precision_sgd = build_sgd
 
 def build_fp16_sgd(
     model: ModelHelper, base_learning_rate: float, weight_decay: float = 1e-4, **kwargs: Any
-) -> optimizers.SgdOptimizer:
+) -> classes.SgdOptimizer:
     return build_sgd(model, base_learning_rate, weight_decay=weight_decay, **kwargs)

@@ -10,7 +10,7 @@ from opreg.errors import Error
 from opreg.graph.blobs import BlobReference
 from opreg.graph.net import Net
 from opreg.graph.operators import DataType
-from opreg.train.optimizer import RuleOptimizer, State, Update
+from opreg.train.optimizers.base import RuleOptimizer, State, Update
 from opreg.train.parameters import ParameterInfo
 
 Aggregator = str | None

@@ -1,5 +1,5 @@
-#include "kernels/convolution_kernels.h"
-#include "kernels/simd/tile.h"
+#include "kernels/convolution/convolution_kernels.h"
+#include "kernels/gemm/simd/tile.h"
 
 namespace opreg {
 namespace {

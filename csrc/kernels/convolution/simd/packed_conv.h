@@ -1,8 +1,8 @@
 // What the kernels of packed_conv_kernels.h share.
 #pragma once
 
-#include "kernels/packed_conv_kernels.h"
-#include "kernels/simd/tile.h"
+#include "kernels/convolution/packed_conv_kernels.h"
+#include "kernels/gemm/simd/tile.h"
 
 namespace opreg::vec {
 inline namespace OPREG_PASTE(for_, OPREG_ISA) {

@@ -1,5 +1,5 @@
 // Depthwise convolution, with vectors along the channels.
-#include "kernels/simd/packed_conv.h"
+#include "kernels/convolution/simd/packed_conv.h"
 
 namespace opreg {
 namespace {

@@ -1,6 +1,6 @@
 // Convolution as a matrix product whose rows, one for each output pixel, are read straight from the
 // image through a table of pointers.
-#include "kernels/simd/packed_slabs.h"
+#include "kernels/convolution/simd/packed_slabs.h"
 
 namespace opreg {
 namespace {

@@ -1,5 +1,5 @@
 // The inner loop of direct and Winograd convolution.
-#include "kernels/simd/packed_conv.h"
+#include "kernels/convolution/simd/packed_conv.h"
 
 namespace opreg::vec {
 inline namespace OPREG_PASTE(for_, OPREG_ISA) {

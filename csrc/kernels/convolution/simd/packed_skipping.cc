@@ -1,7 +1,7 @@
 // Direct convolution that skips the zeros of the image, padding included.
-#include "kernels/prefetch.h"
-#include "kernels/simd/packed_slabs.h"
-#include "kernels/simd/sparse_strip.h"
+#include "kernels/convolution/simd/packed_slabs.h"
+#include "kernels/gemm/simd/skipping_strip.h"
+#include "kernels/movement/prefetch.h"
 
 namespace opreg::vec {
 inline namespace OPREG_PASTE(for_, OPREG_ISA) {

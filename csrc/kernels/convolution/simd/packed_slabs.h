@@ -4,7 +4,7 @@
 // go by, and meanwhile the next one is fetched: a large net's weights come from main memory.
 #pragma once
 
-#include "kernels/simd/packed_conv.h"
+#include "kernels/convolution/simd/packed_conv.h"
 
 namespace opreg::vec {
 inline namespace OPREG_PASTE(for_, OPREG_ISA) {

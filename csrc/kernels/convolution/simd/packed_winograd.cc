@@ -3,7 +3,7 @@
 // The filter is transformed on every run, a cache-sized chunk at a time. Stored transformed, it
 // would be four times the size, and reading it from main memory would take about as long.
 
-#include "kernels/simd/packed_conv.h"
+#include "kernels/convolution/simd/packed_conv.h"
 
 namespace opreg {
 namespace {

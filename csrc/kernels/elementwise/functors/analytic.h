@@ -1,7 +1,7 @@
 // Roots, exponentials, and circular and hyperbolic functions, each followed by its gradient.
 #pragma once
 
-#include "kernels/functors/functor.h"
+#include "kernels/elementwise/functors/functor.h"
 
 namespace opreg::fn {
 

@@ -1,7 +1,7 @@
 // Arithmetic. Integers wrap on overflow, and divide toward zero by a divisor that is not 0.
 #pragma once
 
-#include "kernels/functors/functor.h"
+#include "kernels/elementwise/functors/functor.h"
 
 namespace opreg::fn {
 

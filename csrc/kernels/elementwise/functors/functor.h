@@ -11,7 +11,7 @@
 #include "core/platform.h"
 
 #ifdef OPREG_ISA
-#include "kernels/simd/elementary.h"
+#include "kernels/math/simd/elementary.h"
 #else
 #include <cmath>
 #endif

@@ -1,7 +1,7 @@
 // Comparisons, selection and bit operations, on scalars. Compilers vectorize these well unaided.
 #pragma once
 
-#include "kernels/functors/functor.h"
+#include "kernels/elementwise/functors/functor.h"
 
 namespace opreg::fn {
 

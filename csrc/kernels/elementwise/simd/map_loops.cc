@@ -1,4 +1,4 @@
-#include "kernels/map_loops.h"
+#include "kernels/elementwise/map_loops.h"
 
 namespace opreg {
 namespace {

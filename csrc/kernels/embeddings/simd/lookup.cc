@@ -1,7 +1,7 @@
-#include "kernels/lookup.h"
+#include "kernels/embeddings/lookup.h"
 
 #include "core/vec.h"
-#include "kernels/prefetch.h"
+#include "kernels/movement/prefetch.h"
 
 namespace opreg::lookup {
 namespace {

@@ -1,7 +1,7 @@
 // A strip of A stays in the first-level cache while a packed block of B streams past it from the
 // second. A is read where it lies, an element at a time, so only a large transposed A is packed.
-#include "kernels/gemm_kernels.h"
-#include "kernels/simd/gemm_blocks.h"
+#include "kernels/gemm/gemm_kernels.h"
+#include "kernels/gemm/simd/gemm_blocks.h"
 
 namespace opreg {
 namespace {

@@ -1,8 +1,8 @@
 // What the dense and the zero-skipping matrix products share.
 #pragma once
 
-#include "kernels/gemm.h"
-#include "kernels/simd/tile.h"
+#include "kernels/gemm/gemm.h"
+#include "kernels/gemm/simd/tile.h"
 
 namespace opreg::vec {
 inline namespace OPREG_PASTE(for_, OPREG_ISA) {

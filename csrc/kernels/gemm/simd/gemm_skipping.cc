@@ -1,6 +1,6 @@
 // Matrix products that skip the zeros of A.
-#include "kernels/simd/gemm_blocks.h"
-#include "kernels/simd/sparse_strip.h"
+#include "kernels/gemm/simd/gemm_blocks.h"
+#include "kernels/gemm/simd/skipping_strip.h"
 
 namespace opreg::vec {
 inline namespace OPREG_PASTE(for_, OPREG_ISA) {

@@ -7,8 +7,8 @@
 // the two give equal results, provided that B is finite: zero times infinity is NaN.
 #pragma once
 
-#include "kernels/prefetch.h"
-#include "kernels/simd/tile.h"
+#include "kernels/gemm/simd/tile.h"
+#include "kernels/movement/prefetch.h"
 
 namespace opreg::vec {
 inline namespace OPREG_PASTE(for_, OPREG_ISA) {

@@ -1,5 +1,5 @@
 #include "core/vec.h"
-#include "kernels/resample_kernels.h"
+#include "kernels/image/resample_kernels.h"
 
 namespace opreg {
 namespace {

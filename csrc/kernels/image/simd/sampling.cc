@@ -1,6 +1,6 @@
 // A lane is a point. Everything is in doubles, which hold any offset exactly.
-#include "kernels/sampling_kernels.h"
-#include "kernels/simd/elementary.h"
+#include "kernels/image/sampling_kernels.h"
+#include "kernels/math/simd/elementary.h"
 
 namespace opreg {
 namespace {

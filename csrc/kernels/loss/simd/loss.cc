@@ -1,6 +1,6 @@
-#include "kernels/loss.h"
+#include "kernels/loss/loss.h"
 
-#include "kernels/simd/exp_log.h"
+#include "kernels/math/simd/exp_log.h"
 
 namespace opreg {
 namespace {

@@ -1,6 +1,6 @@
-#include "kernels/softmax.h"
+#include "kernels/loss/softmax.h"
 
-#include "kernels/simd/exp_log.h"
+#include "kernels/math/simd/exp_log.h"
 
 namespace opreg {
 namespace {

@@ -2,7 +2,7 @@
 // few ulp, and treats infinities and NaN as libm does.
 #pragma once
 
-#include "kernels/simd/exp_log.h"
+#include "kernels/math/simd/exp_log.h"
 
 namespace opreg::vec {
 inline namespace OPREG_PASTE(for_, OPREG_ISA) {

@@ -1,6 +1,6 @@
-#include "kernels/power.h"
+#include "kernels/math/power.h"
 
-#include "kernels/simd/exp_log.h"
+#include "kernels/math/simd/exp_log.h"
 
 namespace opreg {
 namespace {

@@ -1,4 +1,4 @@
-#include "kernels/copy_rows.h"
+#include "kernels/movement/copy_rows.h"
 
 #include "core/vec.h"
 

@@ -1,6 +1,6 @@
-#include "kernels/reduce_loops.h"
+#include "kernels/reduction/reduce_loops.h"
 
-#include "kernels/functors/arithmetic.h"
+#include "kernels/elementwise/functors/arithmetic.h"
 
 namespace opreg {
 namespace {

@@ -1,5 +1,5 @@
-#include "kernels/channelwise_kernels.h"
-#include "kernels/simd/tile.h"
+#include "kernels/gemm/simd/tile.h"
+#include "kernels/windows/channelwise_kernels.h"
 
 namespace opreg {
 namespace {

@@ -1,6 +1,6 @@
-#include "kernels/overlapping_maxima.h"
+#include "kernels/windows/overlapping_maxima.h"
 
-#include "kernels/simd/tile.h"
+#include "kernels/gemm/simd/tile.h"
 
 namespace opreg {
 namespace {

@@ -1,8 +1,8 @@
 """Gradients of the image family."""
 
+from opreg.graph.autodiff.derivatives._multilinear import Multilinear
+from opreg.graph.autodiff.table import Gradients, Op, gradient
 from opreg.graph.builder import Builder
-from opreg.graph.gradients._multilinear import Multilinear
-from opreg.graph.rules import Gradients, Op, gradient
 
 _SAMPLER = Multilinear("GridSample", ("X", "position"), ("X", "position"))
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from opreg.graph.autodiff.table import Gradients, Op, gradient
 from opreg.graph.builder import Builder, Value
-from opreg.graph.rules import Gradients, Op, gradient
 
 
 def _total(g: Builder, terms: list[Value]) -> Value | None:

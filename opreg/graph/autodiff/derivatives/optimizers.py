@@ -1,7 +1,7 @@
 """Gradients of the optimizers family, of which only WeightedSum has one."""
 
+from opreg.graph.autodiff.table import Gradients, Op, gradient
 from opreg.graph.builder import Builder, Value
-from opreg.graph.rules import Gradients, Op, gradient
 
 
 @gradient("WeightedSum")

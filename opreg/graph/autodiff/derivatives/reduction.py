@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from opreg.graph.autodiff.table import Gradients, Op, Outputs, decomposition, gradient
 from opreg.graph.builder import Builder, Value
-from opreg.graph.rules import Gradients, Op, Outputs, decomposition, gradient
 
 
 class _Axes:

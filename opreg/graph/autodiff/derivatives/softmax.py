@@ -1,7 +1,7 @@
 """Gradients of the softmax family."""
 
+from opreg.graph.autodiff.table import Gradients, Op, Outputs, decomposition, gradient
 from opreg.graph.builder import Builder, Value
-from opreg.graph.rules import Gradients, Op, Outputs, decomposition, gradient
 
 
 def _lane_sum(g: Builder, op: Op, x: Value) -> Value:

@@ -1,7 +1,7 @@
 """Gradients of the utility family."""
 
+from opreg.graph.autodiff.table import Gradients, Op, gradient
 from opreg.graph.builder import Builder, Slice
-from opreg.graph.rules import Gradients, Op, gradient
 
 
 @gradient(

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from opreg.onnx.export.graph import Graph, Value
-from opreg.onnx.export.table import Call, refuse, rename, rule
+from opreg.onnx.exporter.graph import Graph, Value
+from opreg.onnx.exporter.table import Call, refuse, rename, rule
 
 for name in (
     *("Abs", "Sign", "Floor", "Ceil", "Round", "Sqrt", "Reciprocal", "Exp", "Log", "Erf"),

@@ -5,9 +5,9 @@ import re
 import numpy as np
 
 from opreg.graph.schema import schema_of
-from opreg.onnx.export.graph import Graph, Value
-from opreg.onnx.export.rules.elementwise import by_row
-from opreg.onnx.export.table import Call, refuse, rename, rule
+from opreg.onnx.exporter.graph import Graph, Value
+from opreg.onnx.exporter.rules.elementwise import by_row
+from opreg.onnx.exporter.table import Call, refuse, rename, rule
 
 rename("GatherElements", axis="axis")
 rename("Scatter", "ScatterElements", axis="axis")

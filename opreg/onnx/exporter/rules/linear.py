@@ -1,7 +1,7 @@
 """Rules for matrix products."""
 
-from opreg.onnx.export.graph import Graph, Value
-from opreg.onnx.export.table import Call, rule
+from opreg.onnx.exporter.graph import Graph, Value
+from opreg.onnx.exporter.table import Call, rule
 
 
 @rule("FC", "FCTransposed")

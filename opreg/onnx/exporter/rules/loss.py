@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from opreg.onnx.export.graph import Graph, Value
-from opreg.onnx.export.table import Call, rule
+from opreg.onnx.exporter.graph import Graph, Value
+from opreg.onnx.exporter.table import Call, rule
 
 
 def _softmax(g: Graph, op: Call, op_type: str, x: Value) -> Value:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from opreg.onnx.export.graph import Graph, Value
-from opreg.onnx.export.table import Call, channels_first, in_order, refuse, rule
+from opreg.onnx.exporter.graph import Graph, Value
+from opreg.onnx.exporter.table import Call, channels_first, in_order, refuse, rule
 
 
 def _affine(g: Graph, x: Value, scale: Value, bias: Value | None) -> Value:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from opreg.onnx.export.graph import Graph, Value
-from opreg.onnx.export.table import Call, rule
+from opreg.onnx.exporter.graph import Graph, Value
+from opreg.onnx.exporter.table import Call, rule
 
 
 @rule("RNN", "GRU", "LSTM")

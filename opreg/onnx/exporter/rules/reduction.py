@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from opreg.onnx.export.graph import Graph, Value
-from opreg.onnx.export.table import Call, fixed, indices, refuse, rename, rule
+from opreg.onnx.exporter.graph import Graph, Value
+from opreg.onnx.exporter.table import Call, fixed, indices, refuse, rename, rule
 
 for name in ("ArgMax", "ArgMin"):
     rename(name, axis="axis", keepdims="keepdims", select_last_index="select_last_index")

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from opreg.onnx.export.graph import END, Graph, Value
-from opreg.onnx.export.table import Call, fixed, indices, refuse, rename, rule
+from opreg.onnx.exporter.graph import END, Graph, Value
+from opreg.onnx.exporter.table import Call, fixed, indices, refuse, rename, rule
 
 rename("Flatten", axis="axis")
 rename("Size")

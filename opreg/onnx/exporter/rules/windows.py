@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg.graph.tensors import Array
-from opreg.onnx.export.graph import END, Graph, Value
-from opreg.onnx.export.table import Call, channels_first, fixed, in_order, refuse, rule
+from opreg.onnx.exporter.graph import END, Graph, Value
+from opreg.onnx.exporter.table import Call, channels_first, fixed, in_order, refuse, rule
 
 _LEGACY_SAME, _LEGACY_POOLING = 2, 3
 _MOST_POOLED_AXES = 3  # In ONNX Runtime.

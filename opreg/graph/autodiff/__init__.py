@@ -1,0 +1,1 @@
+"""Differentiating nets: the backward pass, the table of rules, and each family's derivatives."""

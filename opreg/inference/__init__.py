@@ -1,0 +1,1 @@
+"""Serving a model: the passes that rewrite its net, and the Predictor."""

@@ -1,0 +1,1 @@
+"""Adding a parameter's update to a net."""
