@@ -4,7 +4,7 @@ import numpy as np
 
 from opreg.graph import devices
 from opreg.graph.schema import operator_names as registered_operators
-from opreg.io.databases import DB, Cursor, Mode, Transaction, create_db, registered_dbs
+from opreg.io.db.databases import DB, Cursor, Mode, Transaction, create_db, registered_dbs
 from opreg.runtime.current import created_net
 from opreg.runtime.handles import BlobHandle as Blob
 from opreg.runtime.handles import BlobHandle as TensorCPU

@@ -20,7 +20,7 @@ from opreg.graph.schema import operator_names as RegisteredOperators
 from opreg.graph.scope import CurrentDeviceScope
 from opreg.graph.scope import CurrentNameScope as GetNameScope
 from opreg.graph.shapes import Known, TensorType, infer_types
-from opreg.io.blobs import deserialize_blob, install, serialize_blob
+from opreg.io.checkpoint.blobs import deserialize_blob, install, serialize_blob
 from opreg.io.files import FilePath, about
 from opreg.io.messages import load_operator, load_plan
 from opreg.io.models import Predictor, load_net

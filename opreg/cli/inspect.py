@@ -17,12 +17,12 @@ from opreg.cli._tables import print_table
 from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import Array, data_type_of, proto_to_array
 from opreg.io import wire
-from opreg.io.databases import read_records
+from opreg.io.checkpoint.objects import kind_of
+from opreg.io.db.databases import read_records
 from opreg.io.exported import Keys
 from opreg.io.files import printable
 from opreg.io.formats import Format, identify_file
 from opreg.io.models import holds_weights
-from opreg.io.objects import kind_of
 from opreg.io.summary import BlobSummary
 from opreg.io.weights import load_blobs
 from opreg.proto.caffe2_pb2 import TensorProto, TensorProtos

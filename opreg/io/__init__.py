@@ -19,7 +19,7 @@ __all__ = [
 
 
 def _register_operators() -> None:
-    importlib.import_module("opreg.io.operators")
+    importlib.import_module("opreg.io.checkpoint.operators")
 
 
 lazy_sources.append(_register_operators)

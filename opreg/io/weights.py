@@ -9,7 +9,7 @@ import numpy as np
 from opreg.errors import Error, warn
 from opreg.graph.blobs import blob_name
 from opreg.graph.tensors import Array, as_tensor_array, data_type_of, numpy_dtype
-from opreg.io.checkpoints import read_checkpoint, write_checkpoint
+from opreg.io.checkpoint.format import read_checkpoint, write_checkpoint
 from opreg.io.files import FilePath, about, atomic_write, require
 from opreg.io.formats import Format, identify_file
 from opreg.proto.caffe2_pb2 import TensorProto

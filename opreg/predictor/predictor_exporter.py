@@ -8,13 +8,13 @@ from opreg.graph.blobs import Blob, BlobReference, blob_name
 from opreg.graph.net import Net
 from opreg.graph.operators import CreateOperator
 from opreg.graph.scope import CurrentDeviceScope, EmptyDeviceScope
-from opreg.io.blobs import install
-from opreg.io.checkpoints import read_checkpoint, write_checkpoint
+from opreg.io.checkpoint.blobs import install
+from opreg.io.checkpoint.format import read_checkpoint, write_checkpoint
+from opreg.io.db.readers import DBReader
 from opreg.io.exported import Keys, exported_nets, read_meta_net
 from opreg.io.files import FilePath, about
 from opreg.io.messages import load_net
 from opreg.io.models import Model, blobs_needed
-from opreg.io.readers import DBReader
 from opreg.predictor.predictor_py_utils import AddBlobs, AddNet, get_comp_name
 from opreg.proto.caffe2_pb2 import DeviceOption, NetDef
 from opreg.proto.metanet_pb2 import MetaNetDef

@@ -13,8 +13,9 @@ from paths import DATA
 import opreg
 from opreg import core, workspace
 from opreg.core import CreateOperator
-from opreg.io import checkpoints, load_weights, save_weights
-from opreg.io.databases import read_records, write_records
+from opreg.io import load_weights, save_weights
+from opreg.io.checkpoint import format as checkpoints
+from opreg.io.db.databases import read_records, write_records
 from opreg.proto.caffe2_pb2 import BlobProto, BlobSerializationOptions, SerializationOptions
 
 DTYPES = [

@@ -10,7 +10,7 @@ from opreg import brew, core, model_helper, optimizer, workspace
 from opreg.core import C, CreateOperator
 from opreg.graph.tensors import array_to_proto
 from opreg.io import load_net, save_net
-from opreg.io.databases import read_records, write_records
+from opreg.io.db.databases import read_records, write_records
 from opreg.proto.caffe2_pb2 import TensorProto, TensorProtos
 
 both_types = pytest.mark.parametrize("db_type", ["minidb", "lmdb"])

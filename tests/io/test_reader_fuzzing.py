@@ -18,8 +18,8 @@ from opreg import core
 from opreg.core import CreateOperator
 from opreg.graph.tensors import array_to_proto
 from opreg.io import load_model, load_net, load_plan, load_weights, save_net, save_weights
-from opreg.io.checkpoints import _checksum
-from opreg.io.databases import read_records, write_records
+from opreg.io.checkpoint.format import _checksum
+from opreg.io.db.databases import read_records, write_records
 from opreg.io.drawing import draw
 from opreg.io.models import weights_to_net
 from opreg.io.summary import summarize

@@ -8,7 +8,7 @@ import numpy as np
 
 from opreg.graph.operators import CreateOperator
 from opreg.graph.tensors import DTYPE_NAMES, Array, array_to_proto
-from opreg.io.databases import Mode, create_db
+from opreg.io.db.databases import Mode, create_db
 from opreg.proto.caffe2_pb2 import TensorProtos
 from opreg.runtime.workspace import Workspace
 from opreg.testing.cases import Draw

@@ -17,8 +17,8 @@ import numpy as np
 
 from opreg.errors import Error
 from opreg.graph.tensors import Array
-from opreg.io.blobs import install
-from opreg.io.checkpoints import read_checkpoint, write_checkpoint
+from opreg.io.checkpoint.blobs import install
+from opreg.io.checkpoint.format import read_checkpoint, write_checkpoint
 from opreg.io.files import FilePath, about, atomic_write
 from opreg.runtime.workspace import RandomState, Workspace
 from opreg.train.distributed.tables import Table

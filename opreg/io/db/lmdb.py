@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from opreg.errors import Error
+from opreg.io.db.lmdb_pages import Outdated, Tree
 from opreg.io.files import replacing, require
 from opreg.io.formats import Format, identify_file
-from opreg.io.lmdb_pages import Outdated, Tree
 from opreg.io.wire import Buffer
 
 _Records = Iterable[tuple[bytes, Sequence[Buffer]]]

@@ -8,7 +8,7 @@ from itertools import islice, takewhile
 
 from opreg.errors import Error
 from opreg.io import wire
-from opreg.io.databases import Record, read_records, resolve_type
+from opreg.io.db.databases import Record, read_records, resolve_type
 
 _NAME, _SOURCE, _DB_TYPE, _KEY = 1, 2, 3, 4  # The fields of a DBReaderProto.
 # That has no room for shards, nor for a place in a minidb, whose keys may repeat.

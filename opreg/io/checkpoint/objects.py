@@ -10,7 +10,7 @@ from opreg import _native
 from opreg.errors import Error
 from opreg.graph.arguments import make_argument
 from opreg.graph.tensors import array_to_proto, as_tensor_array, proto_to_array
-from opreg.io.readers import DBReader
+from opreg.io.db.readers import DBReader
 from opreg.proto.caffe2_pb2 import BlobProto, OperatorDef
 from opreg.runtime.workspace import Workspace
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 
 from opreg.errors import Error
-from opreg.io import lmdb, minidb
+from opreg.io.db import lmdb, minidb
 from opreg.io.files import FilePath, about
 from opreg.io.wire import Buffer
 

@@ -10,10 +10,10 @@ from google.protobuf.message import DecodeError
 from opreg.errors import Error
 from opreg.graph.schema import Effect, Parameter, Port
 from opreg.graph.tensors import OBJECT, Array, proto_to_array
-from opreg.io.blobs import DEFAULT_CHUNK, MAX_CHUNK, Layout, install
-from opreg.io.checkpoints import read_checkpoint, write_checkpoint
-from opreg.io.databases import exists, resolve_type
-from opreg.io.readers import DBReader
+from opreg.io.checkpoint.blobs import DEFAULT_CHUNK, MAX_CHUNK, Layout, install
+from opreg.io.checkpoint.format import read_checkpoint, write_checkpoint
+from opreg.io.db.databases import exists, resolve_type
+from opreg.io.db.readers import DBReader
 from opreg.proto.caffe2_pb2 import (
     BlobSerializationOptions,
     SerializationOptions,

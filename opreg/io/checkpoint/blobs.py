@@ -18,8 +18,8 @@ from opreg.graph.tensors import (
     proto_values,
 )
 from opreg.io import wire
-from opreg.io.databases import PiecedRecord
-from opreg.io.objects import object_to_proto, proto_to_object
+from opreg.io.checkpoint.objects import object_to_proto, proto_to_object
+from opreg.io.db.databases import PiecedRecord
 from opreg.proto.caffe2_pb2 import BlobProto, TensorProto
 from opreg.runtime.workspace import Workspace
 

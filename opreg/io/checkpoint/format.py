@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from opreg.errors import Error
 from opreg.io import wire
-from opreg.io.blobs import CHUNK_MARK, Assembly, Layout, blob_records, chunk_starts
-from opreg.io.databases import PiecedRecord, read_records, stored_bytes, write_records
+from opreg.io.checkpoint.blobs import CHUNK_MARK, Assembly, Layout, blob_records, chunk_starts
+from opreg.io.db.databases import PiecedRecord, read_records, stored_bytes, write_records
 from opreg.io.files import FilePath, about
 from opreg.runtime.workspace import RandomState
 

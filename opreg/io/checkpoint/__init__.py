@@ -1,0 +1,1 @@
+"""Checkpoints: blobs in a database."""

@@ -1,0 +1,1 @@
+"""minidb and LMDB databases, and the data sets in them."""
