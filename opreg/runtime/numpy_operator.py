@@ -10,7 +10,7 @@ import numpy.typing as npt
 from opreg.errors import Error
 from opreg.graph import shapes
 from opreg.graph.autodiff import table
-from opreg.graph.builder import Builder
+from opreg.graph.autodiff.builder import Builder
 from opreg.graph.operators import CreateOperator
 from opreg.graph.schema import Parameter, Port
 from opreg.graph.tensors import as_tensor_array, data_type_of

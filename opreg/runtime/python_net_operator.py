@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from opreg.errors import Error
+from opreg.graph.autodiff.builder import Builder
 from opreg.graph.autodiff.table import Gradients, Op, gradient
 from opreg.graph.blobs import Blobs
-from opreg.graph.builder import Builder
 from opreg.graph.operators import CreateOperator
 from opreg.graph.python_functions import functions_for, python_arguments
 from opreg.graph.schema import Parameter, Port

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from opreg.errors import Error
 from opreg.graph.arguments import argument_values, fill_argument
 from opreg.graph.autodiff import table
+from opreg.graph.autodiff.builder import Builder, Node, Slice, Value
 from opreg.graph.blobs import Blob, BlobReference, GradientSlice, UniqueNames, blob_name
-from opreg.graph.builder import Builder, Node, Slice, Value
 from opreg.graph.schema import schema_of
 from opreg.proto.caffe2_pb2 import OperatorDef
 

@@ -7,8 +7,8 @@ from opreg.errors import Error
 from opreg.graph.arguments import argument_values, fill_argument
 from opreg.graph.autodiff import table
 from opreg.graph.autodiff.backward import Backward, Seed, differentiate
+from opreg.graph.autodiff.builder import Builder, Slice, Value
 from opreg.graph.blobs import Blob, BlobReference, GradientSlice, UniqueNames, as_list, blob_name
-from opreg.graph.builder import Builder, Slice, Value
 from opreg.graph.scope import EmptyNameScope
 from opreg.proto.caffe2_pb2 import OperatorDef
 

@@ -20,7 +20,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from opreg.graph.autodiff import derivatives
-from opreg.graph.builder import Builder, Node, Slice, Value
+from opreg.graph.autodiff.builder import Builder, Node, Slice, Value
 from opreg.graph.schema import Port, positions, schema_of
 
 Gradients = Sequence[Value | Slice | None]  # One for each input; trailing Nones may be left out.

@@ -9,8 +9,8 @@ direction, and the number is linear in each direction.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from opreg.graph.autodiff.builder import Builder, Value
 from opreg.graph.autodiff.table import Gradients, Op
-from opreg.graph.builder import Builder, Value
 
 _FIRST_ORDER_ARGS = ("no_bias", "no_gradient_to_input")
 

@@ -1,8 +1,8 @@
 """Gradients of the convolution family."""
 
+from opreg.graph.autodiff.builder import Builder
 from opreg.graph.autodiff.derivatives._multilinear import Multilinear, over_channels
 from opreg.graph.autodiff.table import Gradients, Op, gradient
-from opreg.graph.builder import Builder
 
 _NAMES = ("Conv", "Conv1D", "Conv2D", "Conv3D", "ConvTranspose")
 _FORMS = {name: Multilinear(name, ("X", "filter"), ("filter", "bias", "X")) for name in _NAMES}

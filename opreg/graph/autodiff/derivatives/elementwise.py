@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from opreg.errors import Error
+from opreg.graph.autodiff.builder import Builder, Value
 from opreg.graph.autodiff.table import Gradients, Op, Outputs, decomposition, gradient
-from opreg.graph.builder import Builder, Value
 from opreg.graph.tensors import is_float, numpy_dtype
 
 # Functions of one tensor that have no gradient operator: dX from (g, x, y, dy).

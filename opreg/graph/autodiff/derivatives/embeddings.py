@@ -7,8 +7,8 @@ each other's gradients, as are gathering and scattering.
 from itertools import product
 
 from opreg.errors import Error
+from opreg.graph.autodiff.builder import Builder, Slice, Value
 from opreg.graph.autodiff.table import Gradients, Op, Outputs, decomposition, gradient
-from opreg.graph.builder import Builder, Slice, Value
 from opreg.graph.schema import schema_of
 from opreg.proto.caffe2_pb2 import TensorProto
 

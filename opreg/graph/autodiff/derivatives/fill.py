@@ -1,8 +1,8 @@
 """Gradients of the fill family."""
 
 from opreg.errors import Error
+from opreg.graph.autodiff.builder import Builder
 from opreg.graph.autodiff.table import Gradients, Op, gradient
-from opreg.graph.builder import Builder
 
 
 @gradient("Dropout")

@@ -1,8 +1,8 @@
 """Gradients of the image family."""
 
+from opreg.graph.autodiff.builder import Builder
 from opreg.graph.autodiff.derivatives._multilinear import Multilinear
 from opreg.graph.autodiff.table import Gradients, Op, gradient
-from opreg.graph.builder import Builder
 
 _SAMPLER = Multilinear("GridSample", ("X", "position"), ("X", "position"))
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from opreg.graph.autodiff.builder import Builder, Value
 from opreg.graph.autodiff.table import Gradients, Op, gradient
-from opreg.graph.builder import Builder, Value
 
 
 def _total(g: Builder, terms: list[Value]) -> Value | None:

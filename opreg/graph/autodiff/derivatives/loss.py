@@ -1,7 +1,7 @@
 """Second-order gradients of the losses. The first-order ones are declared with the operators."""
 
+from opreg.graph.autodiff.builder import Builder, Value
 from opreg.graph.autodiff.table import Gradients, Op, Outputs, decomposition, gradient
-from opreg.graph.builder import Builder, Value
 
 LEAST_PROBABILITY = 1e-20
 LEAST_SQUARED_NORM = 1e-12

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from opreg.errors import Error
+from opreg.graph.autodiff.builder import Builder, Value
 from opreg.graph.autodiff.table import Gradients, Op, Outputs, decomposition, gradient
-from opreg.graph.builder import Builder, Value
 
 LEAST_NORM = 1e-12
 

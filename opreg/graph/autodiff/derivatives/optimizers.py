@@ -1,7 +1,7 @@
 """Gradients of the optimizers family, of which only WeightedSum has one."""
 
+from opreg.graph.autodiff.builder import Builder, Value
 from opreg.graph.autodiff.table import Gradients, Op, gradient
-from opreg.graph.builder import Builder, Value
 
 
 @gradient("WeightedSum")

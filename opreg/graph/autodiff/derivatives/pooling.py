@@ -1,8 +1,8 @@
 """Gradients of the pooling family."""
 
+from opreg.graph.autodiff.builder import Builder, Value
 from opreg.graph.autodiff.derivatives._multilinear import is_channels_last
 from opreg.graph.autodiff.table import Gradients, Op, Outputs, decomposition, gradient
-from opreg.graph.builder import Builder, Value
 
 _RANKS = ("", "1D", "2D", "3D")
 

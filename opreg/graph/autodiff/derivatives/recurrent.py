@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from opreg.graph.autodiff.builder import Builder, Value
 from opreg.graph.autodiff.table import Gradients, Op, gradient
-from opreg.graph.builder import Builder, Value
 
 OPERANDS = (0, 1, 2, 3, 5, 6, 7)  # A layer's inputs, without the lengths.
 SEEDS = (8, 9, 10)  # What follows them among its gradient's.

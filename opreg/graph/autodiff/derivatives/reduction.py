@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from opreg.graph.autodiff.builder import Builder, Value
 from opreg.graph.autodiff.table import Gradients, Op, Outputs, decomposition, gradient
-from opreg.graph.builder import Builder, Value
 
 
 class _Axes:

@@ -1,7 +1,7 @@
 """Gradients of the shape family. Each is another movement, so higher orders come for free."""
 
+from opreg.graph.autodiff.builder import Builder
 from opreg.graph.autodiff.table import Gradients, Op, gradient
-from opreg.graph.builder import Builder
 
 
 @gradient("Reshape")

@@ -1,7 +1,7 @@
 """Gradients of the softmax family."""
 
+from opreg.graph.autodiff.builder import Builder, Value
 from opreg.graph.autodiff.table import Gradients, Op, Outputs, decomposition, gradient
-from opreg.graph.builder import Builder, Value
 
 
 def _lane_sum(g: Builder, op: Op, x: Value) -> Value:

@@ -1,7 +1,7 @@
 """Gradients of the utility family."""
 
+from opreg.graph.autodiff.builder import Builder, Slice
 from opreg.graph.autodiff.table import Gradients, Op, gradient
-from opreg.graph.builder import Builder, Slice
 
 
 @gradient(
