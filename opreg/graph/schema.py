@@ -153,3 +153,8 @@ def schema_of(name: str) -> Schema:
             dict(traits),
         )
     return _schemas[name]
+
+
+def traits_of(name: str) -> Mapping[str, str]:
+    """Return an operator's traits. A net may name an unknown operator, which has none."""
+    return schema_of(name).traits if is_operator(name) else {}

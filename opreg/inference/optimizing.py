@@ -4,36 +4,14 @@ from collections.abc import Collection, Sequence
 
 from opreg.errors import Error
 from opreg.graph.blobs import Blobs, as_list, blob_name
+from opreg.graph.dataflow import net_inputs, net_outputs, written_blobs
 from opreg.graph.net import Net
 from opreg.inference.passes import PASSES, Pass
-from opreg.inference.passes.graph import Graph, all_operators, is_transparent
+from opreg.inference.passes.graph import Graph, is_transparent
 from opreg.inference.passes.simplify import numeric_view
 from opreg.proto.caffe2_pb2 import NetDef
 from opreg.runtime.current import current_workspace
 from opreg.runtime.workspace import Workspace
-
-
-def net_inputs(net: NetDef) -> list[str]:
-    """Return the declared inputs, then any other blob that is read before it is written."""
-    inputs, written = dict.fromkeys(net.external_input), {""}
-    for op in net.op:
-        inputs.update(dict.fromkeys(name for name in op.input if name not in written))
-        written.update(op.output)
-    return list(inputs)
-
-
-def net_outputs(net: NetDef) -> list[str]:
-    """Return the declared outputs, or else the blobs that nothing consumes."""
-    unread: dict[str, None] = {}
-    for op in net.op:
-        for name in op.input:
-            unread.pop(name, None)
-        unread.update(dict.fromkeys(filter(None, op.output)))
-    return list(net.external_output or unread)
-
-
-def written_blobs(net: NetDef) -> set[str]:
-    return {name for op in all_operators(net.op) for name in op.output if name}
 
 
 def check_net(net: NetDef, keep: Collection[str], warned_of_fallback: bool = False) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 
 from opreg.errors import Error
 from opreg.graph.blobs import Blobs, as_list, blob_name
+from opreg.graph.dataflow import all_operators, net_inputs, net_outputs, written_blobs
 from opreg.graph.shapes import Known, TensorType, infer_operator
-from opreg.inference.optimizing import check_net, net_inputs, net_outputs, rewrite, written_blobs
-from opreg.inference.passes.graph import all_operators, is_transparent
+from opreg.inference.optimizing import check_net, rewrite
+from opreg.inference.passes.graph import is_transparent
 from opreg.proto.caffe2_pb2 import NetDef
 from opreg.runtime.workspace import Workspace
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from opreg import _native
 from opreg.errors import Error
 from opreg.graph.arguments import argument_values
+from opreg.graph.dataflow import net_outputs
 from opreg.graph.schema import Effect, is_operator, schema_of
 from opreg.graph.shapes import Known, TensorType, infer_operator
 from opreg.graph.tensors import DTYPE_NAMES
-from opreg.inference.optimizing import net_outputs
 from opreg.io.models import Model, blobs_needed
 from opreg.proto.caffe2_pb2 import OperatorDef
 from opreg.runtime.workspace import Workspace

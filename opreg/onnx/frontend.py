@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 
 from opreg.errors import Error
+from opreg.graph.dataflow import net_inputs, written_blobs
 from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import data_type_of
-from opreg.inference.optimizing import net_inputs, written_blobs
 from opreg.io.messages import NetSource, load_net
 from opreg.onnx.exporter.model import export_model, weights_of
 from opreg.onnx.exporter.table import OPSET

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from opreg.graph.blobs import Blob, blob_name
+from opreg.graph.dataflow import net_outputs
 from opreg.graph.net import Net
 from opreg.graph.tensors import as_tensor_array
-from opreg.inference.optimizing import net_outputs
 from opreg.io.messages import load_net
 from opreg.io.models import blobs_needed, weight_fill
 from opreg.proto.caffe2_pb2 import NetDef

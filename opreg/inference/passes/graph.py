@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from opreg import _native
 from opreg.graph.arguments import decode, make_argument, raw_value
+from opreg.graph.dataflow import all_operators
 from opreg.graph.schema import Effect, Schema, is_operator, schema_of
 from opreg.graph.tensors import Array
 from opreg.proto.caffe2_pb2 import Argument, NetDef, OperatorDef
@@ -85,15 +86,6 @@ def aligned_copy(value: Array) -> Array:
     copy: Array = _native.Workspace().allocate("copy", np.empty(0, value.dtype), value.shape)
     copy[...] = value
     return copy
-
-
-def all_operators(ops: Iterable[OperatorDef]) -> Iterator[OperatorDef]:
-    """Yield the operators, and those of every net in their arguments."""
-    for op in ops:
-        yield op
-        for argument in op.arg:
-            if argument.HasField("n"):
-                yield from all_operators(argument.n.op)
 
 
 def is_transparent(net: NetDef) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from opreg.errors import Error, warn
+from opreg.graph import dataflow
+from opreg.graph.dataflow import net_inputs, net_outputs
 from opreg.graph.schema import Effect, is_operator, positions, schema_of
 from opreg.graph.shapes import TensorType, infer_operator
 from opreg.graph.tensors import Array, as_tensor_array, data_type_of, numpy_dtype
-from opreg.inference.optimizing import net_inputs, net_outputs
-from opreg.inference.passes.graph import all_operators
 from opreg.onnx.exporter import rules  # noqa: F401
 from opreg.onnx.exporter.graph import Graph, Value
 from opreg.onnx.exporter.table import RULES, Call, Unsupported
@@ -31,14 +31,10 @@ def default_outputs(net: NetDef) -> list[str]:
 
 def needed_operators(net: NetDef, outputs: Collection[str]) -> tuple[list[int], set[str]]:
     """Return the positions of the operators that the outputs depend on, and what those read."""
-    live, needed = set(outputs), []
-    for position in reversed(range(len(net.op))):
-        op, *nested = all_operators([net.op[position]])
-        if any(live.intersection(each.output) for each in (op, *nested)):
-            live.difference_update(y for each in (op, *nested) for y in each.output)
-            live.update(filter(None, op.input))
-            needed.append(position)
-    return needed[::-1], live
+    steps = list(map(dataflow.access_of, net.op))
+    needed = dataflow.needed(steps, outputs)
+    access = dataflow.in_order(steps[position] for position in needed)
+    return needed, {*access.reads, *(name for name in outputs if name not in access.writes)}
 
 
 def zeros(known: TensorType) -> Array:
