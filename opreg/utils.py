@@ -66,7 +66,7 @@ def ResetBlobs(blobs: Iterable[Blob]) -> None:
     workspace = current_workspace()
     for blob in blobs:
         del workspace[blob]
-        workspace._native.create(str(blob))
+        workspace.declare(blob)
 
 
 def raiseIfNotEqual(a: object, b: object, msg: str) -> None:

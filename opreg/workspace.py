@@ -138,7 +138,7 @@ blobs = _Blobs()
 
 
 def Workspaces() -> list[str]:
-    return list(current.slots)
+    return list(current.workspaces)
 
 
 def ResetWorkspace(root_folder: FilePath | None = None) -> bool:
@@ -151,20 +151,20 @@ def ResetWorkspace(root_folder: FilePath | None = None) -> bool:
 
 
 def RootFolder() -> str:
-    return current.slots[CurrentWorkspace()].root_folder
+    return current_workspace().root_folder
 
 
 def Blobs() -> list[str]:
-    return current_workspace()._native.names()
+    return current_workspace().declared()
 
 
 def HasBlob(name: Blob) -> bool:
-    return current_workspace()._native.contains(blob_name(name))
+    return current_workspace().is_declared(name)
 
 
 def CreateBlob(name: Blob) -> bool:
     """Make a blob with no value, so that a net which reads it can be created."""
-    current_workspace()._native.create(blob_name(name))
+    current_workspace().declare(name)
     return True
 
 

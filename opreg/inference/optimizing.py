@@ -17,12 +17,12 @@ from opreg.runtime.workspace import Workspace
 def check_net(net: NetDef, keep: Collection[str], warned_of_fallback: bool = False) -> None:
     """Fail as creating the net would, so that errors are about the net as it was written."""
     scratch = Workspace()
-    scratch._warned_of_fallback = warned_of_fallback
+    scratch.warned_of_fallback = warned_of_fallback
     for name in net_inputs(net):
-        scratch._native.create(name)
+        scratch.declare(name)
     scratch.create_net(net)
     for name in keep:
-        if not scratch._native.contains(name):
+        if not scratch.is_declared(name):
             raise Error(f"the net neither reads nor writes '{name}', so it cannot be an output")
 
 
@@ -91,7 +91,7 @@ def optimize(
     check_net(net, kept)
     result, baked, derived = rewrite(net, workspace, fed, kept, winograd=winograd)
     for name in written_blobs(net) - written_blobs(result) - set(read):
-        workspace._native.erase(name)
+        workspace.discard(name)
     for name in baked:
-        workspace._freeze(name, derived)
+        workspace.freeze(name, derived)
     return result

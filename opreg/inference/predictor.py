@@ -36,12 +36,12 @@ class _Session:
 
     def __init__(self, net: NetDef, weights: Workspace) -> None:
         self.weights, self.workspace = weights, Workspace()
-        self.workspace._warned_of_fallback = True  # Checking the net did.
+        self.workspace.warned_of_fallback = True  # Checking the net did.
         self.overridden: set[str] = set()
         aliased = {name for op in all_operators(net.op) if op.type == "Alias" for name in op.input}
         self._private = written_blobs(net) | aliased
         for name in net_inputs(net):
-            self.workspace._native.create(name)
+            self.workspace.declare(name)
         for name in weights:
             self.restore(name)
         self.net = self.workspace.create_net(net)
@@ -90,7 +90,7 @@ class Predictor:
         self._lock, self._sessions = threading.Lock(), threading.local()
         transparent = is_transparent(predict_net)
         keep = set(self.outputs) - set(self._weights) if transparent else ()
-        check_net(predict_net, keep, self._weights._warned_of_fallback)
+        check_net(predict_net, keep, self._weights.warned_of_fallback)
         self._net = None if optimize and transparent else self._written
         if inputs is not None:
             self._check_names(dict.fromkeys(self.inputs))

@@ -3,23 +3,16 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 from opreg.errors import Error
 from opreg.runtime.workspace import CreatedNet, Workspace
-
-
-@dataclass
-class Slot:
-    workspace: Workspace = field(default_factory=Workspace)
-    root_folder: str = "."  # Where relative database paths start.
 
 
 class _Choice(threading.local):
     name = "default"
 
 
-slots = {"default": Slot()}
+workspaces = {"default": Workspace()}
 _choice = _Choice()
 
 
@@ -28,7 +21,7 @@ def current_name() -> str:
 
 
 def current_workspace() -> Workspace:
-    return slots[_choice.name].workspace
+    return workspaces[_choice.name]
 
 
 def created_net(name: str) -> CreatedNet:
@@ -40,15 +33,15 @@ def created_net(name: str) -> CreatedNet:
 
 def reset(root_folder: str | None = None) -> None:
     """Replace the current workspace with an empty one."""
-    slots[_choice.name] = Slot(root_folder=root_folder or slots[_choice.name].root_folder)
+    workspaces[_choice.name] = Workspace(root_folder=root_folder or current_workspace().root_folder)
 
 
 def switch(name: str, create_if_missing: bool = False) -> None:
     """Make this thread use the named workspace. A new thread uses "default"."""
-    if name not in slots:
+    if name not in workspaces:
         if not create_if_missing:
             raise Error(f"no workspace is named '{name}'; pass create_if_missing=True to make it")
-        slots.setdefault(name, Slot())
+        workspaces.setdefault(name, Workspace())
     _choice.name = name
 
 

@@ -67,15 +67,15 @@ class _BlobHandles(Mapping[Any, BlobHandle]):
         self._workspace = workspace
 
     def __getitem__(self, blob: Blob) -> BlobHandle:
-        if not self._workspace._native.contains(blob_name(blob)):
+        if not self._workspace.is_declared(blob):
             raise KeyError(f"the workspace has no blob '{blob_name(blob)}'")
         return BlobHandle(self._workspace, blob_name(blob))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._workspace._native.names())
+        return iter(self._workspace.declared())
 
     def __len__(self) -> int:
-        return len(self._workspace._native.names())
+        return len(self._workspace.declared())
 
 
 class _Current:
@@ -96,7 +96,7 @@ class WorkspaceHandle:
         self.nets = self._workspace.nets
 
     def create_blob(self, name: Blob) -> BlobHandle:
-        self._workspace._native.create(blob_name(name))
+        self._workspace.declare(name)
         return self.blobs[name]
 
     def feed_blob(self, name: Blob, arr: Any, device_option: DeviceOption | None = None) -> bool:
@@ -109,7 +109,7 @@ class WorkspaceHandle:
         return name in self.blobs
 
     def remove_blob(self, name: Blob) -> None:
-        self._workspace._native.erase(blob_name(name))
+        self._workspace.discard(name)
 
     def create_net(self, net: Runnable, overwrite: bool = False) -> CreatedNet:
         return self._workspace.create_net(net, overwrite)

@@ -119,7 +119,7 @@ class _PlanRun:
                     return
 
     def _is_true(self, blob: str) -> bool:
-        if not self._workspace._native.contains(blob):
+        if not self._workspace.is_declared(blob):
             raise Error(f"the should_stop_blob '{blob}' is not in the workspace")
         value = np.asarray(self._workspace.get(blob, False))
         if value.dtype != bool or value.size != 1:

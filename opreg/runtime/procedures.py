@@ -52,7 +52,7 @@ def procedure(
             native: _native.Workspace, xs: list[str], ys: list[str], given: dict[str, Any]
         ) -> Callable[[], None]:
             args = defaults | {key: decode(value) for key, value in given.items()}
-            return factory(Call(Workspace._around(native), xs, ys, args))
+            return factory(Call(Workspace.for_operator(native), xs, ys, args))
 
         _native.register_procedure(
             name,

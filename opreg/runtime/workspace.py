@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
+import numpy.typing as npt
 
 from opreg import _native
 from opreg.errors import Error, warn
@@ -13,10 +15,12 @@ from opreg.graph import devices
 from opreg.graph.blobs import Blob, blob_name
 from opreg.graph.net import Net
 from opreg.graph.specs import Lowering, NetSpec
-from opreg.graph.tensors import as_tensor_array
+from opreg.graph.tensors import Array, as_tensor_array
 from opreg.proto.caffe2_pb2 import PROTO_CUDA, DeviceOption, NetDef, OperatorDef
 
 Runnable = Net | NetDef | OperatorDef | Iterable[OperatorDef]
+
+_owners: WeakValueDictionary[_native.Workspace, Workspace] = WeakValueDictionary()
 
 
 class MissingBlob(Error, KeyError):
@@ -55,22 +59,30 @@ class Workspace(MutableMapping[Any, Any]):
     workspace together, and take turns. `seed` serves random operators that have none.
     """
 
-    def __init__(self, blobs: Mapping[Any, Any] | None = None, *, seed: int | None = None) -> None:
-        self._attach(_native.Workspace())
+    def __init__(
+        self,
+        blobs: Mapping[Any, Any] | None = None,
+        *,
+        seed: int | None = None,
+        root_folder: str = ".",
+    ) -> None:
+        self._native = _native.Workspace()
+        self._derived: dict[str, list[Iterable[str]]] = {}
+        self.nets: dict[str, CreatedNet] = {}
+        self.root_folder = root_folder  # Where relative database paths start.
+        self.warned_of_fallback = False  # Set it to have the CPU stand in without a warning.
+        _owners[self._native] = self
         if seed is not None:
             self.random_state = RandomState(seed, {})
         self.update(blobs or {})
 
-    def _attach(self, native: _native.Workspace) -> None:
-        self._native = native
-        self._warned_of_fallback = False
-        self._derived: dict[str, list[Iterable[str]]] = {}
-        self.nets: dict[str, CreatedNet] = {}
-
     @classmethod
-    def _around(cls, native: _native.Workspace) -> Workspace:
-        workspace = cls.__new__(cls)
-        workspace._attach(native)
+    def for_operator(cls, native: _native.Workspace) -> Workspace:
+        """Return the workspace as an operator in it holds it: without the nets, which hold that."""
+        workspace, owner = cls(), _owners.get(native)
+        if owner is not None:
+            vars(workspace).update(vars(owner), nets={})
+        workspace._native = native
         return workspace
 
     __eq__ = object.__eq__
@@ -86,6 +98,19 @@ class Workspace(MutableMapping[Any, Any]):
             return self._native.fetch(blob_name(blob))
         except Error as error:
             raise MissingBlob(*error.args) from None
+
+    # The inherited three go by MissingBlob, whose message searches every name for the nearest.
+
+    def get(self, blob: Blob, default: Any = None) -> Any:
+        return super().get(blob, default) if blob in self else default
+
+    def setdefault(self, blob: Blob, default: Any = None) -> Any:
+        if blob not in self:
+            self[blob] = default
+        return self[blob]
+
+    def pop(self, blob: Blob, *default: Any) -> Any:
+        return default[0] if default and blob not in self else super().pop(blob, *default)
 
     def __setitem__(self, blob: Blob, value: Any) -> None:
         self.feed(blob, value)
@@ -105,9 +130,7 @@ class Workspace(MutableMapping[Any, Any]):
     def __delitem__(self, blob: Blob) -> None:
         if blob not in self:
             raise MissingBlob(f"the workspace has no blob '{blob_name(blob)}'")
-        for names in [*self._derived.pop(blob_name(blob), ()), [blob_name(blob)]]:
-            for name in names:
-                self._native.erase(name)
+        self.discard(blob)
 
     def __contains__(self, blob: Any) -> bool:
         return self._native.has_value(blob_name(blob))
@@ -124,6 +147,30 @@ class Workspace(MutableMapping[Any, Any]):
         self._derived.clear()
         for name in self._native.names():
             self._native.erase(name)
+
+    def declare(self, blob: Blob) -> None:
+        """Make a blob with no value, unless it exists, so that a net which reads it can be created.
+
+        The mapping holds only the blobs that have a value.
+        """
+        self._native.create(blob_name(blob))
+
+    def is_declared(self, blob: Blob) -> bool:
+        return self._native.contains(blob_name(blob))
+
+    def declared(self) -> list[str]:
+        """Return the name of every blob, with a value or without."""
+        return self._native.names()
+
+    def discard(self, blob: Blob) -> None:
+        """Remove a blob if it is there, with a value or without."""
+        for names in [*self._derived.pop(blob_name(blob), ()), [blob_name(blob)]]:
+            for name in names:
+                self._native.erase(name)
+
+    def allocate(self, blob: Blob, shape: Sequence[int], dtype: npt.DTypeLike) -> Array:
+        """Return a blob's memory, uninitialised, to fill. Its old memory is reused if it can be."""
+        return self._native.allocate(blob_name(blob), np.empty(0, dtype), shape)
 
     def share(self, blob: Blob, value: Any) -> None:
         """Make a blob of existing memory: a C-contiguous array, a memmap or a DLPack tensor.
@@ -158,11 +205,11 @@ class Workspace(MutableMapping[Any, Any]):
             return DeviceOption()
         return DeviceOption(device_type=PROTO_CUDA, device_id=number)
 
-    def _set_object(self, blob: Blob, value: object) -> None:
+    def set_object(self, blob: Blob, value: object) -> None:
         """Store any Python object, which fetching returns as it is."""
         self._native.set(blob_name(blob), _native.Tensor.from_object(value))
 
-    def _freeze(self, name: str, derived: Iterable[str]) -> None:
+    def freeze(self, name: str, derived: Iterable[str]) -> None:
         """Refuse writes to a blob until it is deleted, which deletes the `derived` ones too."""
         if name not in self._derived:
             # A read-only copy, so that no view, old or new, can change it.
@@ -206,7 +253,7 @@ class Workspace(MutableMapping[Any, Any]):
             raise Error(f"expected a net or operators, got {type(runnable).__name__}")
         else:
             spec = lowering.ops("", [runnable] if isinstance(runnable, OperatorDef) else runnable)
-        if lowering.falls_back and not self._warned_of_fallback:
-            self._warned_of_fallback = True
+        if lowering.falls_back and not self.warned_of_fallback:
+            self.warned_of_fallback = True
             warn("a device or engine that the net asks for is not available; running on the CPU")
         return spec

@@ -178,7 +178,7 @@ def test_impossible_shapes_are_refused_before_allocating(dims, message):
 def test_a_refused_blob_undoes_those_before_it():
     save(opreg.Workspace({"a": np.ones(1), "b": np.ones(1), "c": np.ones(1)}))
     ws = opreg.Workspace({"a": np.zeros(1), "c": np.zeros(1)})
-    ws._freeze("c", [])
+    ws.freeze("c", [])
     with pytest.raises(opreg.Error, match="frozen"):
         load(ws)
     assert {name: ws[name].item() for name in ws} == {"a": 0, "c": 0}

@@ -205,7 +205,7 @@ def install(workspace: Workspace, values: Mapping[str, Any]) -> None:
             elif isinstance(value, np.ndarray):
                 workspace.share(name, as_tensor_array(value))
             else:
-                workspace._set_object(name, value)
+                workspace.set_object(name, value)
             replaced[name] = old
     except BaseException:
         for name, old in replaced.items():

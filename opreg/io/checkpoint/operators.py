@@ -20,7 +20,6 @@ from opreg.proto.caffe2_pb2 import (
     TensorProto,
     TensorProtos,
 )
-from opreg.runtime import current
 from opreg.runtime.procedures import Call, procedure
 
 Run = Callable[[], None]
@@ -49,9 +48,8 @@ _SAVING = [
 
 
 def _in_root_folder(call: Call, path: str) -> str:
-    native = call.workspace._native
-    roots = [s.root_folder for s in list(current.slots.values()) if s.workspace._native is native]
-    return path if call.args["absolute_path"] or roots in ([], ["."]) else f"{roots[0]}/{path}"
+    root = call.workspace.root_folder
+    return path if call.args["absolute_path"] or root == "." else f"{root}/{path}"
 
 
 def _stripped(call: Call, name: str) -> str:
@@ -283,7 +281,7 @@ def create_db(call: Call) -> Run:
     def run() -> None:
         reader = DBReader(*(call.args[key] for key in ("db", "db_type", "num_shards", "shard_id")))
         reader.check()
-        call.workspace._set_object(call.outputs[0], reader)
+        call.workspace.set_object(call.outputs[0], reader)
 
     return run
 

@@ -66,7 +66,7 @@ def _writable(call: Call, arrays: list[Array]) -> list[Array]:
 
 def _receiver(call: Call, like: Array, rows: int) -> Array:
     """Return output 0's own memory, reused from the last run, for that many rows."""
-    return call.workspace._native.allocate(call.outputs[0], like, (rows, *like.shape[1:]))
+    return call.workspace.allocate(call.outputs[0], (rows, *like.shape[1:]), like.dtype)
 
 
 def _summable(array: Array) -> Array:
@@ -102,7 +102,7 @@ def _split(here: World, arrays: list[Array]) -> tuple[Array, list[int]]:
 )
 def _create_common_world(call: Call) -> Callable[[], None]:
     """Makes the leading input of Caffe2's collectives, which here is optional."""
-    return lambda: call.workspace._set_object(call.outputs[0], world())
+    return lambda: call.workspace.set_object(call.outputs[0], world())
 
 
 @_collective("Barrier", "No tensors.", [], least=0)
