@@ -3,8 +3,9 @@
 from opreg import ops
 from opreg.errors import Error, OpregWarning
 from opreg.inference.optimizing import optimize
+from opreg.io.checkpoint import operators as _io  # noqa: F401  (The three register operators.)
 from opreg.io.models import Predictor
-from opreg.runtime import python_net_operator as _  # noqa: F401  (It registers two operators.)
+from opreg.runtime import python_net_operator as _python  # noqa: F401
 from opreg.runtime.eager import vjp
 from opreg.runtime.numpy_operator import register_operator
 from opreg.runtime.plugins import get_cmake_dir, get_include, load_library
@@ -16,7 +17,7 @@ from opreg.runtime.settings import (
     set_num_threads,
 )
 from opreg.runtime.workspace import Workspace
-from opreg.train import distributed as _collectives  # noqa: F401  (It registers operators too.)
+from opreg.train.distributed import collectives as _collectives  # noqa: F401
 
 __version__ = "0.1.0"
 

@@ -29,6 +29,7 @@ from opreg.graph.operators import CreateOperator, DeviceOption
 from opreg.graph.python_functions import python_arguments
 from opreg.graph.schema import is_operator, operator_names, schema_of
 from opreg.graph.scope import CurrentNameScope
+from opreg.graph.tensors import as_tensor_array
 from opreg.proto import caffe2_pb2
 from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
 
@@ -191,7 +192,7 @@ class Net:
 
     def Const(self, array: Any, blob_out: Blobs = None, dtype: Any = None) -> BlobReference:
         """Add a fill with these values. As in Caffe2, float64 becomes float32 unless asked for."""
-        values = np.asarray(array, dtype)
+        values = as_tensor_array(array, dtype)
         if dtype is None and values.dtype == np.float64:
             values = values.astype(np.float32)
         (name,) = scoped_names(blob_out or self.NextName("Const"))

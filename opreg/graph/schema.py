@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from opreg import _native
+from opreg._threads import imports_once
 from opreg.graph.arguments import decode
 from opreg.graph.tensors import DTYPE_NAMES, OBJECT
 
@@ -98,14 +99,15 @@ def positions(ports: Sequence[Port], port: int, count: int) -> range:
     return range(port + extra * (port > many), min(port + 1 + extra * (port >= many), count))
 
 
-# Run once, when a name is missing or all are listed. They register what is slow to find or load.
+# Run when a name is missing or all are listed, to register what is slow to find.
 lazy_sources: list[Callable[[], None]] = []
 _schemas: dict[str, Schema] = {}
 
 
+@imports_once
 def _load_lazy_sources() -> None:
-    while lazy_sources:
-        lazy_sources.pop(0)()
+    for source in lazy_sources:
+        source()
 
 
 def is_operator(name: str) -> bool:
@@ -134,12 +136,12 @@ def _ports(described: list[tuple[Any, ...]]) -> tuple[Port, ...]:
 
 def schema_of(name: str) -> Schema:
     """Return an operator's declaration, or raise with the nearest name."""
-    if name not in _schemas:
+    if (schema := _schemas.get(name)) is None:
         is_operator(name)
         family, doc, inputs, outputs, args, in_place, effects, kernels, gradient, traits = (
             _native.describe(name)
         )
-        _schemas[name] = Schema(
+        schema = _schemas[name] = Schema(
             name,
             family,
             doc,
@@ -152,7 +154,7 @@ def schema_of(name: str) -> Schema:
             Gradient(*gradient),
             dict(traits),
         )
-    return _schemas[name]
+    return schema
 
 
 def traits_of(name: str) -> Mapping[str, str]:

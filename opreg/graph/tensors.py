@@ -70,11 +70,12 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
-def as_tensor_array(value: Any) -> Array:
+def as_tensor_array(value: Any, dtype: npt.DTypeLike | None = None) -> Array:
     """Return `value` laid out as a tensor is, copying only if it is not already."""
-    array = np.asarray(value, dtype=object if isinstance(value, bytes) else None)
+    array = np.asarray(value, dtype)
     if array.dtype.kind in "SUT":
-        return array.astype(object, order="C")
+        # From the value itself, since NumPy's own strings drop trailing zero bytes.
+        return np.array(value, object, order="C")
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), "C")

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from opreg._threads import new_lock
 from opreg.errors import Error
 from opreg.graph.blobs import Blobs, as_list, blob_name
 from opreg.graph.dataflow import all_operators, net_inputs, net_outputs, written_blobs
@@ -87,7 +88,7 @@ class Predictor:
             self._types[name] = TensorType(tensor.data_type, tensor.shape)
         self._baked: set[str] = set()
         self._winograd, self._served = winograd, False
-        self._lock, self._sessions = threading.Lock(), threading.local()
+        self._lock, self._sessions = new_lock(), threading.local()
         transparent = is_transparent(predict_net)
         keep = set(self.outputs) - set(self._weights) if transparent else ()
         check_net(predict_net, keep, self._weights.warned_of_fallback)

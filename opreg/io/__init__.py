@@ -1,8 +1,5 @@
 """Model files, weight files, databases and checkpoints."""
 
-import importlib
-
-from opreg.graph.schema import lazy_sources
 from opreg.io.messages import load_net, load_plan, save_net
 from opreg.io.models import Model, load_model
 from opreg.io.weights import load_weights, save_weights
@@ -16,10 +13,3 @@ __all__ = [
     "save_net",
     "save_weights",
 ]
-
-
-def _register_operators() -> None:
-    importlib.import_module("opreg.io.checkpoint.operators")
-
-
-lazy_sources.append(_register_operators)

@@ -33,7 +33,9 @@ def created_net(name: str) -> CreatedNet:
 
 def reset(root_folder: str | None = None) -> None:
     """Replace the current workspace with an empty one."""
-    workspaces[_choice.name] = Workspace(root_folder=root_folder or current_workspace().root_folder)
+    empty = Workspace()
+    empty.root_folder = root_folder or current_workspace().root_folder
+    workspaces[_choice.name] = empty
 
 
 def switch(name: str, create_if_missing: bool = False) -> None:

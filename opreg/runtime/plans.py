@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from opreg._threads import new_lock
 from opreg.errors import Error
 from opreg.graph.schema import is_operator
 from opreg.proto.caffe2_pb2 import ExecutionStep, PlanDef
@@ -30,7 +31,7 @@ class _PlanRun:
         self._workspace, self._plan = workspace, plan
         self._definitions = {net.name: net for net in plan.network}
         self._nets: dict[str, CreatedNet] = {}
-        self._creating = threading.Lock()
+        self._creating = new_lock()
         self._errors: list[BaseException] = []
 
     def run(self) -> None:

@@ -59,17 +59,11 @@ class Workspace(MutableMapping[Any, Any]):
     workspace together, and take turns. `seed` serves random operators that have none.
     """
 
-    def __init__(
-        self,
-        blobs: Mapping[Any, Any] | None = None,
-        *,
-        seed: int | None = None,
-        root_folder: str = ".",
-    ) -> None:
+    def __init__(self, blobs: Mapping[Any, Any] | None = None, *, seed: int | None = None) -> None:
         self._native = _native.Workspace()
         self._derived: dict[str, list[Iterable[str]]] = {}
         self.nets: dict[str, CreatedNet] = {}
-        self.root_folder = root_folder  # Where relative database paths start.
+        self.root_folder = "."  # Where relative database paths start.
         self.warned_of_fallback = False  # Set it to have the CPU stand in without a warning.
         _owners[self._native] = self
         if seed is not None:

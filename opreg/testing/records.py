@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy.typing as npt
 from hypothesis import strategies as st
 
+from opreg._threads import imports_once
 from opreg.graph.schema import is_operator, operator_names, schema_of
 from opreg.graph.tensors import DTYPE_NAMES, DType, data_type_of, numpy_dtype
 from opreg.testing import reference
@@ -127,7 +128,7 @@ def scenario(names: Names, *, dtypes: Sequence[npt.DTypeLike] | None = None) -> 
     return _registrar(names, "scenario", only_dtypes=dtypes)
 
 
-@functools.cache
+@imports_once
 def _load_builtin_records() -> None:
     for module in pkgutil.walk_packages(reference.__path__, reference.__name__ + "."):
         importlib.import_module(module.name)

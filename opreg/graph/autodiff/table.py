@@ -13,12 +13,12 @@ Most operators declare a recipe in C++. The others get a rule or a decomposition
         return [dy * (1 - y * y)]
 """
 
-import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from opreg._threads import imports_once
 from opreg.graph.autodiff import derivatives
 from opreg.graph.autodiff.builder import Builder, Node, Slice, Value
 from opreg.graph.schema import Port, positions, schema_of
@@ -110,7 +110,7 @@ def decomposition(*op_types: str) -> Callable[[F], F]:
     return _registrar(decompositions, op_types)
 
 
-@functools.cache
+@imports_once
 def load_builtin_rules() -> None:
     for module in pkgutil.walk_packages(derivatives.__path__, derivatives.__name__ + "."):
         importlib.import_module(module.name)

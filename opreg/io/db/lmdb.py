@@ -1,11 +1,11 @@
 """LMDB databases. The lmdb package writes them, and `lmdb_pages` reads them."""
 
 import os
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from opreg._threads import new_lock
 from opreg.errors import Error
 from opreg.io.db.lmdb_pages import Outdated, Tree
 from opreg.io.files import replacing, require
@@ -16,7 +16,7 @@ _Records = Iterable[tuple[bytes, Sequence[Buffer]]]
 
 _MAP_BYTES = 1 << 40  # Address space, not disk: the most that a database may grow to.
 
-_appending = threading.RLock()  # LMDB forbids opening a database twice in one process.
+_appending = new_lock()  # LMDB forbids opening a database twice in one process.
 
 
 def data_file(path: str) -> str:

@@ -2,10 +2,10 @@
 
 import os
 import struct
-import threading
 from collections.abc import Iterator
 from itertools import islice, takewhile
 
+from opreg._threads import new_lock
 from opreg.errors import Error
 from opreg.io import wire
 from opreg.io.db.databases import Record, read_records, resolve_type
@@ -36,7 +36,7 @@ class DBReader:
         self._first_key = b""  # Where Caffe2 left off, in place of a position.
         self._records: Iterator[Record] | None = None
         self._process = 0
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def __repr__(self) -> str:
         return f"<DBReader of {self.source!r}>"

@@ -10,7 +10,6 @@ An entry serves from its opset until the next entry's. An operator without one i
 ONNX's own function body, as is a node whose lowering returns None.
 """
 
-import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Sequence
@@ -19,6 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import onnx
 
+from opreg._threads import imports_once
 from opreg.errors import Error
 from opreg.graph.tensors import DType
 from opreg.onnx.importer import lowerings
@@ -115,7 +115,7 @@ def same(*names: str) -> dict[str, str]:
     return {name: name for name in names}
 
 
-@functools.cache
+@imports_once
 def _load_lowerings() -> None:
     for module in pkgutil.iter_modules(lowerings.__path__, lowerings.__name__ + "."):
         importlib.import_module(module.name)
