@@ -5,12 +5,13 @@
 
 #include "core/memory.h"
 #include "core/parallel.h"
+#include "core/tuning.h"
 #include "kernels/convolution/packed_conv_kernels.h"
 
 namespace opreg {
 namespace {
 
-constexpr int64_t kLargeFilter = (768 << 10) / sizeof(float);
+constexpr int64_t kLargeFilter = tuning::kLargeFilterBytes / sizeof(float);
 
 Interval share(int64_t count, int64_t part, int64_t parts) {
   return {count * part / parts, count * (part + 1) / parts};
@@ -120,7 +121,7 @@ void convolve_winograd(const PackedConv& conv) {
                 });
 }
 
-constexpr int64_t kStripSize = (256 << 10) / sizeof(float);
+constexpr int64_t kStripSize = tuning::kExpandedStripBytes / sizeof(float);
 
 // Some rows of one image's output, by strips of the wide image that are at most `capacity` rows.
 void expand_and_convolve_rows(const PackedConv& expand, const PackedConv& depthwise, int64_t image,

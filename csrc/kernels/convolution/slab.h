@@ -82,12 +82,12 @@ class Slab {
     Axis() = default;
     Axis(const WindowAxis& a, int64_t element_step) : step(element_step) {
       const int64_t spanned = (a.output - 1) * a.stride + a.span();
-      const bool sparse = spanned > checked_mul(a.output, a.kernel);
-      runs = sparse ? a.kernel : 1;
-      length = sparse ? a.output : spanned;
-      source_step = sparse ? a.stride : 1;
-      window_step = sparse ? 1 : a.stride;
-      tap_step = sparse ? a.output : a.dilation;
+      const bool gapped = spanned > checked_mul(a.output, a.kernel);
+      runs = gapped ? a.kernel : 1;
+      length = gapped ? a.output : spanned;
+      source_step = gapped ? a.stride : 1;
+      window_step = gapped ? 1 : a.stride;
+      tap_step = gapped ? a.output : a.dilation;
     }
 
     int64_t extent() const { return checked_mul(runs * length, step); }

@@ -34,7 +34,7 @@ struct Bags {
   OPREG_INLINE int64_t row(int64_t entry) const { return rows.data ? rows[entry] : entry; }
 };
 
-// Row b of `sums` is the sum of bag b, added in order.
+// Row b of `sums` is the sum of bag b, added in order. A long bag is added in runs.
 void sum_bags(void* sums, const Table& table, const Bags& bags);
 
 // dots[k] is the inner product of entry k's row with its bag's row of `vectors`. Float tables only.
@@ -45,6 +45,7 @@ struct Kernels {
   void (*sum)(void* sums, const Table&, const Bags&, int64_t first, int64_t last);
   void (*dot)(void* dots, const void* vectors, const Table&, const Bags&, int64_t first,
               int64_t last);
+  // `most` is NaN unless the whole row is finite.
   void (*extremes)(const float* row, int64_t width, float* least, float* most);
   // One byte each: (x - bias) * gain, rounded to nearest even and kept within [0, top].
   void (*encode)(uint8_t* codes, const float* row, int64_t width, float bias, float gain,

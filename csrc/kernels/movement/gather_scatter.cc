@@ -5,16 +5,17 @@
 
 #include "core/parallel.h"
 #include "core/random.h"
+#include "core/tuning.h"
 #include "kernels/movement/prefetch.h"
 
 namespace opreg {
 namespace {
 
-constexpr int64_t kAhead = 24, kCacheMiss = 16;
+constexpr int64_t kAhead = tuning::kGatherRowsAhead;
 
 // The hardware follows a long row by itself once its start has been asked for.
 OPREG_INLINE void prefetch_row(const char* row, int64_t bytes) {
-  prefetch_bytes(row, std::min(bytes, 8 * kPrefetchLine));
+  prefetch_bytes(row, std::min(bytes, 8 * tuning::kCacheLine));
 }
 
 using RowFunction = void (*)(void* to, const void* from, int64_t bytes);
@@ -34,7 +35,7 @@ void copy_strings(void* to, const void* from, int64_t bytes) {
 template <RowFunction Copy>
 void gather_run(char* slices, const char* table, int64_t bytes, Indices indices, int64_t first,
                 int64_t last) {
-  const bool scattered = bytes >= kPrefetchLine / 2;
+  const bool scattered = bytes >= tuning::kCacheLine / 2;
   for (int64_t k = first; k < last; ++k, slices += bytes) {
     if (scattered && k + kAhead < last) prefetch_row(table + indices[k + kAhead] * bytes, bytes);
     Copy(slices, table + indices[k] * bytes, bytes);
@@ -106,7 +107,7 @@ void scatter_rows(DType dtype, ScatterMode mode, void* tables, const void* slice
   if (s.width == 0 || s.picks == 0) return;
   const int64_t bytes = s.width * element_size(dtype);
   const RowFunction apply = row_function(dtype, mode);
-  const bool scattered = bytes >= kPrefetchLine / 2;
+  const bool scattered = bytes >= tuning::kCacheLine / 2;
   // Each row belongs to one of `owners` tasks, which keeps its updates in order.
   const auto scatter_block = [&](int64_t block, uint64_t owner, uint64_t owners) {
     char* table = static_cast<char*>(tables) + block * s.rows * bytes;
@@ -123,7 +124,7 @@ void scatter_rows(DType dtype, ScatterMode mode, void* tables, const void* slice
     }
   };
   if (s.blocks == 1 && scattered) {
-    const int64_t owners = task_count(s.picks, grain_for(s.width + kCacheMiss));
+    const int64_t owners = task_count(s.picks, grain_for(s.width + tuning::kScatterMissCost));
     return parallel_tasks(owners, [&](int64_t owner) { scatter_block(0, owner, owners); });
   }
   parallel_for(s.blocks, grain_for(s.picks * (s.width + 2)), [&](int64_t begin, int64_t end) {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/parallel.h"
+#include "core/tuning.h"
 #include "kernels/movement/copy_rows.h"
 
 namespace opreg {
@@ -14,7 +15,6 @@ namespace {
 using Axis = StridedCopy::Axis;
 using MoveTile = void (*)(char* to, const char* from, Axis rows, Axis columns);
 
-constexpr int64_t kTileBytes = 16 << 10;  // Source and destination both stay in L1.
 constexpr int64_t kTaskBytes = 128 << 10;
 constexpr int kMaxWalk = 64;  // Axes have two elements or more, and a tensor at most 2^48.
 
@@ -88,7 +88,7 @@ template <class T>
 void move_transposed(char* to, const char* from, Axis rows, Axis columns) {
   constexpr int64_t kSize = sizeof(T), kSide = 16 / kSize;
   // Lines a large power of two apart share a cache set, and would evict each other between uses.
-  alignas(64) char staged[kTileBytes];
+  alignas(64) char staged[tuning::kTransposeTileBytes];
   if (columns.from % 512 == 0 && columns.size > 8) {
     const int64_t line = rows.size * kSize;
     move_contiguous(staged, from, {columns.size, line, columns.from}, {line, 1, 1});
@@ -235,7 +235,7 @@ void StridedCopy::choose_tiles(bool strings, int64_t element) {
                : is_contiguous() ? move_contiguous
                : transposed      ? kTransposed[size_class]
                                  : kStrided[size_class];
-  const int64_t area = kTileBytes / element;
+  const int64_t area = tuning::kTransposeTileBytes / element;
   // Transposed tiles are about square, unless the matrix is too thin for that.
   const int64_t least_rows = transposed ? std::min<int64_t>(rows_.size, 64) : 1;
   tile_columns_ = std::min(columns_.size, area / least_rows / 16 * 16);
@@ -295,7 +295,7 @@ void fill_elements(DType dtype, void* to, const void* value, int64_t count) {
     char* out = static_cast<char*>(to) + begin * size;
     if (bits == 0) return void(std::memset(out, 0, (end - begin) * size));
     // memcpy has wider stores than this file is built for, so it spreads a filled head.
-    const int64_t bytes = (end - begin) * size, head = std::min(bytes, kTileBytes);
+    const int64_t bytes = (end - begin) * size, head = std::min(bytes, tuning::kTransposeTileBytes);
     kStrided[__builtin_ctzll(size)](out, reinterpret_cast<const char*>(&bits), {1, 0, 0},
                                     {head >> __builtin_ctzll(size), size, 0});
     for (int64_t at = head; at < bytes; at += head) {

@@ -6,6 +6,7 @@
 #include "core/convert.h"
 #include "core/memory.h"
 #include "core/parallel.h"
+#include "core/tuning.h"
 #include "kernels/elementwise/functors/arithmetic.h"
 
 namespace opreg {
@@ -13,7 +14,6 @@ namespace {
 
 constexpr int64_t kRowBlock = 4096;    // Elements of a row that are combined at once.
 constexpr int64_t kColumnBlock = 128;  // The least number of rows, when reducing down columns.
-constexpr int64_t kStripWidth = 2048;  // Columns whose running totals stay in cache together.
 
 // Integer results do not depend on the order, so the compiler may vectorize these as it likes.
 template <class T, template <class> class F>
@@ -121,15 +121,15 @@ void Reduction::reduce_rows(const Pass& pass, char* out, const char* in, Slots s
 
 void Reduction::reduce_columns(const Pass& pass, char* out, const char* in, Slots slots) const {
   const DType dtype = source_.result_type();
-  const int64_t size = element_size(dtype), strips = ceil_div(pass.inner, kStripWidth);
-  const int64_t grain = grain_for(pass.block * std::min(pass.inner, kStripWidth));
+  const int64_t size = element_size(dtype), strips = ceil_div(pass.inner, tuning::kReducedColumns);
+  const int64_t grain = grain_for(pass.block * std::min(pass.inner, tuning::kReducedColumns));
   parallel_for(pass.outer * pass.blocks * strips, grain, [&](int64_t begin, int64_t end) {
     const Scratch<char> staged(in ? 0 : kRowBlock * size);
     for (int64_t item = begin; item < end; ++item) {
-      const int64_t line = item / strips, column = item % strips * kStripWidth;
+      const int64_t line = item / strips, column = item % strips * tuning::kReducedColumns;
       const int64_t start = line % pass.blocks * pass.block;
       const int64_t rows = std::min(pass.block, pass.extent - start);
-      const int64_t width = std::min(kStripWidth, pass.inner - column);
+      const int64_t width = std::min(tuning::kReducedColumns, pass.inner - column);
       const int64_t at = (line / pass.blocks * pass.extent + start) * pass.inner + column;
       char* totals = out + (line * pass.inner + column) * size;
       if (in) {

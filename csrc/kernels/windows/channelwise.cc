@@ -4,14 +4,13 @@
 
 #include "core/memory.h"
 #include "core/parallel.h"
+#include "core/tuning.h"
 #include "kernels/convolution/convolution_kernels.h"
 #include "kernels/windows/channelwise_kernels.h"
 #include "kernels/windows/window_walk.h"
 
 namespace opreg {
 namespace {
-
-constexpr int64_t kBandSize = 1 << 14;  // In elements of the image.
 
 enum class Direction { Gather, Scatter, Correlate };
 
@@ -51,7 +50,7 @@ class Sweep {
     const WindowAxis& a = window_.axis(0);
     const int64_t shared = std::max<int64_t>(a.span() - a.stride, 0);
     const int64_t inputs = window_.input_pixels(), outputs = window_.output_pixels();
-    const int64_t wanted = std::min(kBandSize / block_, inputs);
+    const int64_t wanted = std::min(tuning::kBandElements / block_, inputs);
     if (direction_ == Direction::Scatter) {
       const int64_t rows = std::max(wanted / (inputs / a.input), 4 * shared);
       return {window_.batch, a.input, inputs, 0, rows};

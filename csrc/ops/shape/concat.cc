@@ -1,4 +1,5 @@
 // Joining tensors along an axis, and cutting them apart.
+#include "core/tuning.h"
 #include "ops/shape/moves.h"
 
 namespace opreg {
@@ -51,7 +52,7 @@ Parts plan_parts(const TensorInfo& whole, int axis, Ints sizes, bool joining) {
   Parts parts{std::move(sizes), all.axes[0].size, block_bytes, block_bytes * shape[axis], {}};
   // Part by part, a whole that is too large for the cache would be passed over many times.
   const bool wide = parts.row_bytes >= 64 * static_cast<int64_t>(parts.sizes.size());
-  const bool large = parts.rows >= 64 && parts.rows * parts.row_bytes > 512 << 10;
+  const bool large = parts.rows >= 64 && parts.rows * parts.row_bytes > tuning::kLargeConcatBytes;
   if (wide && large && whole.dtype != DType::String) return parts;
   int64_t start = 0;
   for (const int64_t size : parts.sizes) {

@@ -151,13 +151,13 @@ void multiply_slab(const PackedConv& c, const Cuts& cuts, int64_t group, Interva
 
 void convolve(const PackedConv& c, int64_t group, Interval pixels, Interval blocks,
               float* scratch) {
-  const bool sparse = worth_skipping_zeros(c, group, pixels, blocks);
-  const Cuts cuts(c, sparse ? kSparsePanelBlocks : kPanelBlocks);
+  const bool skipping = worth_skipping_zeros(c, group, pixels, blocks);
+  const Cuts cuts(c, skipping ? kSkippingPanelBlocks : kPanelBlocks);
   for (Slab slab = cuts.slab(blocks.begin, blocks.end, 0, 0); slab.blocks.size() > 0;) {
     const Slab next = cuts.after(slab, blocks.end);
     const SlabWork work(c, cuts, group, slab, next);
-    sparse ? multiply_skipping_zeros(c, group, pixels, work)
-           : multiply_slab(c, cuts, group, pixels, work, scratch);
+    skipping ? multiply_skipping_zeros(c, group, pixels, work)
+             : multiply_slab(c, cuts, group, pixels, work, scratch);
     slab = next;
   }
 }

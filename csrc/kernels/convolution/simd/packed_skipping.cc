@@ -8,8 +8,8 @@ inline namespace OPREG_PASTE(for_, OPREG_ISA) {
 namespace {
 
 // A run has at least a chunk, so it takes under twice the chunks that its length needs.
-static_assert(2 * kSlabDepth <= SparseStrip::kMaxChunks * SparseStrip::kChunk);
-static_assert(kSparsePanelBlocks * kFilterBlock <= SparseStrip::kVectors * kFloatLanes);
+static_assert(2 * kSlabDepth <= SkippingStrip::kMaxChunks * SkippingStrip::kChunk);
+static_assert(kSkippingPanelBlocks * kFilterBlock <= SkippingStrip::kVectors * kFloatLanes);
 
 struct Panel {
   static constexpr int kTogether = kFilterBlock;
@@ -22,9 +22,9 @@ struct Panel {
 };
 
 // `channels` of the slab's channels from `channel` on, for the strip that begins at `pixel`.
-void multiply_panel(const SparseStrip& strip, const SlabWork& work, int64_t pixel, int64_t channel,
-                    int64_t channels, Lookahead& next) {
-  alignas(kBytes) float bias[kSparsePanelBlocks * kFilterBlock] = {};
+void multiply_panel(const SkippingStrip& strip, const SlabWork& work, int64_t pixel,
+                    int64_t channel, int64_t channels, Lookahead& next) {
+  alignas(kBytes) float bias[kSkippingPanelBlocks * kFilterBlock] = {};
   if (work.bias) __builtin_memcpy(bias, work.bias + channel, channels * sizeof(float));
   const int64_t stride = work.y_stride, start = pixel * stride + channel;
   const float* addend = work.addend ? work.addend + start : nullptr;
@@ -50,9 +50,9 @@ void multiply_panel(const SparseStrip& strip, const SlabWork& work, int64_t pixe
 }  // namespace
 
 bool worth_skipping_zeros(const PackedConv& c, int64_t group, Interval pixels, Interval blocks) {
-  if (!c.finite_filter || c.inputs < SparseStrip::kChunk) return false;
-  if (pixels.size() < SparseStrip::kLeastRows) return false;
-  if (blocks.size() * kFilterBlock < SparseStrip::kLeastColumns) return false;
+  if (!c.finite_filter || c.inputs < SkippingStrip::kChunk) return false;
+  if (pixels.size() < tuning::kSkippingLeastRows) return false;
+  if (blocks.size() * kFilterBlock < tuning::kSkippingLeastColumns) return false;
   const Window& w = c.window;
   const int64_t image = w.batch * w.height.input * w.width.input;
   return image > 0 && has_many_zeros(c.x + group * c.inputs, image, w.channels, c.inputs);
@@ -63,14 +63,14 @@ void multiply_skipping_zeros(const PackedConv& c, int64_t group, Interval pixels
   const WindowAxis &h = c.window.height, &w = c.window.width;
   const Slab& slab = work.slab;
   const float* x = c.x + group * c.inputs + slab.start;
-  const int64_t panels = ceil_div(slab.blocks.size(), kSparsePanelBlocks);
+  const int64_t panels = ceil_div(slab.blocks.size(), kSkippingPanelBlocks);
   const int64_t step = ceil_div(slab.blocks.size(), panels) * kFilterBlock;
-  const int64_t chunks = slab.segments.size() * ceil_div(slab.length, SparseStrip::kChunk);
+  const int64_t chunks = slab.segments.size() * ceil_div(slab.length, SkippingStrip::kChunk);
   Lookahead next = work.next.paced(pixels.size() * panels * chunks, 16);
 
   for (int64_t first = pixels.begin, rows; first < pixels.end; first += rows) {
-    rows = next_piece<SparseStrip::kRows>(pixels.end - first);
-    SparseStrip strip(rows);
+    rows = next_piece<SkippingStrip::kRows>(pixels.end - first);
+    SkippingStrip strip(rows);
     for (int64_t tap = slab.segments.begin; tap < slab.segments.end; ++tap) {
       const int64_t down = tap / w.kernel * h.dilation, across = tap % w.kernel * w.dilation;
       int64_t column = first % w.output, row = first / w.output % h.output;

@@ -4,12 +4,13 @@
 // go by, and meanwhile the next one is fetched: a large net's weights come from main memory.
 #pragma once
 
+#include "core/tuning.h"
 #include "kernels/convolution/simd/packed_conv.h"
 
 namespace opreg::vec {
 inline namespace OPREG_PASTE(for_, OPREG_ISA) {
 
-inline constexpr int kSlabSize = (kBytes == 64 ? 256 << 10 : 96 << 10) / sizeof(float);
+inline constexpr int kSlabSize = tuning::filter_slab_bytes(kBytes) / sizeof(float);
 inline constexpr int kSlabDepth = 1024;
 inline constexpr int kMaxSegments = 32;            // In a slab.
 inline constexpr int kMaxPatch = 64;               // The longest run that spans several pixels.
@@ -92,9 +93,7 @@ struct SlabWork {
   }
 };
 
-// While zeros are skipped, each block fills one way of the first-level cache, so eight are too
-// many.
-inline constexpr int kSparsePanelBlocks = kBytes == 64 ? 6 : kBytes / 8;
+inline constexpr int kSkippingPanelBlocks = tuning::skipping_panel_blocks(kBytes);
 
 // Whether a sample of the image has enough zeros, and the layer enough work, to repay skipping
 // them.

@@ -3,6 +3,7 @@
 // The filter is transformed on every run, a cache-sized chunk at a time. Stored transformed, it
 // would be four times the size, and reading it from main memory would take about as long.
 
+#include "core/tuning.h"
 #include "kernels/convolution/simd/packed_conv.h"
 
 namespace opreg {
@@ -12,8 +13,7 @@ using namespace vec;
 
 constexpr int kSide = kWinogradTile + 2, kPoints = kSide * kSide;
 constexpr int kPanelChannels = kPanelBlocks * kFilterBlock;
-constexpr int kChunk = 64;     // Input channels whose filters are transformed at once.
-constexpr int kMaxTiles = 54;  // That share each such transform.
+constexpr int kChunk = 64;  // Input channels whose filters are transformed at once.
 
 // The polynomials are evaluated at 0, +-a, +-b and infinity. Points near 1 in size lose several
 // times less to rounding than the usual 1 and 2.
@@ -224,12 +224,12 @@ void multiply_panel(const PackedConv& c, int64_t tiles, Interval panel, int64_t 
 }
 
 int64_t scratch_size(const PackedConv& c, int64_t tiles) {
-  const Buffers b(c, at_most(tiles, kMaxTiles));
+  const Buffers b(c, at_most(tiles, tuning::kWinogradTiles));
   return b.input(b.chunks);
 }
 
 void convolve(const PackedConv& c, Interval tiles, Interval blocks, float* scratch) {
-  const int64_t batch = ceil_div(tiles.size(), ceil_div(tiles.size(), kMaxTiles));
+  const int64_t batch = ceil_div(tiles.size(), ceil_div(tiles.size(), tuning::kWinogradTiles));
   const Buffers b(c, batch);
   for (int64_t first = tiles.begin; first < tiles.end; first += batch) {
     const Interval some{first, at_most(first + batch, tiles.end)};

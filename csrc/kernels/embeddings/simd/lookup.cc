@@ -1,6 +1,8 @@
 #include "kernels/embeddings/lookup.h"
 
+#include "core/tuning.h"
 #include "core/vec.h"
+#include "kernels/math/simd/sum.h"
 #include "kernels/movement/prefetch.h"
 
 namespace opreg::lookup {
@@ -8,7 +10,6 @@ namespace {
 
 using namespace vec;
 
-constexpr int64_t kLinesAhead = 160;
 using Bytes = VectorOf<uint8_t, kLanes<float>>::type;
 using HalfPairs = VectorOf<uint32_t, kLanes<float> / 2>::type;
 
@@ -90,7 +91,7 @@ struct Reader {
         stride(table.stride),
         offset(from),
         span(bytes),
-        ahead(2 + kLinesAhead / (1 + bytes / kPrefetchLine)),
+        ahead(2 + tuning::kLookupLinesAhead / (1 + bytes / tuning::kCacheLine)),
         end(all.rows.data && bytes > 0 ? all.start(last_bag) : 0),
         bags(all) {}
 
@@ -187,11 +188,9 @@ void dot_as(void* out, const void* vectors, const Table& table, const Bags& bags
     for (int64_t k = bags.start(bag); k < bags.start(bag + 1); ++k) {
       reader.prefetch(k);
       const char* row = reader.row(k);
-      Of<Real> products = {};
-      for_each<Real>(table.width, [&](int64_t i, auto n) {
-        products += load(vector + i, n) * Row::read(row + i * (Row::kBits / 8), n);
+      static_cast<Real*>(out)[k] = sum_terms<Real>(table.width, [&](int64_t i, auto n) {
+        return load(vector + i, n) * Row::read(row + i * (Row::kBits / 8), n);
       });
-      static_cast<Real*>(out)[k] = sum_lanes(products);
     }
   }
 }
@@ -214,14 +213,15 @@ void dot(void* dots, const void* vectors, const Table& table, const Bags& bags, 
 }
 
 void extremes(const float* row, int64_t width, float* least, float* most) {
-  Floats low = splat(row[0]), high = low;
+  Floats low = splat(row[0]), high = low, poison = {};
   for_each<float>(width, [&](int64_t i, auto n) {
     const Floats x = keep_first(load(row + i, n), n, row[0]);
     low = min(x, low);
     high = max(x, high);
+    poison += x * 0;
   });
   *least = -max_lane(-low);
-  *most = max_lane(high);
+  *most = max_lane(high) + sum_lanes(poison);
 }
 
 void encode(uint8_t* codes, const float* row, int64_t width, float bias, float gain, float top) {

@@ -1,5 +1,6 @@
 // A strip of A stays in the first-level cache while a packed block of B streams past it from the
 // second. A is read where it lies, an element at a time, so only a large transposed A is packed.
+#include "core/tuning.h"
 #include "kernels/gemm/gemm_kernels.h"
 #include "kernels/gemm/simd/gemm_blocks.h"
 
@@ -61,8 +62,9 @@ void multiply_block(const Gemm<T>& p, T* packed_b, T* packed_a) {
     if (worth_skipping_zeros(p) && multiply_skipping_zeros(p, packed_b, packed_a)) return;
   }
   // Packing B pays when it is read many times from rows that lie far apart.
-  const bool in_place = p.b.column_stride == 1 &&
-                        (p.m <= 2 * kTileRows || p.k * p.b.row_stride * sizeof(T) <= 16 << 10);
+  const bool in_place =
+      p.b.column_stride == 1 &&
+      (p.m <= 2 * kTileRows || p.k * p.b.row_stride * sizeof(T) <= tuning::kFirstLevelBytes / 2);
   const int64_t first_packed = !in_place ? 0 : p.n % kLanes<T> == 0 ? p.n : p.n - p.n % kPanel<T>;
   const auto width_at = [&](int64_t j) { return round_up(at_most(p.n - j, kPanel<T>), kLanes<T>); };
   for (int64_t j = first_packed; j < p.n; j += kPanel<T>) {
@@ -70,7 +72,8 @@ void multiply_block(const Gemm<T>& p, T* packed_b, T* packed_a) {
          at_most(p.n - j, kPanel<T>));
   }
 
-  const bool pack_a = p.a.column_stride * p.k * sizeof(T) > 32 << 10 && p.n > kLanes<T>;
+  const bool pack_a =
+      p.a.column_stride * p.k * sizeof(T) > tuning::kFirstLevelBytes && p.n > kLanes<T>;
   for (int64_t top = 0; top < p.m; top += kPackedRows) {
     const int64_t rows = at_most(p.m - top, kPackedRows);
     const Gemm<T> strip = strip_of(p, top, rows, pack_a ? packed_a : nullptr);

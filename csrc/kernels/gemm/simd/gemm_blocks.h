@@ -1,6 +1,7 @@
 // What the dense and the zero-skipping matrix products share.
 #pragma once
 
+#include "core/tuning.h"
 #include "kernels/gemm/gemm.h"
 #include "kernels/gemm/simd/tile.h"
 
@@ -11,9 +12,8 @@ template <class T>
 inline constexpr int kPanel = kTileVectors * kLanes<T>;
 inline constexpr int kMaxDepth = 512;
 inline constexpr int kPackedRows = 8 * kTileRows;  // Of A. Also a whole number of vectors.
-// CPUs with wider vectors have larger second-level caches.
 template <class T>
-inline constexpr int kBlockSize = (kBytes == 64 ? 384 << 10 : 160 << 10) / sizeof(T);
+inline constexpr int kBlockSize = tuning::gemm_block_bytes(kBytes) / sizeof(T);
 template <class T>
 inline constexpr int kStripSize = kPackedRows * (kMaxDepth + kLanes<T>);
 

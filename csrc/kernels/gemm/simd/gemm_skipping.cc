@@ -7,8 +7,8 @@ inline namespace OPREG_PASTE(for_, OPREG_ISA) {
 namespace {
 
 constexpr int kFloats = kLanes<float>;
-static_assert(kPackedRows <= SparseStrip::kRows);
-static_assert(kMaxDepth <= SparseStrip::kMaxChunks * SparseStrip::kChunk);
+static_assert(kPackedRows <= SkippingStrip::kRows);
+static_assert(kMaxDepth <= SkippingStrip::kMaxChunks * SkippingStrip::kChunk);
 
 // `count` is whole vectors.
 bool all_finite(const float* from, int64_t count) {
@@ -20,7 +20,7 @@ bool all_finite(const float* from, int64_t count) {
 }
 
 struct Panel {
-  static constexpr int kTogether = SparseStrip::kVectors * kFloats;
+  static constexpr int kTogether = SkippingStrip::kVectors * kFloats;
   const float* data;
   int64_t width;
 
@@ -34,15 +34,15 @@ const float kZeros[Panel::kTogether] = {};
 }  // namespace
 
 bool worth_skipping_zeros(const Gemm<float>& p) {
-  if (p.m < SparseStrip::kLeastRows || p.n < SparseStrip::kLeastColumns) return false;
-  if (p.k < SparseStrip::kChunk) return false;
+  if (p.m < tuning::kSkippingLeastRows || p.n < tuning::kSkippingLeastColumns) return false;
+  if (p.k < SkippingStrip::kChunk) return false;
   return p.a.column_stride == 1 ? has_many_zeros(p.a.data, p.m, p.a.row_stride, p.k)
                                 : has_many_zeros(p.a.data, p.k, p.a.column_stride, p.m);
 }
 
 bool multiply_skipping_zeros(const Gemm<float>& p, float* packed_b, float* packed_a) {
   const int64_t vectors = ceil_div(p.n, kFloats);
-  const int64_t step = ceil_div(vectors, ceil_div(vectors, SparseStrip::kVectors)) * kFloats;
+  const int64_t step = ceil_div(vectors, ceil_div(vectors, SkippingStrip::kVectors)) * kFloats;
   const auto width_at = [&](int64_t j) { return at_most(vectors * kFloats - j, step); };
   for (int64_t j = 0; j < p.n; j += step) {
     pack(packed_b + j * p.k, width_at(j), p.b.from(0, j), p.k, at_most(p.n - j, step));
@@ -51,7 +51,7 @@ bool multiply_skipping_zeros(const Gemm<float>& p, float* packed_b, float* packe
   for (int64_t top = 0; top < p.m; top += kPackedRows) {
     const int64_t rows = at_most(p.m - top, kPackedRows);
     const Gemm<float> strip = strip_of(p, top, rows, p.a.column_stride == 1 ? nullptr : packed_a);
-    SparseStrip a(rows);
+    SkippingStrip a(rows);
     a.append(p.k, [&](int64_t i) { return strip.a.from(i, 0).data; });
     for (int64_t j = 0; j < p.n; j += step) {
       const int64_t columns = at_most(p.n - j, step);

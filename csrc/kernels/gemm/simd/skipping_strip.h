@@ -7,6 +7,7 @@
 // the two give equal results, provided that B is finite: zero times infinity is NaN.
 #pragma once
 
+#include "core/tuning.h"
 #include "kernels/gemm/simd/tile.h"
 #include "kernels/movement/prefetch.h"
 
@@ -30,15 +31,6 @@ OPREG_INLINE uint64_t nonzero_bits(const float* from, int64_t count) {
   return bits;
 }
 
-// The share of nonzeros below which skipping the rest is faster than the dense tile. Measured on
-// Skylake for Intel, and on Zen 3 and Zen 4 for the others.
-OPREG_INLINE double break_even_density() {
-#if defined(__x86_64__)
-  if (__builtin_cpu_is("intel")) return 0.4;
-#endif
-  return 0.56;
-}
-
 // Whether a sample along the diagonal has enough zeros to repay skipping them. Rows are at least
 // 16 long.
 inline bool has_many_zeros(const float* data, int64_t rows, int64_t stride, int64_t length) {
@@ -48,7 +40,7 @@ inline bool has_many_zeros(const float* data, int64_t rows, int64_t stride, int6
     const float* run = data + rows * i / kSamples * stride + (length - kRun) * i / (kSamples - 1);
     nonzeros += __builtin_popcountll(nonzero_bits(run, kRun));
   }
-  return nonzeros < break_even_density() * kSamples * kRun;
+  return nonzeros < tuning::skipping_break_even() * kSamples * kRun;
 }
 
 // Asks for the row of the result that will be finished a few rows after `row`.
@@ -57,14 +49,12 @@ OPREG_INLINE void prefetch_output(const float* row, int64_t stride, int64_t colu
 }
 
 // Some rows of A, as where their elements lie and which are not zero.
-class SparseStrip {
+class SkippingStrip {
  public:
   static constexpr int kRows = 64, kChunk = 64, kMaxChunks = 32;
   static constexpr int kVectors = 8;  // Enough sums at once to hide the latency of a multiply-add.
-  // Smaller products gain nothing. On AVX2, 32 columns take a fifth longer than the dense tile.
-  static constexpr int kLeastRows = 24, kLeastColumns = 64;
 
-  explicit OPREG_INLINE SparseStrip(int64_t rows) : rows_(rows) {}
+  explicit OPREG_INLINE SkippingStrip(int64_t rows) : rows_(rows) {}
 
   // Adds `length` columns, which for row i start at `run(i)`.
   template <class Run>
