@@ -308,18 +308,47 @@ def test_every_iteration_of_every_policy(policy):
     [
         ({"policy": "cosin"}, "unknown policy 'cosin'; did you mean 'cosine'"),
         ({"policy": "step", "gamma": 0.5}, "'stepsize' must be a whole number of at least 1"),
+        ({"policy": "inv", "gamma": -0.5, "power": 0.5}, "'gamma' must not be negative"),
+        ({"policy": "poly", "max_iter": 5, "power": -1.0}, "'power' must not be negative"),
+        ({"policy": "exp", "gamma": 3e38, "base_lr": 2.0}, "no finite rate at iteration 1"),
         ({"policy": "alter"}, "'active_period' is required"),
         ({"policy": "composite", "sub_policy_num_iters": [3]}, "'sub_policy_0_policy' is required"),
     ],
 )
 def test_a_bad_policy_is_refused(args, message):
     with pytest.raises(opreg.Error, match=message):
-        list(learning_rates([1], base_lr=1.0, **args))
+        list(learning_rates([1], **{"base_lr": 1.0} | args))
 
 
 def test_a_misspelt_policy_argument_draws_a_warning():
     with pytest.warns(opreg.OpregWarning, match="'gama'; did you mean 'gamma'"):
         list(learning_rates([1], base_lr=1.0, policy="exp", gama=0.5))
+
+
+def test_an_argument_of_another_policy_draws_a_warning():
+    with pytest.warns(opreg.OpregWarning, match="'exp' ignores the argument 'stepsize'"):
+        list(learning_rates([1], base_lr=1.0, policy="exp", gamma=0.5, stepsize=3))
+    parts = schedules.POLICIES["composite"] | {"sub_policy_0_power": 2.0}
+    with pytest.warns(opreg.OpregWarning, match="ignores the argument 'sub_policy_0_power'"):
+        list(learning_rates([1], base_lr=1.0, policy="composite", **parts))
+
+
+@pytest.mark.parametrize("policy", sorted(schedules.POLICIES.keys() - {"composite"}))
+def test_the_schema_lists_the_arguments_of_each_policy(policy):
+    listed = schema_of("LearningRate").traits[f"policy:{policy}"]
+    assert set(listed.split()) == set(schedules.POLICIES[policy])
+
+
+def test_schedules_hold_their_last_rate():
+    rising = {"num_iter_1": 2, "num_iter_2": 4, "multiplier_1": 1.0, "multiplier_2": 3.0}
+    assert list(learning_rates([0, 3, 4, 99], base_lr=1.0, policy="slope", **rising)) == [
+        1,
+        2,
+        3,
+        3,
+    ]
+    shrinking = {"min_lr": 0.25, "period": 4, "t_mult": 0.5, "lr_shrink": 1.0}
+    assert list(learning_rates([8, 99], base_lr=1.0, policy="cosine", **shrinking)) == [0.25] * 2
 
 
 def test_iter_without_an_input_counts_from_zero():

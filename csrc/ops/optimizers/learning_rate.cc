@@ -1,4 +1,5 @@
 #include <functional>
+#include <sstream>
 
 #include "ops/optimizers/update.h"
 
@@ -38,6 +39,12 @@ class Settings {
   // For an argument whose default depends on the policy.
   double number(std::string_view key, double fallback) const {
     return c_.has_arg(name(key)) ? number(key) : fallback;
+  }
+
+  double not_negative(std::string_view key) const {
+    const double value = number(key);
+    OPREG_CHECK(value >= 0, "argument '", name(key), "' must not be negative, got ", value);
+    return value;
   }
 
   // Small enough that two can be added.
@@ -92,13 +99,13 @@ Schedule step(double gamma, int64_t size) {
 }
 
 Schedule inverse(const Settings& s, double floor) {
-  const double gamma = s.number("gamma"), power = s.number("power");
+  const double gamma = s.not_negative("gamma"), power = s.number("power");
   return [=](int64_t i) { return std::max(std::pow(1 + gamma * i, -power), floor); };
 }
 
 Schedule polynomial(const Settings& s) {
-  const double length = s.count("max_iter", 1), power = s.number("power");
-  return [=](int64_t i) { return std::pow(1 - i / length, power); };
+  const double length = s.count("max_iter", 1), power = s.not_negative("power");
+  return [=](int64_t i) { return std::pow(std::max(1 - i / length, 0.0), power); };
 }
 
 Schedule alternate(const Settings& s) {
@@ -107,12 +114,11 @@ Schedule alternate(const Settings& s) {
   return [=](int64_t i) { return on_first ? i % (on + off) < on : i % (on + off) >= off; };
 }
 
-// As in Caffe2, `multiplier_2` is a floor, so the slope must fall.
 Schedule slope(const Settings& s) {
   const int64_t start = s.count("num_iter_1"), end = s.count("num_iter_2", start + 1);
   const double from = s.number("multiplier_1", 0), to = s.number("multiplier_2", 0);
   return followed_by(constant(from), start, [=](int64_t i) {
-    return std::max(from + (to - from) * i / std::max<int64_t>(end - start, 1), to);
+    return i < end - start ? from + (to - from) * i / (end - start) : to;
   });
 }
 
@@ -137,6 +143,8 @@ Schedule cosine(const Settings& s, const std::string& prefix) {
     const auto start_of = [&](double cycle) {
       return first * (growth == 1 ? cycle : (std::pow(growth, cycle) - 1) / (growth - 1));
     };
+    // Periods that shrink add up to a limit, where the last one has just ended.
+    if (growth < 1 && i >= first / (1 - growth)) return shrink < 1 ? 0 : low;
     double cycle = std::floor(
         growth == 1 ? i / first : std::log1p(i / first * (growth - 1)) / std::log(growth));
     if (start_of(cycle + 1) <= i) ++cycle;  // The logarithms may round down at a restart.
@@ -170,58 +178,101 @@ Schedule composite(const Settings& s) {
   };
 }
 
-Schedule make_schedule(const Settings& s) {
-  const std::string& policy = s.text("policy");
+Schedule gate(const Settings& s) {
+  return switch_at(s.count("num_iter"), constant(s.number("multiplier_1")),
+                   constant(s.number("multiplier_2")));
+}
+
+Schedule constant_warm_up(const Settings& s) {
+  return switch_at(s.count("num_iter"), constant(s.number("multiplier")), constant(1));
+}
+
+Schedule linear_warm_up(const Settings& s, Schedule next) {
+  return warm_up(s.number("start_multiplier"), s.count("num_iter"), std::move(next));
+}
+
+Schedule three_pieces(const Settings& s) {
+  return switch_at(s.count("n1"), constant(s.number("m1")),
+                   switch_at(s.count("n2"), constant(s.number("m2")), constant(s.number("m3"))));
+}
+
+Schedule cyclical(const Settings& s) {
+  return triangles(s, s.number("max_lr", 0.005), s.count("stepsize", 1), s.number("decay"));
+}
+
+Schedule warm_cyclical(const Settings& s) {
+  return hold_then_warm_up(
+      s, triangles(s, s.number("cyclical_max_lr"), s.count("cyclical_step_size", 1),
+                   s.number("cyclical_decay")));
+}
+
+struct Policy {
+  const char* name;
+  const char* arguments;  // Those that it reads. A final `*` stands for any ending.
+  Schedule (*make)(const Settings&);
+};
+
+#define OPREG_HOLD "start_warmup_multiplier constant_warmup_num_iter linear_warmup_num_iter"
+constexpr Policy kPolicies[] = {
+    {"fixed", "", [](const Settings&) { return constant(1); }},
+    {"step", "gamma stepsize",
+     [](auto& s) { return step(s.number("gamma"), s.count("stepsize", 1)); }},
+    {"exp", "gamma", [](auto& s) { return step(s.number("gamma"), 1); }},
+    {"inv", "gamma power", [](auto& s) { return inverse(s, 0); }},
+    {"poly", "max_iter power", polynomial},
+    {"alter", "active_period inactive_period active_first", alternate},
+    {"gate", "num_iter multiplier_1 multiplier_2", gate},
+    {"slope", "num_iter_1 num_iter_2 multiplier_1 multiplier_2", slope},
+    {"constantWarmup", "num_iter multiplier", constant_warm_up},
+    {"linearWarmup", "num_iter start_multiplier",
+     [](auto& s) { return linear_warm_up(s, constant(1)); }},
+    {"pieceWarmup", "n1 n2 m1 m2 m3", three_pieces},
+    {"hill", "num_iter start_multiplier gamma power end_multiplier",
+     [](auto& s) { return linear_warm_up(s, inverse(s, s.number("end_multiplier"))); }},
+    {"cyclical", "max_lr stepsize decay", cyclical},
+    {"cosine", "min_lr max_lr period t_mult lr_shrink", [](auto& s) { return cosine(s, ""); }},
+    {"constantThenLinearWarmup", OPREG_HOLD,
+     [](auto& s) { return hold_then_warm_up(s, constant(1)); }},
+    {"compositeCyclical", OPREG_HOLD " cyclical_max_lr cyclical_step_size cyclical_decay",
+     warm_cyclical},
+    {"compositeCosine",
+     OPREG_HOLD " cosine_min_lr cosine_max_lr cosine_period cosine_t_mult cosine_lr_shrink",
+     [](auto& s) { return hold_then_warm_up(s, cosine(s, "cosine_")); }},
+    {"composite", "sub_policy_num_iters sub_policy_*", composite},
+};
+#undef OPREG_HOLD
+
+const Policy& policy_of(const Settings& s) {
+  const std::string& name = s.text("policy");
   std::vector<std::string> known;
-  const auto is = [&](const char* name) { return known.emplace_back(name) == policy; };
-  const auto factor = [&](const char* name) { return constant(s.number(name)); };
-  if (is("fixed")) return constant(1);
-  if (is("step")) return step(s.number("gamma"), s.count("stepsize", 1));
-  if (is("exp")) return step(s.number("gamma"), 1);
-  if (is("inv")) return inverse(s, 0);
-  if (is("poly")) return polynomial(s);
-  if (is("alter")) return alternate(s);
-  if (is("slope")) return slope(s);
-  if (is("cosine")) return cosine(s, "");
-  if (is("composite")) return composite(s);
-  if (is("gate"))
-    return switch_at(s.count("num_iter"), factor("multiplier_1"), factor("multiplier_2"));
-  if (is("constantWarmup"))
-    return switch_at(s.count("num_iter"), factor("multiplier"), constant(1));
-  if (is("linearWarmup"))
-    return warm_up(s.number("start_multiplier"), s.count("num_iter"), constant(1));
-  if (is("pieceWarmup")) {
-    return switch_at(s.count("n1"), factor("m1"),
-                     switch_at(s.count("n2"), factor("m2"), factor("m3")));
+  for (const Policy& policy : kPolicies) {
+    if (known.emplace_back(policy.name) == name) return policy;
   }
-  if (is("hill")) {
-    return warm_up(s.number("start_multiplier"), s.count("num_iter"),
-                   inverse(s, s.number("end_multiplier")));
-  }
-  if (is("cyclical"))
-    return triangles(s, s.number("max_lr", 0.005), s.count("stepsize", 1), s.number("decay"));
-  if (is("constantThenLinearWarmup")) return hold_then_warm_up(s, constant(1));
-  if (is("compositeCosine")) return hold_then_warm_up(s, cosine(s, "cosine_"));
-  if (is("compositeCyclical")) {
-    return hold_then_warm_up(
-        s, triangles(s, s.number("cyclical_max_lr"), s.count("cyclical_step_size", 1),
-                     s.number("cyclical_decay")));
-  }
-  OPREG_FAIL("argument '", s.name("policy"), "' names the unknown policy '", policy, "'",
-             suggestion(policy, known));
+  OPREG_FAIL("argument '", s.name("policy"), "' names the unknown policy '", name, "'",
+             suggestion(name, known));
+}
+
+Schedule make_schedule(const Settings& s) { return policy_of(s).make(s); }
+
+void list_arguments(const Settings& s, std::vector<std::string>& names) {
+  const Policy& policy = policy_of(s);
+  names.push_back(s.name("policy"));
+  names.push_back(s.name(s.is_part() ? "lr_scale" : "base_lr"));
+  std::istringstream words(policy.arguments);
+  for (std::string word; words >> word;) names.push_back(s.name(word));
+  if (policy.make != composite) return;
+  for (size_t i = 0; i < s.part_lengths().size(); ++i) list_arguments(s.part(i), names);
 }
 
 // The schema cannot list `sub_policy_N_NAME`, so it accepts any name and leaves this check to us.
-void warn_of_unknown_arguments(const OperatorContext& c) {
+// Caffe2 took arguments that it did not read, and old nets have them, so they are not refused.
+void warn_of_unread_arguments(const OperatorContext& c) {
+  std::vector<std::string> read;
+  list_arguments({c, ""}, read);
   for (const Argument& given : c.spec().args) {
-    std::string_view name = given.name;
-    if (c.schema().find_parameter(name)) continue;
-    if (name.rfind(kPartPrefix, 0) == 0) name.remove_prefix(name.find('_', kPartPrefix.size()) + 1);
-    if (c.schema().find_parameter(name)) continue;
-    std::vector<std::string> known;
-    for (const auto& each : c.schema()->parameters) known.push_back(each.fallback.name);
-    warn(concat(
-        {"LearningRate ignores the unknown argument '", given.name, "'", suggestion(name, known)}));
+    if (std::find(read.begin(), read.end(), given.name) != read.end()) continue;
+    warn(concat({"LearningRate with the policy '", c.string_arg("policy"),
+                 "' ignores the argument '", given.name, "'", suggestion(given.name, read)}));
   }
 }
 
@@ -231,14 +282,26 @@ struct Rate {
 };
 
 Rate plan_learning_rate(PlanContext& c) {
-  warn_of_unknown_arguments(c);
   c.expect_size(0, 1);
   c.set_output(0, DType::Float32, {});
-  return {float_arg_in(c, "base_lr", kFinite), make_schedule({c, ""})};
+  Rate rate{float_arg_in(c, "base_lr", kFinite), make_schedule({c, ""})};
+  warn_of_unread_arguments(c);
+  return rate;
 }
 
 void run_learning_rate(RunContext& c, const Rate& rate) {
-  write_scalar(c.output(0), rate.base * rate.schedule(read_iter(c, 0)));
+  const int64_t i = read_iter(c, 0);
+  const double value = rate.base * rate.schedule(i);
+  OPREG_CHECK(std::abs(value) <= std::numeric_limits<float>::max(), "the policy '",
+              c.string_arg("policy"), "' gives no finite rate at iteration ", i);
+  write_scalar(c.output(0), value);
+}
+
+// The trait `policy:NAME` lists the arguments that the policy reads.
+void list_policies(Schema& schema) {
+  for (const Policy& policy : kPolicies) {
+    schema.trait({concat({"policy:", policy.name}).c_str()}, policy.arguments);
+  }
 }
 
 OPREG_OPERATOR(LearningRate)
@@ -253,7 +316,7 @@ OPREG_OPERATOR(LearningRate)
     .arg("gamma", 0.0, "step, exp: the factor of each step. inv, hill: the speed of the fall.")
     .arg("stepsize", 0, "step: iterations to a step. cyclical: half the period.")
     .arg("power", 0.0, "inv, hill, poly: the exponent.")
-    .arg("max_iter", -1, "poly: where the factor reaches 0.")
+    .arg("max_iter", -1, "poly: where the factor reaches 0, and stays.")
     .arg("num_iter", 0, "gate, hill, linearWarmup, constantWarmup: the length of the first phase.")
     .arg("start_multiplier", 0.0, "hill, linearWarmup: the first factor.")
     .arg("end_multiplier", 0.0, "hill: the least factor after the peak.")
@@ -294,6 +357,7 @@ OPREG_OPERATOR(LearningRate)
         "composite: the length of each part. Part N has the arguments `sub_policy_N_NAME`.")
     .arg("lr_scale", 1.0, "As `sub_policy_N_lr_scale`: multiplies that part's factor.")
     .ignore_args({"*"})
+    .with(list_policies)
     .plan(plan_learning_rate)
     .cpu(run_learning_rate)
     .zero_gradient();

@@ -23,7 +23,7 @@ POLICIES: dict[str, dict[str, Any]] = {
     "step": {"stepsize": 7, "gamma": 0.5},
     "exp": {"gamma": 0.9},
     "inv": {"gamma": 0.5, "power": 0.75},
-    "poly": {"max_iter": 50, "power": 1.5},
+    "poly": {"max_iter": 30, "power": 1.5},
     "alter": {"active_period": 3, "inactive_period": 5, "active_first": 0},
     "gate": {"num_iter": 10, "multiplier_1": 0.5, "multiplier_2": 2.0},
     "slope": {"num_iter_1": 5, "num_iter_2": 20, "multiplier_1": 2.0, "multiplier_2": 0.5},
@@ -72,7 +72,7 @@ def factor(i: int, base: float, policy: str, **a: Any) -> float:
         case "inv":
             return (1 + a["gamma"] * i) ** -a["power"]
         case "poly":
-            return (1 - i / a["max_iter"]) ** a["power"]
+            return max(1 - i / a["max_iter"], 0) ** a["power"]
         case "alter":
             phases = [[1] * a["active_period"], [0] * a["inactive_period"]]
             period = list(itertools.chain(*phases[:: 1 if a["active_first"] else -1]))
