@@ -88,6 +88,32 @@ def test_quantizing_constant_and_non_finite_rows(bits):
     quantized = getattr(ops, f"FloatToFused{bits}BitRowwiseQuantized")(rows)
     restored = getattr(ops, f"Fused{bits}BitRowwiseQuantizedToFloat")(quantized)
     np.testing.assert_allclose(restored[[0, 3]], rows[[0, 3]], rtol=1e-3)
+    assert np.isnan(restored[1:3]).all()
+
+
+@pytest.mark.parametrize(
+    ("bits", "row"),
+    [(4, [0, 1, 2, 1e6]), (4, [-7e4, 0, 0, 0]), (2, [7e4] * 4), (8, [-3e38, 0, 0, 3e38])],
+)
+def test_a_row_too_large_for_its_scale_and_bias_is_refused(bits, row):
+    workspace = opreg.Workspace({"x": np.ones((2, 4), np.float32)})
+    quantizer = core.CreateOperator(f"FloatToFused{bits}BitRowwiseQuantized", "x", "y")
+    workspace.run(quantizer)
+    before = workspace["y"].copy()
+    workspace["x"] = np.float32([[0, 1, 2, 3], row])
+    with pytest.raises(opreg.Error, match=r"row 1 of .* is too large"):
+        workspace.run(quantizer)
+    np.testing.assert_array_equal(workspace["y"], before)
+
+
+@pytest.mark.parametrize("width", [1, 19])
+def test_long_bags_among_short_ones_are_accurate(width):
+    lengths, table = ints(3, 1_000_000, 0, 1025, 1024), np.full((2, width), 0.1, np.float32)
+    ids = np.arange(lengths.sum()) % 2
+    for sums in on_every_backend(lambda: ops.SparseLengthsSum(table, ids, lengths)):
+        np.testing.assert_allclose(sums, np.outer(lengths, table[0]), rtol=2e-5)
+    means = ops.SparseLengthsMean(table, ids, lengths)
+    np.testing.assert_allclose(means, np.outer(lengths > 0, table[0]), rtol=2e-5)
 
 
 REFUSALS = [

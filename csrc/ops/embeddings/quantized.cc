@@ -4,8 +4,10 @@
 namespace opreg::segments {
 namespace {
 
+int bits_of(const PlanContext& c) { return *static_cast<const int*>(c.schema()->data.get()); }
+
 int plan_quantize(PlanContext& c) {
-  const int bits = Form(c.schema()->name).bits, per_byte = 8 / bits;
+  const int bits = bits_of(c), per_byte = 8 / bits;
   const Shape& shape = c.expect_min_rank(0, 1).shape;
   OPREG_CHECK(shape.back() > 0 && shape.back() % per_byte == 0, "the last dimension of ",
               c.input_name(0), " must be a positive multiple of ", per_byte, ", got shape ", shape);
@@ -14,18 +16,21 @@ int plan_quantize(PlanContext& c) {
   return bits;
 }
 
-void quantize_to_bytes(uint8_t* out, const float* row, int64_t width) {
+// Both return false if the row is finite and its scale or bias is not. A row that is not finite
+// gets NaN for a scale.
+bool quantize_to_bytes(uint8_t* out, const float* row, int64_t width) {
   const auto& kernels = simd<lookup::Kernels>();
   float least, most;
   kernels.extremes(row, width, &least, &most);
   const float range = most - least, tail[] = {range / 255, least};
   kernels.encode(out, row, width, least, 255 / (range + 1e-8f), 255);
   std::memcpy(out + width, tail, sizeof tail);
+  return !std::isinf(range);
 }
 
 // Codes are measured from the scale and bias as they are stored, after rounding to float16.
 template <int Bits>
-void quantize_packed(uint8_t* out, const float* row, int64_t width, uint8_t* codes) {
+bool quantize_packed(uint8_t* out, const float* row, int64_t width, uint8_t* codes) {
   constexpr int kPerByte = 8 / Bits;
   constexpr float kTop = (1 << Bits) - 1;
   const auto& kernels = simd<lookup::Kernels>();
@@ -42,13 +47,23 @@ void quantize_packed(uint8_t* out, const float* row, int64_t width, uint8_t* cod
   }
   const Float16 tail[] = {scale, bias};
   std::memcpy(out + width / kPerByte, tail, sizeof tail);
+  return std::isnan(most) || (std::isfinite(to_float(scale)) && std::isfinite(to_float(bias)));
 }
 
 void run_quantize(RunContext& c, const int& bits) {
   const Tensor& x = c.input(0);
   const int64_t width = x.shape().back(), stride = c.output(0).shape().back();
   const int64_t row_bytes = width * element_size(x.dtype());
-  parallel_for(x.size() / width, grain_for(2 * width + 32), [&](int64_t first, int64_t last) {
+  const int64_t rows = x.size() / width;
+  const auto quantize_row = [&](uint8_t* out, const float* row, uint8_t* codes) {
+    return bits == 8   ? quantize_to_bytes(out, row, width)
+           : bits == 4 ? quantize_packed<4>(out, row, width, codes)
+                       : quantize_packed<2>(out, row, width, codes);
+  };
+  // The output is written last, so that a refusal leaves it as it was.
+  Scratch<uint8_t> result(rows * stride);
+  Scratch<bool> fits(rows);
+  parallel_for(rows, grain_for(2 * width + 32), [&](int64_t first, int64_t last) {
     Scratch<float> converted(width);
     Scratch<uint8_t> codes(width);
     for (int64_t r = first; r < last; ++r) {
@@ -57,18 +72,19 @@ void run_quantize(RunContext& c, const int& bits) {
         convert_elements(DType::Float32, converted.data(), x.dtype(), from, width);
         from = converted.data();
       }
-      const auto* row = static_cast<const float*>(from);
-      uint8_t* out = c.output<uint8_t>(0) + r * stride;
-      if (bits == 8) quantize_to_bytes(out, row, width);
-      if (bits == 4) quantize_packed<4>(out, row, width, codes.data());
-      if (bits == 2) quantize_packed<2>(out, row, width, codes.data());
+      fits[r] = quantize_row(&result[r * stride], static_cast<const float*>(from), codes.data());
     }
   });
+  const int64_t bad = std::find(fits.data(), fits.data() + rows, false) - fits.data();
+  OPREG_CHECK(bad == rows, "row ", bad, " of ", c.input_name(0), " is too large for ", bits,
+              "-bit codes, whose scale and bias are ",
+              bits == 8 ? "float32" : "float16 (at most 65504); 8-bit codes have float32 ones");
+  convert_elements(DType::UInt8, c.output(0).raw(), DType::UInt8, result.data(), rows * stride);
 }
 
 template <DType To>
 int plan_dequantize(PlanContext& c) {
-  const int bits = Form(c.schema()->name).bits;
+  const int bits = bits_of(c);
   const Shape& shape = c.expect_min_rank(0, 1).shape;
   c.set_output(0, To, shape.with(shape.rank() - 1, quantized_width(c, 0, shape, bits)));
   return bits;
@@ -82,32 +98,42 @@ void run_dequantize(RunContext& c, const int& bits) {
              [&](void* rows) { lookup::sum_bags(rows, table, each_row); });
 }
 
+void declare_conversions(int bits, DType real, const char* quantize, const char* restore) {
+  const auto data = std::make_shared<int>(bits);
+  const bool half = real == DType::Float16;
+  declare(quantize)
+      .doc(concat({"Quantizes each row to ", bits, "-bit codes that span its range, followed by a ",
+                   bits == 8 ? "float32" : "float16",
+                   " scale and bias. A row too large for those is refused."}))
+      .input("X", kFloats, "Rows, along the last dimension.")
+      .output("Y", "The quantized rows, as bytes.")
+      .data(data)
+      .plan(plan_quantize)
+      .cpu(run_quantize)
+      .zero_gradient();
+  declare(restore)
+      .doc(concat({"Restores rows that were quantized to ", bits, " bits."}))
+      .input("X", DType::UInt8, "Quantized rows, along the last dimension.")
+      .output("Y", half ? "The rows in float16." : "The rows in float32.")
+      .data(data)
+      .plan(half ? plan_dequantize<DType::Float16> : plan_dequantize<DType::Float32>)
+      .cpu(run_dequantize)
+      .zero_gradient();
+}
+
 OPREG_DECLARATIONS {
-  for (const int bits : {8, 4, 2}) {
-    const std::string fused = concat({"Fused", bits, "BitRowwise"});
-    const char* half = bits == 8 ? "HalfFloat" : "Half";
-    const char* tail = bits == 8 ? "float32" : "float16";
-    for (const char* real : {"Float", half}) {
-      declare(concat({real, "To", fused, "Quantized"}))
-          .doc(concat({"Quantizes each row to ", bits,
-                       "-bit codes that span its range, followed by a ", tail, " scale and bias."}))
-          .input("X", kFloats, "Rows, along the last dimension.")
-          .output("Y", "The quantized rows, as bytes.")
-          .plan(plan_quantize)
-          .cpu(run_quantize)
-          .zero_gradient();
-      declare(concat({fused, "QuantizedTo", real}))
-          .doc(concat({"Restores rows that were quantized to ", bits, " bits."}))
-          .input("X", DType::UInt8, "Quantized rows, along the last dimension.")
-          .output("Y", real == half ? "The rows in float16." : "The rows in float32.")
-          .plan(real == half ? plan_dequantize<DType::Float16> : plan_dequantize<DType::Float32>)
-          .cpu(run_dequantize)
-          .zero_gradient();
-    }
-    for (const char* reducer : {"Sum", "Mean", "WeightedSum"}) {
-      declare_reduction(concat({"SparseLengths", reducer, fused})).zero_gradient();
-    }
-  }
+  declare_conversions(8, DType::Float32, "FloatToFused8BitRowwiseQuantized",
+                      "Fused8BitRowwiseQuantizedToFloat");
+  declare_conversions(8, DType::Float16, "HalfFloatToFused8BitRowwiseQuantized",
+                      "Fused8BitRowwiseQuantizedToHalfFloat");
+  declare_conversions(4, DType::Float32, "FloatToFused4BitRowwiseQuantized",
+                      "Fused4BitRowwiseQuantizedToFloat");
+  declare_conversions(4, DType::Float16, "HalfToFused4BitRowwiseQuantized",
+                      "Fused4BitRowwiseQuantizedToHalf");
+  declare_conversions(2, DType::Float32, "FloatToFused2BitRowwiseQuantized",
+                      "Fused2BitRowwiseQuantizedToFloat");
+  declare_conversions(2, DType::Float16, "HalfToFused2BitRowwiseQuantized",
+                      "Fused2BitRowwiseQuantizedToHalf");
 }
 
 void plan_gather(PlanContext& c) {

@@ -87,9 +87,10 @@ void run_spread(RunContext& c, const Spread& s) {
   });
 }
 
-void declare_spread(std::string_view name) {
-  const Form form(name);
-  const bool reads_data = name.find("WithMainInput") != name.npos;
+// The further inputs that a gradient takes. With DATA, it also gives the gradient of WEIGHTS.
+enum Takes { kNoMore = 0, kData = 1, kPicks = 2 };
+
+void declare_spread(std::string_view name, const Form& form, int takes = kNoMore) {
   Schema& schema = declare(name).doc(concat({"The gradient of a ",
                                              form.weighted ? "weighted sum"
                                              : form.mean   ? "mean"
@@ -98,34 +99,45 @@ void declare_spread(std::string_view name) {
   if (form.weighted) schema.input("WEIGHTS", kFloats, "A factor for each entry.");
   schema.input("dY", kFloats, "The gradient of each segment's row.");
   add_groups_input(schema, form);
-  if (reads_data) schema.input("DATA", kFloats, "The input of the reduction.");
-  if (name.find("IndicesInGradient") != name.npos) {
+  if (takes & kData) schema.input("DATA", kFloats, "The input of the reduction.");
+  if (takes & kPicks) {
     schema.input("INDICES", form.sparse ? kIndices : kNumbers, "Has one row for each entry.");
   }
   schema.output("dENTRIES", "The gradient of each entry.");
-  if (reads_data) schema.output("dWEIGHTS", "The gradient of WEIGHTS.");
-  schema.ignore_args({"grad_on_weights", "num_segments"}).plan(plan_spread).cpu(run_spread);
+  if (takes & kData) schema.output("dWEIGHTS", "The gradient of WEIGHTS.");
+  schema.ignore_args({"grad_on_weights", "num_segments"}).data(std::make_shared<Form>(form));
+  schema.plan(plan_spread).cpu(run_spread);
 }
 
 OPREG_DECLARATIONS {
-  for (const char* grouping : {"Lengths", "SortedSegment", "UnsortedSegment"}) {
-    for (const char* source : {"", "Sparse"}) {
-      for (const char* reducer : {"Sum", "Mean", "WeightedSum"}) {
-        declare_spread(concat({source, grouping, reducer, "Gradient"}));
-      }
-    }
-  }
-  for (const char* name : {
-           "LengthsIndicesInGradientSumGradient",
-           "LengthsIndicesInGradientMeanGradient",
-           "LengthsWeightedSumWithMainInputGradient",
-           "SparseLengthsIndicesInGradientSumGradient",
-           "SparseLengthsIndicesInGradientMeanGradient",
-           "SparseLengthsIndicesInGradientWeightedSumGradient",
-           "SparseLengthsIndicesInGradientWeightedSumWithMainInputGradient",
-       }) {
-    declare_spread(name);
-  }
+  declare_spread("LengthsSumGradient", {kAll, kLengths, kSum});
+  declare_spread("LengthsMeanGradient", {kAll, kLengths, kMean});
+  declare_spread("LengthsWeightedSumGradient", {kAll, kLengths, kWeighted});
+  declare_spread("SparseLengthsSumGradient", {kPicked, kLengths, kSum});
+  declare_spread("SparseLengthsMeanGradient", {kPicked, kLengths, kMean});
+  declare_spread("SparseLengthsWeightedSumGradient", {kPicked, kLengths, kWeighted});
+  declare_spread("SortedSegmentSumGradient", {kAll, kSorted, kSum});
+  declare_spread("SortedSegmentMeanGradient", {kAll, kSorted, kMean});
+  declare_spread("SortedSegmentWeightedSumGradient", {kAll, kSorted, kWeighted});
+  declare_spread("SparseSortedSegmentSumGradient", {kPicked, kSorted, kSum});
+  declare_spread("SparseSortedSegmentMeanGradient", {kPicked, kSorted, kMean});
+  declare_spread("SparseSortedSegmentWeightedSumGradient", {kPicked, kSorted, kWeighted});
+  declare_spread("UnsortedSegmentSumGradient", {kAll, kUnsorted, kSum});
+  declare_spread("UnsortedSegmentMeanGradient", {kAll, kUnsorted, kMean});
+  declare_spread("UnsortedSegmentWeightedSumGradient", {kAll, kUnsorted, kWeighted});
+  declare_spread("SparseUnsortedSegmentSumGradient", {kPicked, kUnsorted, kSum});
+  declare_spread("SparseUnsortedSegmentMeanGradient", {kPicked, kUnsorted, kMean});
+  declare_spread("SparseUnsortedSegmentWeightedSumGradient", {kPicked, kUnsorted, kWeighted});
+
+  declare_spread("LengthsIndicesInGradientSumGradient", {kAll, kLengths, kSum}, kPicks);
+  declare_spread("LengthsIndicesInGradientMeanGradient", {kAll, kLengths, kMean}, kPicks);
+  declare_spread("LengthsWeightedSumWithMainInputGradient", {kAll, kLengths, kWeighted}, kData);
+  declare_spread("SparseLengthsIndicesInGradientSumGradient", {kPicked, kLengths, kSum}, kPicks);
+  declare_spread("SparseLengthsIndicesInGradientMeanGradient", {kPicked, kLengths, kMean}, kPicks);
+  declare_spread("SparseLengthsIndicesInGradientWeightedSumGradient",
+                 {kPicked, kLengths, kWeighted}, kPicks);
+  declare_spread("SparseLengthsIndicesInGradientWeightedSumWithMainInputGradient",
+                 {kPicked, kLengths, kWeighted}, kData | kPicks);
 }
 
 void plan_max_gradient(PlanContext& c) {

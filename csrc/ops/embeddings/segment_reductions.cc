@@ -138,27 +138,8 @@ std::string describe(const Form& form) {
                  ". An empty segment gives zeros."});
 }
 
-// Reductions of picked rows have sparse gradients, and weights have one only on request, so most
-// of the family's gradients are rules.
-OPREG_DECLARATIONS {
-  for (const char* grouping : {"Lengths", "SortedSegment", "UnsortedSegment"}) {
-    for (const char* source : {"", "Sparse"}) {
-      for (const char* reducer : {"Sum", "Mean", "WeightedSum"}) {
-        declare_reduction(concat({source, grouping, reducer}));
-      }
-    }
-  }
-  declare_reduction("SparseLengthsPositionalWeightedSum");
-  declare_reduction("LengthsMax")
-      .gradient("LengthsMaxWithMainInputAndForwardOutputGradient", {"Y", "dY", "LENGTHS", "DATA"},
-                {"dDATA"});
-}
-
-}  // namespace
-
-Schema& declare_reduction(std::string_view name) {
-  const Form form(name);
-  Schema& schema = declare(name).doc(describe(form));
+Schema& declare_reduction(std::string_view name, const Form& form) {
+  Schema& schema = declare(name).doc(describe(form)).data(std::make_shared<Form>(form));
   if (form.bits) {
     schema.input("DATA", DType::UInt8, concat({"A table quantized to ", form.bits, " bits."}));
   } else {
@@ -177,6 +158,7 @@ Schema& declare_reduction(std::string_view name) {
   if (form.grouping == Grouping::UnsortedIds) {
     schema.arg("num_segments", -1, "The number of segments; -1 for one more than the largest id.");
   }
+  if (form.bits) schema.zero_gradient();
   return schema
       .output("Y", form.sparse ? "One row for each segment: float32, unless DATA is float64."
                                : "One row for each segment.")
@@ -184,4 +166,43 @@ Schema& declare_reduction(std::string_view name) {
       .cpu(run_reduction);
 }
 
+// Reductions of picked rows have sparse gradients, and weights have one only on request, so most
+// of the family's gradients are rules.
+OPREG_DECLARATIONS {
+  declare_reduction("LengthsSum", {kAll, kLengths, kSum});
+  declare_reduction("LengthsMean", {kAll, kLengths, kMean});
+  declare_reduction("LengthsWeightedSum", {kAll, kLengths, kWeighted});
+  declare_reduction("SparseLengthsSum", {kPicked, kLengths, kSum});
+  declare_reduction("SparseLengthsMean", {kPicked, kLengths, kMean});
+  declare_reduction("SparseLengthsWeightedSum", {kPicked, kLengths, kWeighted});
+  declare_reduction("SortedSegmentSum", {kAll, kSorted, kSum});
+  declare_reduction("SortedSegmentMean", {kAll, kSorted, kMean});
+  declare_reduction("SortedSegmentWeightedSum", {kAll, kSorted, kWeighted});
+  declare_reduction("SparseSortedSegmentSum", {kPicked, kSorted, kSum});
+  declare_reduction("SparseSortedSegmentMean", {kPicked, kSorted, kMean});
+  declare_reduction("SparseSortedSegmentWeightedSum", {kPicked, kSorted, kWeighted});
+  declare_reduction("UnsortedSegmentSum", {kAll, kUnsorted, kSum});
+  declare_reduction("UnsortedSegmentMean", {kAll, kUnsorted, kMean});
+  declare_reduction("UnsortedSegmentWeightedSum", {kAll, kUnsorted, kWeighted});
+  declare_reduction("SparseUnsortedSegmentSum", {kPicked, kUnsorted, kSum});
+  declare_reduction("SparseUnsortedSegmentMean", {kPicked, kUnsorted, kMean});
+  declare_reduction("SparseUnsortedSegmentWeightedSum", {kPicked, kUnsorted, kWeighted});
+  declare_reduction("SparseLengthsPositionalWeightedSum",
+                    {kPicked, kLengths, Reducer::PositionalWeightedSum});
+  declare_reduction("LengthsMax", {kAll, kLengths, Reducer::Max})
+      .gradient("LengthsMaxWithMainInputAndForwardOutputGradient", {"Y", "dY", "LENGTHS", "DATA"},
+                {"dDATA"});
+
+  declare_reduction("SparseLengthsSumFused8BitRowwise", {kPicked, kLengths, kSum, 8});
+  declare_reduction("SparseLengthsMeanFused8BitRowwise", {kPicked, kLengths, kMean, 8});
+  declare_reduction("SparseLengthsWeightedSumFused8BitRowwise", {kPicked, kLengths, kWeighted, 8});
+  declare_reduction("SparseLengthsSumFused4BitRowwise", {kPicked, kLengths, kSum, 4});
+  declare_reduction("SparseLengthsMeanFused4BitRowwise", {kPicked, kLengths, kMean, 4});
+  declare_reduction("SparseLengthsWeightedSumFused4BitRowwise", {kPicked, kLengths, kWeighted, 4});
+  declare_reduction("SparseLengthsSumFused2BitRowwise", {kPicked, kLengths, kSum, 2});
+  declare_reduction("SparseLengthsMeanFused2BitRowwise", {kPicked, kLengths, kMean, 2});
+  declare_reduction("SparseLengthsWeightedSumFused2BitRowwise", {kPicked, kLengths, kWeighted, 2});
+}
+
+}  // namespace
 }  // namespace opreg::segments

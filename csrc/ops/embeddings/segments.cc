@@ -2,20 +2,7 @@
 
 namespace opreg::segments {
 
-Form::Form(std::string_view name) {
-  const auto says = [&](std::string_view word) { return name.find(word) != name.npos; };
-  grouping = says("Lengths")    ? Grouping::Lengths
-             : says("Unsorted") ? Grouping::UnsortedIds
-                                : Grouping::SortedIds;
-  sparse = says("Sparse");
-  weighted = says("Weighted");
-  positional = says("Positional");
-  mean = says("Mean");
-  max = says("Max");
-  bits = says("8Bit") ? 8 : says("4Bit") ? 4 : says("2Bit") ? 2 : 0;
-}
-
-Layout::Layout(const OperatorContext& c) : Form(c.schema()->name) {
+Layout::Layout(const OperatorContext& c) : Form(*static_cast<const Form*>(c.schema()->data.get())) {
   const auto position = [&](std::string_view port) {
     for (int i = 0; i < c.num_inputs(); ++i) {
       if (c.schema()->inputs[i].name == port) return i;

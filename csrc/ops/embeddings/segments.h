@@ -8,13 +8,22 @@
 namespace opreg::segments {
 
 enum class Grouping { Lengths, SortedIds, UnsortedIds };
+enum class Reducer { Sum, Mean, WeightedSum, PositionalWeightedSum, Max };
+enum class Entries { AllRows, PickedRows };
 
-// Caffe2 spells out in an operator's name all that sets it apart from its siblings.
+// What sets an operator apart from its siblings. Its schema holds this as `data`.
 struct Form {
-  explicit Form(std::string_view name);
+  constexpr Form(Entries entries, Grouping by, Reducer reducer, int code_bits = 0)
+      : grouping(by),
+        sparse(entries == Entries::PickedRows),
+        positional(reducer == Reducer::PositionalWeightedSum),
+        weighted(positional || reducer == Reducer::WeightedSum),
+        mean(reducer == Reducer::Mean),
+        max(reducer == Reducer::Max),
+        bits(code_bits) {}
 
   Grouping grouping;
-  bool sparse, weighted, positional, mean, max;
+  bool sparse, positional, weighted, mean, max;
   int bits;  // Of a quantized table's codes, or 0.
 
   bool by_lengths() const { return grouping == Grouping::Lengths; }
@@ -30,8 +39,12 @@ struct Layout : Form {
 // Declares LENGTHS or SEGMENT_IDS.
 void add_groups_input(Schema& schema, const Form& form);
 
-// Declares a forward reduction, up to its gradient.
-Schema& declare_reduction(std::string_view name);
+// Short names for the tables of declarations.
+inline constexpr Entries kAll = Entries::AllRows, kPicked = Entries::PickedRows;
+inline constexpr Grouping kLengths = Grouping::Lengths, kSorted = Grouping::SortedIds,
+                          kUnsorted = Grouping::UnsortedIds;
+inline constexpr Reducer kSum = Reducer::Sum, kMean = Reducer::Mean,
+                         kWeighted = Reducer::WeightedSum;
 
 // Sums of float64 are float64, and all others float32.
 inline DType accumulator_type(DType dtype) {
