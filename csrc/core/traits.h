@@ -9,4 +9,32 @@ namespace opreg::traits {
 // It is a form of the update rule that the value names. `Optimizer` declares this.
 inline constexpr Trait kUpdateRule = {"update_rule"};
 
+// It combines elements along some axes of its first input, and so mixes samples if the batch lies
+// along one of them. The value says which:
+//   "all"
+//   "axes"           those in the argument `axes`, or from `from_axis` on, or else all
+//   "axis"           the one in `axis`, or those in `axes`
+//   "from_axis"      from `axis` on, or with `single_axis` that one
+//   "front", "back"  the first or the last, or `num_reduce_dim` of them
+//   "matrix"         the last two
+//   "slice"          those that `starts` and `ends` cut
+//   "batch"          the batch's, or those in `axes`; none with `is_test`
+inline constexpr Trait kAlong = {"along"};
+
+// What its last output is, over those axes, if several processes can compute it in parts: a "sum"
+// or a "mean", which an argument `average` or `reduction` overrides; a "weighted_mean", over the
+// `weights` of each `label` but -1; or the "moments" of SpatialBN.
+inline constexpr Trait kStatistic = {"statistic"};
+
+// kAlong is about the input that the value names, all of which meets each row of the first.
+inline constexpr Trait kWeights = {"weights"};
+
+// It is the gradient of the operator with a kStatistic that the value names, and its last input is
+// the statistic's gradient. An operator that is named in a `.gradient(...)` needs no such trait.
+inline constexpr Trait kGradientOf = {"gradient_of"};
+
+// An axis of its input is elsewhere in its output. The value is "permute" (by `axes`), "insert" or
+// "remove" (the axes in `dims`), "reshape", or "steps_first" (the batch is last but one).
+inline constexpr Trait kMovesAxes = {"moves_axes"};
+
 }  // namespace opreg::traits

@@ -1,5 +1,6 @@
 // Fully connected layers. FC holds W as outputs x inputs, and FCTransposed as inputs x outputs.
 #include "core/operator.h"
+#include "core/traits.h"
 #include "kernels/gemm/gemm.h"
 
 namespace opreg {
@@ -90,6 +91,8 @@ void forward(Schema& s) {
   s.with(operands)
       .optional_input("b", like("X"), "One bias for each output.")
       .output("Y", "X's dimensions before `axis`, then the outputs.")
+      .trait(traits::kAlong, "all")
+      .trait(traits::kWeights, "W")
       .cpu(OPREG_EACH(run_fc, float, double));
 }
 

@@ -1,5 +1,6 @@
 // Products of matrices, and of stacks of them.
 #include "core/operator.h"
+#include "core/traits.h"
 #include "kernels/gemm/gemm.h"
 
 namespace opreg {
@@ -144,6 +145,8 @@ OPREG_OPERATOR(MatMul)
     .with(transposes)
     .arg("axis_a", 1, "The first dimension of A that counts as columns.")
     .arg("axis_b", 1, "The first dimension of B that counts as columns.")
+    .trait(traits::kAlong, "all")
+    .trait(traits::kWeights, "B")
     .plan(plan_matmul)
     .cpu(OPREG_EACH(run_product, float, double, int64_t));
 
@@ -192,6 +195,8 @@ OPREG_OPERATOR(BatchMatMul)
     .with(stacks)
     .arg("matrices_only", 0, "Whether to refuse vectors, as gradient nets must.")
     .ignore_args({"use_scratch"})
+    .trait(traits::kAlong, "matrix")
+    .trait(traits::kWeights, "B")
     .plan(plan_batch_matmul)
     .cpu(OPREG_EACH(run_product, float, double, int64_t));
 

@@ -1,5 +1,6 @@
 // Cross entropies of logits and of probabilities.
 #include "core/operator.h"
+#include "core/traits.h"
 #include "kernels/loss/loss.h"
 
 namespace opreg {
@@ -52,6 +53,8 @@ void logistic(Schema& s) {
   s.with(logistic_inputs)
       .output("loss", "The mean over the last dimension.")
       .plan(plan_logistic)
+      .trait(traits::kAlong, "back")
+      .trait(traits::kStatistic, "mean")
       .cpu(OPREG_EACH(run_rows, float, double));
 }
 

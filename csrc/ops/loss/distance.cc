@@ -1,5 +1,6 @@
 // Distances and similarities between rows, regression losses, and the mean of a loss.
 #include "core/operator.h"
+#include "core/traits.h"
 #include "kernels/loss/loss.h"
 
 namespace opreg {
@@ -30,6 +31,8 @@ OPREG_OPERATOR(AveragedLoss)
     .doc("The mean of all elements, or 0 if there are none.")
     .input("X", kFloats, "Losses.")
     .output("Y", "A scalar.")
+    .trait(traits::kAlong, "all")
+    .trait(traits::kStatistic, "mean")
     .plan(plan_average)
     .cpu(OPREG_EACH(run_average, float, double))
     .gradient("AveragedLossGradient", {"X", "dY"}, {"dX"});
@@ -168,6 +171,11 @@ struct Pair {
     return *this;
   }
 
+  const Pair& reduces() const {
+    forward.trait(traits::kAlong, "all").trait(traits::kStatistic, "mean");
+    return arg("reduction", "mean", "\"mean\" or \"sum\" over all elements, or \"none\".");
+  }
+
   template <class Value>
   const Pair& arg(const char* name, Value fallback, const char* doc) const {
     for (Schema* s : {&forward, &gradient}) s->arg(name, fallback, doc);
@@ -195,15 +203,14 @@ OPREG_DECLARATIONS {
   cosine.gradient.cpu(OPREG_EACH(run_cosine_gradient, float, double));
 
   const char* reduced = "A scalar, or shaped like X if `reduction` is \"none\".";
-  const char* reduction = "\"mean\" or \"sum\" over all elements, or \"none\".";
   Pair("MSELoss", "The squared error, (X - Y)^2.", reduced, plan_squared_error)
       .sums_terms()
-      .arg("reduction", "mean", reduction);
+      .reduces();
   Pair("HuberLoss", "(X - Y)^2 / 2 where |X - Y| <= delta, else delta (|X - Y| - delta / 2).",
        reduced, plan_huber)
       .sums_terms()
       .arg("delta", 1.0, "The error at which the loss turns linear.")
-      .arg("reduction", "mean", reduction);
+      .reduces();
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 // Normalizations by the statistics of the whole batch, with running averages for inference.
+#include "core/traits.h"
 #include "ops/normalization/grouping.h"
 
 namespace opreg {
@@ -138,6 +139,8 @@ OPREG_OPERATOR(SpatialBN)
     .optional_input("square_sums", kFloats, "The same for the squares.")
     .arg("num_batches", 1, "Above 1, the statistics come from `sums` and `square_sums`.")
     .ignore_args({"spatial", "consumed_inputs"})
+    .trait(traits::kAlong, "batch")
+    .trait(traits::kStatistic, "moments")
     .plan(plan_batch_norm)
     .cpu(OPREG_EACH(run_batch_norm, float, double));
 
@@ -203,6 +206,7 @@ OPREG_OPERATOR(SpatialBNGradient)
     .arg("num_batches", 1, "As in SpatialBN.")
     .ignore_args({"momentum", "spatial", "consumed_inputs"})
     .allow_in_place("dY", "dX")
+    .trait(traits::kGradientOf, "SpatialBN")
     .plan(plan_gradient)
     .cpu(OPREG_EACH(run_gradient, float, double));
 
@@ -253,6 +257,7 @@ OPREG_OPERATOR(BatchRenorm)
     .optional_output("d", "The batch's mean, normalized by the running statistics and clipped.")
     .arg("rmax", 1.0, "r stays within [1 / rmax, rmax].")
     .arg("dmax", 0.0, "d stays within [-dmax, dmax].")
+    .trait(traits::kAlong, "batch")
     .plan(plan_renorm)
     .cpu(OPREG_EACH(run_renorm, float, double));
 

@@ -1,4 +1,5 @@
 // Normalizations of each example by its own statistics.
+#include "core/traits.h"
 #include "ops/normalization/grouping.h"
 
 namespace opreg {
@@ -226,6 +227,7 @@ OPREG_OPERATOR(LayerNorm)
     .optional_output("std", "sqrt(variance + epsilon), shaped like `mean`.")
     .with(layer_arguments)
     .allow_in_place("X", "Y")
+    .trait(traits::kAlong, "from_axis")
     .plan(plan_layer)
     .cpu(OPREG_EACH(run_layer, float, double));
 
@@ -283,6 +285,7 @@ OPREG_OPERATOR(RMSNorm)
                      "1 / sqrt(mean square + eps), shaped like the dimensions before `axis`.")
     .with(rms_arguments)
     .allow_in_place("X", "Y")
+    .trait(traits::kAlong, "from_axis")
     .plan(plan_rms)
     .cpu(OPREG_EACH(run_rms, float, double));
 

@@ -1,4 +1,5 @@
 // Division by a norm along some axes, and the sum that gradients of normalizations are made of.
+#include "core/traits.h"
 #include "ops/normalization/grouping.h"
 
 namespace opreg {
@@ -74,6 +75,7 @@ OPREG_OPERATOR(Normalize)
     .output("Y", "Shaped like X.")
     .with(axis_arguments)
     .allow_in_place("X", "Y")
+    .trait(traits::kAlong, "axis")
     .cpu(OPREG_EACH(run_l2, float, double))
     .gradient("NormalizeGradient", {"X", "dY"}, {"dX"});
 
@@ -90,6 +92,7 @@ OPREG_OPERATOR(NormalizeL1)
     .input("X", kFloats, "The data.")
     .output("Y", "Shaped like X.")
     .with(axis_arguments)
+    .trait(traits::kAlong, "axis")
     .cpu(OPREG_EACH(run_l1, float, double));
 
 struct GroupSum {

@@ -2,6 +2,7 @@
 #include "kernels/recurrent/recurrent.h"
 
 #include "core/operator.h"
+#include "core/traits.h"
 
 namespace opreg {
 namespace {
@@ -198,6 +199,7 @@ void layer(Schema& s) {
   s.with(shared_inputs)
       .output("Y", "Each step's state, [steps, batch, directions * hidden size], 0 in the padding.")
       .optional_output("h", "The state after each sequence's last step, shaped like `h0`.")
+      .trait(traits::kMovesAxes, "steps_first")
       .cpu(OPREG_EACH(run_forward, float, double));
 }
 

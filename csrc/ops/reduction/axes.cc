@@ -1,6 +1,7 @@
 // Reductions over any chosen dimensions.
 #include <utility>
 
+#include "core/traits.h"
 #include "kernels/elementwise/function.h"
 #include "ops/reduction/statistics.h"
 
@@ -56,6 +57,7 @@ Schema& declare_reduce(std::string_view name, DTypes types, Planner plan, std::s
       .input("X", types, "A tensor of any shape.")
       .output("Y", "A result for each position along the other dimensions.")
       .with(axes_args)
+      .trait(traits::kAlong, "axes")
       .plan(plan)
       .cpu(run_program);
 }
@@ -75,9 +77,10 @@ void declare_reduce_gradient(Schema& forward, Planner plan) {
 }
 
 template <Statistic S>
-void declare_with_gradient(std::string_view name, DTypes types, std::string_view doc) {
-  declare_reduce_gradient(declare_reduce(name, types, plan_reduce<S>, doc),
-                          plan_reduce_gradient<S>);
+Schema& declare_with_gradient(std::string_view name, DTypes types, std::string_view doc) {
+  Schema& forward = declare_reduce(name, types, plan_reduce<S>, doc);
+  declare_reduce_gradient(forward, plan_reduce_gradient<S>);
+  return forward;
 }
 
 // log(sum(exp(omega X)), or the mean) / omega.
@@ -105,14 +108,17 @@ Program plan_mellowmax(PlanContext& c) {
 }
 
 OPREG_DECLARATIONS {
-  declare_with_gradient<Statistic::Sum>("ReduceSum", kNumbers, "The sum over some dimensions.");
-  declare_with_gradient<Statistic::Mean>("ReduceMean", kNumbers, "The mean over some dimensions.");
+  declare_with_gradient<Statistic::Sum>("ReduceSum", kNumbers, "The sum over some dimensions.")
+      .trait(traits::kStatistic, "sum");
+  declare_with_gradient<Statistic::Mean>("ReduceMean", kNumbers, "The mean over some dimensions.")
+      .trait(traits::kStatistic, "mean");
   declare_with_gradient<Statistic::Max>(
       "ReduceMax", kPlain, "The maximum over some dimensions, or NaN if there is one.");
   declare_with_gradient<Statistic::Min>(
       "ReduceMin", kPlain, "The minimum over some dimensions, or NaN if there is one.");
   declare_with_gradient<Statistic::L1>("ReduceL1", kNumbers,
-                                       "The sum of absolute values over some dimensions.");
+                                       "The sum of absolute values over some dimensions.")
+      .trait(traits::kStatistic, "sum");
   declare_with_gradient<Statistic::L2>("ReduceL2", kNumbers,
                                        "The Euclidean norm over some dimensions.");
   declare_reduce("ReduceProd", kNumbers, plan_reduce<Statistic::Product>,
@@ -145,6 +151,7 @@ OPREG_OPERATOR(Moments)
     .output("mean", "The mean.")
     .output("variance", "The mean squared difference from it.")
     .with(axes_args)
+    .trait(traits::kAlong, "axes")
     .plan(plan_moments)
     .cpu(run_program)
     .gradient("MomentsGradient", {"dmean", "dvariance", "X", "mean", "axes"}, {"dX"});

@@ -1,4 +1,5 @@
 // Reductions over the leading or the trailing dimensions, and over a batch of matrices.
+#include "core/traits.h"
 #include "kernels/elementwise/function.h"
 #include "kernels/elementwise/functors/logic.h"
 #include "ops/reduction/statistics.h"
@@ -86,8 +87,8 @@ void end_args(Schema& schema) {
       .arg("num_reduce_dim", 1, "How many dimensions are reduced.");
 }
 
-void declare_end(const std::string& name, const std::string& doc, bool max, Planner plan,
-                 Planner plan_gradient) {
+Schema& declare_end(const std::string& name, const std::string& doc, bool max, Planner plan,
+                    Planner plan_gradient) {
   Schema& forward = declare(name)
                         .doc(doc)
                         .input("X", kNumbers, "A tensor of any shape.")
@@ -106,13 +107,16 @@ void declare_end(const std::string& name, const std::string& doc, bool max, Plan
     gradient.input("X", kNumbers, "What was reduced, or its shape as an int64 vector.");
   }
   gradient.output("dX", "The gradient of X.").with(end_args).plan(plan_gradient).cpu(run_ragged);
+  return forward;
 }
 
 template <Statistic S, End E>
 void declare_end(const char* name, const char* doc) {
-  declare_end(
+  Schema& forward = declare_end(
       name, doc, S == Statistic::Max, +[](PlanContext& c) { return plan_reduce_end(c, S, E); },
       +[](PlanContext& c) { return plan_reduce_end_gradient(c, S, E); });
+  forward.trait(traits::kAlong, E == End::Front ? "front" : "back");
+  if (S != Statistic::Max) forward.trait(traits::kStatistic, S == Statistic::Sum ? "sum" : "mean");
 }
 
 template <int Axis>

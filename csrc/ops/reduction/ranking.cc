@@ -1,4 +1,5 @@
 // The positions of the greatest and least elements along an axis.
+#include "core/traits.h"
 #include "ops/reduction/lines.h"
 
 namespace opreg {
@@ -58,6 +59,7 @@ void arg_extremum_parts(Schema& schema) {
       .arg("axis", -1, "The dimension to search along.")
       .arg("keepdims", 1, "Whether that dimension remains, with length 1.")
       .arg("select_last_index", 0, "Whether the last of several that tie wins, and not the first.")
+      .trait(traits::kAlong, "axis")
       .plan(plan_arg_extremum)
       .zero_gradient();
 }
@@ -174,6 +176,7 @@ OPREG_OPERATOR(TopK)
     .optional_arg("k", ArgType::Int, "How many to take.")
     .arg("axis", -1, "The dimension to search along.")
     .arg("largest", 1, "Whether to take the greatest, and not the least.")
+    .trait(traits::kAlong, "axis")
     .plan(plan_top_k)
     .cpu(OPREG_EACH(run_top_k, float, double, int64_t, uint64_t))
     .gradient("TopKGradient", {"dvalues", "positions", "X"}, {"dX"});

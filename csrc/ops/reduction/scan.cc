@@ -1,4 +1,5 @@
 // Running totals along an axis.
+#include "core/traits.h"
 #include "kernels/elementwise/functors/arithmetic.h"
 #include "ops/reduction/lines.h"
 
@@ -65,7 +66,8 @@ void scan_parts(Schema& schema) {
   schema.optional_input("axis", kIndices, "One element, in place of the argument `axis`.")
       .output("Y", "Shaped like X.")
       .arg("axis", 0, "The dimension to run along.")
-      .arg("reverse", 0, "Whether to run from its end.");
+      .arg("reverse", 0, "Whether to run from its end.")
+      .trait(traits::kAlong, "axis");
 }
 
 void cumulative_parts(Schema& schema) {

@@ -1,4 +1,5 @@
 // Reductions of a whole tensor to one number.
+#include "core/traits.h"
 #include "kernels/elementwise/function.h"
 #include "ops/elementwise/program.h"
 
@@ -40,6 +41,8 @@ OPREG_OPERATOR(SumElements)
     .input("X", kNumbers, "A tensor of any shape.")
     .output("Y", "A scalar.")
     .with(average_arg)
+    .trait(traits::kAlong, "all")
+    .trait(traits::kStatistic, "sum")
     .plan(plan_sum_elements)
     .cpu(run_program)
     .gradient("SumElementsGradient", {"X", "dY"}, {"dX"});
@@ -58,6 +61,8 @@ OPREG_OPERATOR(SumElementsInt)
     .doc("SumElements, for integers only.")
     .input("X", kIntegers, "A tensor of any shape.")
     .output("Y", "A scalar.")
+    .trait(traits::kAlong, "all")
+    .trait(traits::kStatistic, "sum")
     .plan(plan_sum_elements)
     .cpu(run_program)
     .not_differentiable();
@@ -67,6 +72,8 @@ OPREG_OPERATOR(SumSqrElements)
     .input("X", kFloats, "A tensor of any shape.")
     .output("Y", "A scalar.")
     .with(average_arg)
+    .trait(traits::kAlong, "all")
+    .trait(traits::kStatistic, "sum")
     .plan(+[](PlanContext& c) { return plan_total(c, Map(on_floats<fn::Sqr>, operands(c)), {}); })
     .cpu(run_program)
     .gradient("LpNormGradient", {"X", "dY"}, {"dX"});
@@ -82,6 +89,8 @@ OPREG_OPERATOR(LpNorm)
     .output("Y", "A vector of one element.")
     .arg("p", 2, "1 or 2.")
     .with(average_arg)
+    .trait(traits::kAlong, "all")
+    .trait(traits::kStatistic, "sum")
     .plan(plan_lp_norm)
     .cpu(run_program)
     .gradient("LpNormGradient", {"X", "dY"}, {"dX"});

@@ -1,4 +1,5 @@
 // Operators that change a shape and leave the elements in their order, or that report a shape.
+#include "core/traits.h"
 #include "ops/shape/moves.h"
 
 namespace opreg {
@@ -67,6 +68,7 @@ OPREG_OPERATOR(Reshape)
     .optional_arg("allow_zero", ArgType::Int,
                   "Whether a 0 means zero instead. By default it does only if X is empty.")
     .allow_in_place("X", "Y")
+    .trait(traits::kMovesAxes, "reshape")
     .plan(plan_reshape)
     .cpu(run_reshape);
 
@@ -135,20 +137,26 @@ OPREG_DECLARATIONS {
       .input("like", kTensors, "Only its shape is read.")
       .gradient("ResizeLike", {"dY", "X"}, {"dX"});
   declare_reshaping("Flatten", "Makes a matrix of X.", plan_flatten)
+      .trait(traits::kMovesAxes, "reshape")
       .arg("axis", 1, "The first dimension that goes to the columns. It may equal the rank.")
       .gradient("ResizeLike", {"dY", "X"}, {"dX"});
   declare_reshaping("FlattenToVec", "Makes a vector of X.", plan_flatten_to_vec)
+      .trait(traits::kMovesAxes, "reshape")
       .gradient("ResizeLike", {"dY", "X"}, {"dX"});
   declare_reshaping("Squeeze", "Removes dimensions of size 1.", plan_squeeze)
+      .trait(traits::kMovesAxes, "remove")
       .optional_input("axes", kIndices, "In place of the argument `dims`.")
       .optional_arg("dims", ArgType::Ints, "The axes to remove. By default, all of size 1.");
   declare_reshaping("ExpandDims", "Inserts dimensions of size 1.", plan_expand_dims)
+      .trait(traits::kMovesAxes, "insert")
       .optional_input("axes", kIndices, "In place of the argument `dims`.")
       .optional_arg("dims", ArgType::Ints, "Where the new axes are in Y.");
   declare_reshaping("PrependDim", "Splits the first dimension in two.", plan_prepend_dim)
+      .trait(traits::kMovesAxes, "reshape")
       .required_arg("dim_size", ArgType::Int, "The first dimension of Y.")
       .gradient("MergeDim", {"dY"}, {"dX"});
   declare_reshaping("MergeDim", "Joins the first two dimensions.", plan_merge_dim)
+      .trait(traits::kMovesAxes, "reshape")
       .gradient("ResizeLike", {"dY", "X"}, {"dX"});
 }
 
@@ -181,6 +189,8 @@ OPREG_OPERATOR(Size)
     .doc("The number of elements in X.")
     .input("X", kTensors, "Any tensor.")
     .output("size", "An int64 scalar.")
+    .trait(traits::kAlong, "all")
+    .trait(traits::kStatistic, "sum")
     .plan(plan_size)
     .cpu(run_report)
     .zero_gradient();

@@ -1,4 +1,5 @@
 // Taking part of a tensor, by ranges or by a mask. Each gradient puts dY back among zeros.
+#include "core/traits.h"
 #include "ops/shape/moves.h"
 
 namespace opreg {
@@ -70,6 +71,7 @@ OPREG_OPERATOR(Slice)
     .optional_input("ends", kIndices, "In place of the argument.")
     .output("Y", "The part of X.")
     .with(declare_bounds)
+    .trait(traits::kAlong, "slice")
     .plan(plan_slice)
     .cpu(run_strided_copy);
 

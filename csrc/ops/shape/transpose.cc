@@ -1,6 +1,7 @@
 // Operators that reorder axes.
 #include <numeric>
 
+#include "core/traits.h"
 #include "ops/shape/moves.h"
 
 namespace opreg {
@@ -66,7 +67,8 @@ void declare_groups(Schema& schema) {
 OPREG_DECLARATIONS {
   declare_reordering("Transpose", "Permutes the axes of X.", plan_transpose, "Any tensor.",
                      "Its axis i is axis `axes[i]` of X.")
-      .optional_arg("axes", ArgType::Ints, "A permutation. By default, the axes reversed.");
+      .optional_arg("axes", ArgType::Ints, "A permutation. By default, the axes reversed.")
+      .trait(traits::kMovesAxes, "permute");
   declare_reordering("NCHW2NHWC", "Moves the channels from axis 1 to the last axis.",
                      plan_move_channels<true>, "[N, C, ...].", "[N, ..., C].")
       .gradient("NHWC2NCHW", {"dY"}, {"dX"});

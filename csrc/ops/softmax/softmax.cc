@@ -1,6 +1,7 @@
 #include "kernels/loss/softmax.h"
 
 #include "core/operator.h"
+#include "core/traits.h"
 
 namespace opreg {
 namespace {
@@ -51,6 +52,7 @@ void backward(Schema& s) {
 OPREG_OPERATOR(Softmax)
     .doc("Normalises exp(X) jointly over the dimensions from `axis` onward.")
     .with(forward)
+    .trait(traits::kAlong, "from_axis")
     .plan(plan_softmax<false>)
     .gradient("SoftmaxGradient", {"Y", "dY"}, {"dX"});
 
@@ -62,6 +64,7 @@ OPREG_OPERATOR(SoftmaxGradient)
 OPREG_OPERATOR(LogSoftmax)
     .doc("The logarithm of Softmax, accurate even where Softmax itself rounds to zero.")
     .with(forward)
+    .trait(traits::kAlong, "from_axis")
     .plan(plan_softmax<true>)
     .gradient("LogSoftmaxGradient", {"Y", "dY"}, {"dX"});
 

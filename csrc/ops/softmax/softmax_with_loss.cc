@@ -1,5 +1,6 @@
 // Softmax and its mean cross entropy in one step, which stays exact where probabilities underflow.
 #include "core/operator.h"
+#include "core/traits.h"
 #include "kernels/loss/softmax.h"
 
 namespace opreg {
@@ -178,6 +179,8 @@ void forward(Schema& s) {
   s.optional_input("weights", like("X"), "One for each label. The mean is divided by their sum.")
       .output("P", "The probabilities, shaped like X.")
       .output("loss", "A scalar, which is 0 if the weights add up to 0.")
+      .trait(traits::kAlong, "all")
+      .trait(traits::kStatistic, "weighted_mean")
       .cpu(OPREG_EACH(run_loss, float, double));
 }
 
@@ -216,6 +219,7 @@ OPREG_OPERATOR(SoftmaxWithLossGradient)
     .doc("The gradient of SoftmaxWithLoss.")
     .with(backward)
     .with(row_arguments)
+    .trait(traits::kGradientOf, "SoftmaxWithLoss")
     .plan(plan_rows<true>);
 
 OPREG_OPERATOR(SpatialSoftmaxWithLoss)
@@ -230,6 +234,7 @@ OPREG_OPERATOR(SpatialSoftmaxWithLossGradient)
     .doc("The gradient of SpatialSoftmaxWithLoss.")
     .with(backward)
     .with(spatial_arguments)
+    .trait(traits::kGradientOf, "SpatialSoftmaxWithLoss")
     .plan(plan_spatial<true>);
 
 }  // namespace
