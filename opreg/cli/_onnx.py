@@ -5,7 +5,8 @@ from importlib.util import find_spec
 
 from opreg.errors import Error, warn
 from opreg.graph.shapes import TensorType
-from opreg.graph.tensors import Array
+from opreg.graph.signature import declared_inputs
+from opreg.graph.tensors import Array, data_type_of
 from opreg.io.files import about, printable
 from opreg.io.formats import Format, identify_file
 from opreg.io.models import Model
@@ -33,11 +34,10 @@ def load(path: str) -> Model:
 
 def declared_types(model: Model) -> dict[str, TensorType]:
     """Return the types of an imported model's inputs, with 1 for each size that may vary."""
-    from opreg.onnx.importer.models import declared_inputs
-
     return {
-        each.name: TensorType(each.data_type, tuple(1 if n < 0 else n for n in each.dims))
-        for each in declared_inputs(model.predict_net)
+        name: TensorType(data_type_of(dtype), tuple(1 if n is None else n for n in shape or ()))
+        for name, (dtype, shape, has_default) in declared_inputs(model.predict_net).items()
+        if not has_default
     }
 
 

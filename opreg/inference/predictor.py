@@ -11,6 +11,7 @@ from opreg.errors import Error
 from opreg.graph.blobs import Blobs, as_list, blob_name
 from opreg.graph.dataflow import all_operators, net_inputs, net_outputs, written_blobs
 from opreg.graph.shapes import Known, TensorType, infer_operator
+from opreg.graph.signature import declared_inputs
 from opreg.inference.optimizing import check_net, rewrite
 from opreg.inference.passes.graph import is_transparent
 from opreg.proto.caffe2_pb2 import NetDef
@@ -60,6 +61,9 @@ class Predictor:
 
     The net is optimized for the given `inputs`, or else for those of the first call: an init net
     may fill placeholders for them, so only then is it known which blobs are weights.
+
+    An input must have the sizes that an ONNX model declares for it on every axis but the first,
+    unless `free_axes` is set.
     """
 
     def __init__(
@@ -71,6 +75,7 @@ class Predictor:
         outputs: Blobs = None,
         optimize: bool = True,
         winograd: bool = True,
+        free_axes: bool = False,
     ) -> None:
         if not predict_net.op:
             raise Error("the predict net is empty: it has no operators")
@@ -86,6 +91,7 @@ class Predictor:
         for name in self._weights:
             tensor = self._weights.tensor(name)
             self._types[name] = TensorType(tensor.data_type, tensor.shape)
+        self._declared, self._free_axes = declared_inputs(predict_net), free_axes
         self._baked: set[str] = set()
         self._winograd, self._served = winograd, False
         self._lock, self._sessions = new_lock(), threading.local()
@@ -155,6 +161,8 @@ class Predictor:
         session.overridden = set(named)
         for name, value in named.items():
             session.workspace[name] = value
+            if declared := self._declared.get(name):
+                declared.check_shape(name, session.workspace.tensor(name).shape, self._free_axes)
         return session
 
     def _raise_shape_error(self, session: _Session) -> None:

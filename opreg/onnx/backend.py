@@ -1,5 +1,6 @@
 """ONNX's backend interface. The module itself serves wherever a `Backend` class is expected."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,12 +9,14 @@ import onnx
 from onnx.backend import base
 
 from opreg.errors import Error
-from opreg.graph.tensors import Array, as_tensor_array, numpy_dtype
+from opreg.graph.blobs import Blobs
+from opreg.graph.signature import declared_inputs
+from opreg.graph.tensors import Array, as_tensor_array
 from opreg.inference.predictor import Predictor
-from opreg.onnx.importer.models import ModelSource, declared_inputs, import_parts
+from opreg.onnx.importer.models import ModelSource, import_parts
 from opreg.onnx.importer.table import NEWEST_OPSET
 from opreg.onnx.importer.tensors import onnx_type
-from opreg.proto.caffe2_pb2 import TensorProto
+from opreg.proto.caffe2_pb2 import NetDef
 from opreg.runtime.workspace import Workspace
 
 __all__ = [
@@ -29,17 +32,13 @@ __all__ = [
 Inputs = Array | Sequence[Any] | Mapping[str, Any]
 
 
-def _checked(declared: TensorProto, value: Any) -> Array:
-    """Sizes are not checked: a model that declares a batch of 1 usually runs on any batch."""
-    array, dtype = as_tensor_array(value), numpy_dtype(declared.data_type)
-    if array.dtype != dtype:
-        raise Error(f"the input '{declared.name}' must be {dtype}, got {array.dtype}")
-    if declared.dims and array.ndim != len(declared.dims):
-        raise Error(
-            f"the input '{declared.name}' must have {len(declared.dims)} dimensions, "
-            f"got the shape {list(array.shape)}"
-        )
-    return array
+def _named(inputs: Inputs, names: Sequence[str]) -> dict[str, Array]:
+    if not isinstance(inputs, Mapping):
+        values = [inputs] if isinstance(inputs, np.ndarray) else inputs
+        if len(values) != len(names):
+            raise Error(f"the model takes the inputs {names}, got {len(values)} values")
+        inputs = dict(zip(names, values, strict=True))
+    return {name: as_tensor_array(value) for name, value in inputs.items()}
 
 
 def _decoded(array: Array) -> Array:
@@ -49,32 +48,46 @@ def _decoded(array: Array) -> Array:
     return np.array([each.decode() for each in array.flat], object).reshape(array.shape)
 
 
+def _predictor(weights: Workspace, net: NetDef, **options: Any) -> Predictor:
+    """Leave `weights` as they are, which a Predictor would consume."""
+    shared = Workspace()
+    for name in weights:
+        shared.share(name, weights.tensor(name))
+    return Predictor(shared, net, **options)
+
+
 class BackendRep(base.BackendRep):  # type: ignore[misc]
     """A model ready to run, from any number of threads. `predictor` is what runs it."""
 
-    def __init__(self, model: ModelSource, **options: Any) -> None:
-        arrays, predict_net = import_parts(model)
+    def __init__(self, model: ModelSource, inputs: Blobs = None, **options: Any) -> None:
+        arrays, net = import_parts(model)
         weights = Workspace()
         for name in list(arrays):  # So that only one weight at a time is held twice.
             weights[name] = arrays.pop(name)
-        self._declared = {each.name: each for each in declared_inputs(predict_net)}
-        options.setdefault("inputs", list(self._declared))
-        self.predictor = Predictor(weights, predict_net, **options)
+        self._declared = declared_inputs(net)
+        self._defaults = {name for name, each in self._declared.items() if each.has_default}
+        if inputs is None:
+            inputs = [name for name in self._declared if name not in self._defaults]
+        if self._defaults:
+            # Optimizing builds defaults in, so overriding one takes a net of its own.
+            build = functools.partial(_predictor, weights, net, **options)
+            self._optimized = functools.lru_cache(maxsize=4)(build)
+            self.predictor = build(inputs=inputs)
+        else:
+            self.predictor = Predictor(weights, net, inputs=inputs, **options)
         self._outputs = base.namedtupledict("Outputs", self.predictor.outputs)
 
-    def run(self, inputs: Inputs, **kwargs: Any) -> tuple[Array, ...]:
+    def run(self, inputs: Inputs) -> tuple[Array, ...]:
         """Take inputs in order or by name, and return outputs that can be indexed both ways."""
-        if not isinstance(inputs, Mapping):
-            values = [inputs] if isinstance(inputs, np.ndarray) else inputs
-            names = self.predictor.inputs
-            if len(values) != len(names):
-                raise Error(f"the model takes the inputs {names}, got {len(values)} values")
-            inputs = dict(zip(names, values, strict=True))
-        fed = {
-            name: _checked(self._declared[name], value) if name in self._declared else value
-            for name, value in inputs.items()
-        }
-        return self._outputs(*map(_decoded, self.predictor.run(fed)))
+        predictor, fed = self.predictor, _named(inputs, self.predictor.inputs)
+        for name, array in fed.items():
+            if (declared := self._declared.get(name)) and array.dtype != declared.dtype:
+                raise Error(f"the input '{name}' must be {declared.dtype}, got {array.dtype}")
+        if self._defaults:
+            usual = set(predictor.inputs)
+            names = usual - self._defaults | (self._defaults & fed.keys())
+            predictor = predictor if names == usual else self._optimized(inputs=(*sorted(names),))
+        return self._outputs(*map(_decoded, predictor.run(fed)))
 
 
 class Backend(base.Backend):  # type: ignore[misc]
@@ -86,12 +99,12 @@ class Backend(base.Backend):  # type: ignore[misc]
 
     @classmethod
     def is_compatible(cls, model: ModelSource, device: str = "CPU", **options: Any) -> bool:
-        """Whether the model can be imported. `prepare` says why not."""
+        """Whether the model can be prepared. `prepare` says why not."""
         try:
-            import_parts(model)
+            cls.prepare(model, device, **options)
         except Error:
             return False
-        return cls.supports_device(device)
+        return True
 
     @classmethod
     def prepare(cls, model: ModelSource, device: str = "CPU", **options: Any) -> BackendRep:
@@ -118,13 +131,7 @@ class Backend(base.Backend):  # type: ignore[misc]
         **options: Any,
     ) -> tuple[Array, ...]:
         """Run one node, by default as the newest opset defines it."""
-        if not isinstance(inputs, Mapping):
-            values = [inputs] if isinstance(inputs, np.ndarray) else inputs
-            names = [name for name in node.input if name]
-            if len(values) != len(names):
-                raise Error(f"the node takes the inputs {names}, got {len(values)} values")
-            inputs = dict(zip(names, values, strict=True))
-        arrays = {name: as_tensor_array(value) for name, value in inputs.items()}
+        arrays = _named(inputs, [name for name in node.input if name])
         declare = onnx.helper.make_tensor_value_info
         graph = onnx.helper.make_graph(
             [node],

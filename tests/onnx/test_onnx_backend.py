@@ -47,10 +47,10 @@ DIFFERENT = {
         "bernoulli* training_dropout training_dropout_mask training_dropout_default*"
     ),
     "it expects digits that the expanded graph loses, as its sum rounds to 1 before its Log": (
-        "logsoftmax_small_log_probability_*_expanded logsoftmax_small_*_expanded_ver18"
+        "logsoftmax_small_*_float[36]?_*_expanded logsoftmax_small_*_float[36]?_*_expanded_ver18"
     ),
     "it expects float32's rounding error, 1.9e-7, where the result is 0": "dft_inverse*",
-    "2 of 192 values differ by 1.2e-3, which is two steps of float16": "attention_4d_causal_fp16*",
+    "2 of 192 values are two steps of float16 away": "attention_4d_causal_fp16_expanded",
     "it counts the part of a last window that is beyond the padding, which PyTorch does not": (
         "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
     ),

@@ -157,13 +157,6 @@ def test_outputs_may_be_inputs_weights_or_copies():
     assert_array_equal(run(model_of(text), w), [-w, -w])
 
 
-def test_an_initializer_may_be_a_default():
-    text = "net (float[2] x, int64[1] shape) => (float[n] y) { y = Expand (x, shape) }"
-    model, x = model_of(text, shape=np.int64([1])), normal(1)
-    assert run(model, x)[0].shape == (1,)
-    assert backend.prepare(model, inputs=["x", "shape"]).run([x, np.int64([3])])[0].shape == (3,)
-
-
 def test_sparse_initializers():
     model = model_of("net (float[2, 2] x) => (float[2, 2] y) { y = Add (x, w) }")
     values = onnx.numpy_helper.from_array(np.float32([5]), "w")

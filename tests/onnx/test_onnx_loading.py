@@ -27,6 +27,8 @@ def folder(tmp_path):
     for path in ("outside.bin", "model/inside.bin"):
         np.float32([1, 2, 3]).tofile(tmp_path / path)
     (tmp_path / "model/link.bin").symlink_to(tmp_path / "outside.bin")
+    np.float32([1, 2, 3]).tofile(tmp_path / "linked.bin")
+    (tmp_path / "model/hard.bin").hardlink_to(tmp_path / "linked.bin")
     (tmp_path / "model/up").symlink_to(tmp_path)
     return tmp_path / "model"
 
@@ -45,6 +47,7 @@ def test_external_data(folder):
         ("{}/outside.bin", {}, "outside the model's folder"),
         ("link.bin", {}, "outside the model's folder"),
         ("up/outside.bin", {}, "outside the model's folder"),
+        ("hard.bin", {}, "a hard link"),
         ("missing.bin", {}, "not a file"),
         ("inside.bin", {"offset": 8}, "does not have 8 bytes at offset 8"),
         ("inside.bin", {"offset": -4}, "does not have 8 bytes at offset -4"),
@@ -103,6 +106,16 @@ def test_invalid_models(body, message):
         <domain: "own", opset_import: ["own" : 1]> Forever (x) => (y) {{ y = own.Forever (x) }}""")
     with pytest.raises(opreg.Error, match=message):
         run(model, normal(2))
+
+
+def test_versions_from_the_future_are_refused():
+    text = "net (float[2] x) => (float[2] y) { y = Relu (x) }"
+    with pytest.raises(opreg.Error, match="opset is 99, but the onnx package knows only up to"):
+        import_model(model_of(text, 99))
+    model = model_of(text)
+    model.ir_version = 99
+    with pytest.raises(opreg.Error, match="IR version is 99"):
+        import_model(model)
 
 
 def test_invalid_files_and_inputs(tmp_path):

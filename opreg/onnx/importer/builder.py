@@ -16,6 +16,7 @@ from opreg.graph.arguments import fill_argument
 from opreg.graph.schema import schema_of
 from opreg.graph.shapes import infer_operator
 from opreg.graph.tensors import Array, DType, as_tensor_array, data_type_of
+from opreg.onnx.importer.tensors import widened
 from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
 from opreg.runtime.workspace import Workspace
 
@@ -131,8 +132,10 @@ class Builder:
     """
 
     def __init__(self) -> None:
-        self.block = Block()
+        self.block = self._main = Block()
         self.hint = ""
+        self.halves: set[DType] = set()  # The types that have been widened.
+        self._widened: dict[Value, Value] = {}
         self._constants: dict[tuple[Any, ...], Value] = {}
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
@@ -214,6 +217,27 @@ class Builder:
         y.dtype, y.shape = dtype, x.shape
         return y
 
+    def widened(self, x: Value) -> Value:
+        """Return halves in float32. A constant, or a value of the main graph, is converted once."""
+        if x.dtype is None or (wide := widened(x.dtype)) == x.dtype:
+            return x
+        self.halves.add(x.dtype)
+        if not x.name and x.array is None:
+            return self.cast(x, wide)
+        if x not in self._widened:
+            inner, self.block = self.block, self._main
+            self._widened[x], self.block = self.cast(x, wide), inner
+        return self._widened[x]
+
+    def built_in(self, x: Value) -> Array | None:
+        """Return the values of a setting, such as a bound, which exporters store as a weight.
+
+        It stops being a weight, since replacing it would no longer change the setting.
+        """
+        if x.is_weight:
+            x.is_weight, x.name = False, ""
+        return x.array
+
     def cast_like(self, x: Value, like: Value) -> Value:
         return self.CastLike(x, like) if like.dtype is None else self.cast(x, like.dtype)
 
@@ -248,6 +272,12 @@ class Builder:
         y = self.call_with("Reshape", x, {"shape": self.vector(*parts)}, allow_zero=1)
         y.dtype = x.dtype
         return y
+
+    def strides(self, sizes: Value) -> Value:
+        """Not by CumProd, which the opset that opreg exports lacks."""
+        rank = self.dim(sizes, 0)
+        later = self.arange(rank) > self.arange(rank, trailing=1)
+        return self.ReduceProd(self.Where(later, sizes, 1), axes=[1], keepdims=0)
 
     def arange(self, count: Value | int, trailing: int = 0) -> Value:
         """Count from 0 in int64, along an axis that has `trailing` more of size 1 after it."""

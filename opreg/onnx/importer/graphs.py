@@ -15,9 +15,9 @@ from onnx.defs import OpSchema
 
 from opreg.errors import Error
 from opreg.graph.tensors import is_float
-from opreg.onnx.importer.builder import Builder, TensorList, Value
-from opreg.onnx.importer.inference import infer, learn, type_proto
-from opreg.onnx.importer.table import Node, entry_for
+from opreg.onnx.importer.builder import Builder, Value
+from opreg.onnx.importer.inference import infer, learn, learn_declared, read_type, type_proto
+from opreg.onnx.importer.table import Node, entry_for, takes_halves
 from opreg.onnx.importer.tensors import Unsupported, read_tensor
 
 # Functions may call themselves, or each other so often that a small file never stops expanding.
@@ -37,6 +37,9 @@ def _domain(name: str) -> str:
 
 @functools.cache
 def _schema(op_type: str, opset: int, domain: str) -> OpSchema | None:
+    _, newest = onnx.defs.C.schema_version_map().get(domain, (0, opset))
+    if opset > newest:  # ONNX would give an earlier version, which may mean something else.
+        raise Error(f"the model's opset is {opset}, but the onnx package knows only up to {newest}")
     try:
         return onnx.defs.get_schema(op_type, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
@@ -123,9 +126,9 @@ class Subgraph:
         scope = replace(self.scope, values=self.scope.values.new_child(), is_main=False)
         scope.add_initializers(self.graph)
         for declared, value in zip(self.graph.input, inputs, strict=True):
-            learn(value, declared.type)
+            learn_declared(value, declared.type)
             scope.values[declared.name] = value
-        return scope.lower_graph(self.graph)
+        return list(map(scope.shared.g.widened, scope.lower_graph(self.graph)))
 
 
 @dataclass
@@ -143,7 +146,6 @@ class Scope:
         named = [(each.name, each) for each in graph.initializer]
         for name, tensor in named + [(each.values.name, each) for each in graph.sparse_initializer]:
             value = self.values[name] = Value(self.shared.g, hint=name)
-            value.name = name if self.is_main else ""
             try:
                 value.array = array = read_tensor(tensor, self.shared.folder)
             except Unsupported as reason:
@@ -151,6 +153,8 @@ class Scope:
                 continue
             value.dtype, value.shape = array.dtype, array.shape
             value.is_weight = is_float(array.dtype)
+            # What may be built into arguments has no name to be fed by.
+            value.name = name if self.is_main and value.known is None else ""
 
     def lookup(self, name: str) -> Value:
         if name not in self.values:
@@ -159,27 +163,16 @@ class Scope:
 
     def lower_graph(self, graph: GraphProto) -> list[Value]:
         declared = {each.name: each.type for each in (*graph.value_info, *graph.output)}
-        outputs = {each.name for each in graph.output}
         for node in graph.node:
             if self.is_main:
                 self.shared.g.hint = next(filter(None, node.output), node.op_type)
             for name, value in self._lower_node(node, declared):
                 if self.is_main:
-                    value = self._named(value, name, name in outputs)
+                    if name in self.values:
+                        raise Error(f"the model defines '{name}' more than once")
+                    value.name = value.name or name
                 self.values[name] = value
         return [self.lookup(each.name) for each in graph.output]
-
-    def _named(self, value: Value, name: str, is_output: bool) -> Value:
-        """Give a blob the name that it has in the model, unless it has another already."""
-        if name in self.values:
-            raise Error(f"the model defines '{name}' more than once")
-        if is_output and isinstance(value, TensorList):
-            self.shared.unsupported["sequence values as outputs"] = None
-        elif is_output and (value.name or value.array is not None):
-            copy = Value(value.g, value.dtype, value.shape)
-            (value,) = value.g.Copy(value, outputs=[copy])
-        value.name = value.name or name
-        return value
 
     def _lower_node(
         self, node: NodeProto, declared: Mapping[str, onnx.TypeProto]
@@ -194,9 +187,8 @@ class Scope:
                     continue
                 if j >= len(results) or (value := results[j]) is None:
                     raise Unsupported(f"output {j}")
-                # What a model says of its inner sizes is often stale, so it comes last.
                 if name in declared and (value.dtype is None or value.shape is None):
-                    learn(value, declared[name])
+                    learn_declared(value, declared[name])
                 value.source = value.source or node.op_type
                 outputs.append((name, value))
             return outputs
@@ -241,6 +233,9 @@ class Scope:
         if (schema := _schema(node.op_type, opset, domain)) is None:
             raise Unsupported
         _check(schema, node)
+        # Without every type, inference could not tell that the result is a half.
+        if not takes_halves(schema) or any(x and x.dtype is None for x in inputs):
+            inputs = [x and self.shared.g.widened(x) for x in inputs]
         attributes = {**_defaults(schema), **given}
         results = None
         if entry := entry_for(schema):
@@ -263,7 +258,7 @@ class Scope:
             inferred = infer(schema, node, inputs)
             for name, value in zip(node.output, results, strict=False):
                 if value and name in inferred and inferred[name].HasField("tensor_type"):
-                    learn(value, inferred[name])
+                    learn(value, *read_type(inferred[name]))
         return results
 
     def _attribute(self, attribute: AttributeProto) -> Any:

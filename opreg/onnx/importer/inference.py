@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from opreg.onnx.importer.builder import TensorList, Value
-from opreg.onnx.importer.tensors import Unsupported, dtype_of, onnx_type
+from opreg.graph.tensors import DType
+from opreg.onnx.importer.builder import Shape, TensorList, Value
+from opreg.onnx.importer.tensors import Unsupported, dtype_of, onnx_type, widened
 
 
 def type_proto(value: Value | None) -> onnx.TypeProto:
@@ -17,26 +18,39 @@ def type_proto(value: Value | None) -> onnx.TypeProto:
     return onnx.helper.make_tensor_type_proto(onnx_type(value.dtype), value.shape)
 
 
-def learn(value: Value, declared: onnx.TypeProto) -> None:
-    """Fill in whatever is not yet known of a value."""
-    if isinstance(value, TensorList):
-        return
-    kind = declared.WhichOneof("value")
+def read_type(proto: onnx.TypeProto) -> tuple[DType | None, Shape | None]:
+    kind, tensor = proto.WhichOneof("value"), proto.tensor_type
     if kind not in (None, "tensor_type"):
         raise Unsupported(f"{kind.removesuffix('_type').replace('_', ' ')} values")
-    tensor = declared.tensor_type
-    if value.dtype is None and tensor.elem_type:
-        value.dtype = dtype_of(tensor.elem_type)
-    if tensor.HasField("shape"):
-        sizes = [
-            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
-            for dim in tensor.shape.dim
-        ]
-        if value.shape is None:
-            value.shape = tuple(sizes)
-        elif len(value.shape) == len(sizes):
-            pairs = zip(value.shape, sizes, strict=True)
-            value.shape = tuple(new if old is None else old for old, new in pairs)
+    dtype = dtype_of(tensor.elem_type) if tensor.elem_type else None
+    return dtype, read_shape(proto)
+
+
+def read_shape(proto: onnx.TypeProto) -> Shape | None:
+    if not proto.tensor_type.HasField("shape"):
+        return None
+    return tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None
+        for dim in proto.tensor_type.shape.dim
+    )
+
+
+def learn(value: Value, dtype: DType | None, shape: Shape | None) -> None:
+    """Fill in whatever is not yet known of a value."""
+    if value.dtype is None:
+        value.dtype = dtype
+    if value.shape is None:
+        value.shape = shape
+    elif shape is not None and len(value.shape) == len(shape):
+        pairs = zip(value.shape, shape, strict=True)
+        value.shape = tuple(new if old is None else old for old, new in pairs)
+
+
+def learn_declared(value: Value, declared: onnx.TypeProto) -> None:
+    """What a model says of its inner sizes holds for one batch at best, so only ranks count."""
+    if not isinstance(value, TensorList):
+        dtype, shape = read_type(declared)
+        learn(value, None if dtype is None else widened(dtype), shape and (None,) * len(shape))
 
 
 def infer(

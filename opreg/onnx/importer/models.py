@@ -9,17 +9,18 @@ from google.protobuf.message import DecodeError
 
 from opreg.errors import Error
 from opreg.graph.blobs import UniqueNames
-from opreg.graph.tensors import Array, data_type_of
+from opreg.graph.signature import Input, declare_inputs
+from opreg.graph.tensors import Array
 from opreg.io.models import Model, weight_fill
-from opreg.onnx.importer.builder import Block, Value
+from opreg.onnx.importer.builder import Block, Builder, TensorList, Value
 from opreg.onnx.importer.graphs import Import, Scope, opsets_of
-from opreg.onnx.importer.inference import learn
-from opreg.onnx.importer.tensors import Unsupported
-from opreg.proto.caffe2_pb2 import NetDef, TensorProto
+from opreg.onnx.importer.inference import read_type
+from opreg.onnx.importer.tensors import Unsupported, dtype_of
+from opreg.proto.caffe2_pb2 import NetDef
 
 ModelSource: TypeAlias = onnx.ModelProto | bytes | str | os.PathLike[str]
 
-INPUT_TYPES = "input_types"
+_HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
 class Imported(NamedTuple):
@@ -55,11 +56,6 @@ def import_parts(model: ModelSource) -> Imported:
     return _import(_parse(model) if isinstance(model, bytes) else model, None)
 
 
-def declared_inputs(predict_net: NetDef) -> list[TensorProto]:
-    """Return the name, type and shape of each input of a net that was imported."""
-    return [each for arg in predict_net.arg if arg.name == INPUT_TYPES for each in arg.tensors]
-
-
 def _parse(data: bytes) -> onnx.ModelProto:
     try:
         return onnx.ModelProto.FromString(data)
@@ -71,44 +67,81 @@ def _import(model: onnx.ModelProto, folder: Path | None) -> Imported:
     graph = model.graph
     if not graph.output:
         raise Error("the ONNX model has no outputs")
+    if model.ir_version > onnx.IR_VERSION:
+        raise Error(
+            f"the model's IR version is {model.ir_version}, "
+            f"but the onnx package knows only up to {onnx.IR_VERSION}"
+        )
     shared = Import(folder, {(f.domain, f.name, f.overload): f for f in model.functions})
     scope = Scope(shared, opsets_of(model.opset_import), is_main=True)
     scope.add_initializers(graph)
-    inputs = _add_inputs(scope, model)
+    inputs, defaults = _add_inputs(scope, model)
     try:
-        outputs = scope.lower_graph(graph)
+        results = scope.lower_graph(graph)
+        if any(isinstance(y, TensorList) for y in results):
+            shared.unsupported["sequence values as outputs"] = None
     except Error:
         if not shared.unsupported:  # Otherwise this is most likely a consequence.
             raise
     if shared.unsupported:
         raise Error(f"the model uses what opreg does not support: {', '.join(shared.unsupported)}")
-    if not shared.g.block.operations:  # The outputs are inputs or weights, but a net needs work.
-        shared.g.Size(outputs[0], outputs=[shared.g.variable("unused")])
-    return _parts(graph.name or "onnx", shared.g.block, inputs, outputs, set(scope.values))
+    outputs = _add_outputs(shared.g, model, results)
+    weights, net = _parts(graph.name or "onnx", shared.g.block, outputs, set(scope.values))
+    required = [name for name in inputs if name not in defaults]
+    net.external_input.extend([*required, *defaults, *weights])
+    declare_inputs(net, inputs)
+    return Imported(defaults | weights, net)
 
 
-def _add_inputs(scope: Scope, model: onnx.ModelProto) -> list[Value]:
-    inputs = []
+def _add_inputs(scope: Scope, model: onnx.ModelProto) -> tuple[dict[str, Input], dict[str, Array]]:
+    """Return the inputs, and the default values of some, which no lowering gets to see."""
+    inputs, defaults = {}, {}
     for declared in model.graph.input:
-        if declared.name in scope.values:
-            # Early versions list every weight as an input. In later ones that makes it a default.
-            scope.values[declared.name].is_weight |= model.ir_version >= 4
+        name, stored = declared.name, scope.values.get(declared.name)
+        if name in inputs:
+            raise Error(f"the model defines '{name}' more than once")
+        if stored and model.ir_version < 4:  # Those versions list every weight as an input.
             continue
-        value = scope.values[declared.name] = Value(scope.shared.g, name=declared.name)
-        inputs.append(value)
+        value = scope.values[name] = Value(scope.shared.g, name=name)
         try:
-            learn(value, declared.type)
+            value.dtype, shape = read_type(declared.type)
         except Unsupported as reason:
             scope.shared.unsupported[f"{reason} as inputs"] = None
             continue
-        if value.dtype is None or not value.name:
-            raise Error(f"the input '{declared.name}' must have a name and an element type")
-    return inputs
+        # The first axis may have any size. That of a weight is no batch, and passes need it.
+        value.shape = shape and (None, *shape[1:])
+        if stored and stored.array is not None:
+            defaults[name], value.dtype = stored.array, stored.dtype
+            if shape and shape[0] != 1:
+                value.shape = shape
+        if value.dtype is None or not name:
+            raise Error(f"the input '{name}' must have a name and an element type")
+        inputs[name] = Input(value.dtype, shape, name in defaults)
+    return inputs, defaults
 
 
-def _parts(
-    name: str, block: Block, inputs: list[Value], outputs: list[Value], taken: set[str]
-) -> Imported:
+def _add_outputs(g: Builder, model: onnx.ModelProto, results: list[Value]) -> list[Value]:
+    """Give each result its name, and round those that the model has as halves."""
+    if g.halves and not all(each.type.tensor_type.elem_type for each in model.graph.output):
+        model = onnx.shape_inference.infer_shapes(model)
+    outputs: dict[str, Value] = {}
+    for declared, y in zip(model.graph.output, results, strict=True):
+        name, kind = declared.name, declared.type.tensor_type.elem_type
+        if name in outputs:
+            continue
+        g.hint = name
+        result = g.cast(y, dtype_of(kind)) if kind in _HALVES else y
+        if result.known is not None or (result is y and y.name != name):
+            (result,) = g.Copy(result, outputs=[Value(g, result.dtype, result.shape)])
+        if y.name == name:
+            y.name = ""
+        result.name, outputs[name] = name, result
+    if not g.block.operations:  # The outputs are inputs or weights, but a net needs work.
+        g.Size(results[0], outputs=[g.variable("unused")])
+    return [outputs[each.name] for each in model.graph.output]
+
+
+def _parts(name: str, block: Block, outputs: list[Value], taken: set[str]) -> Imported:
     unique = UniqueNames(taken)
 
     def name_of(value: Value) -> str:
@@ -117,15 +150,8 @@ def _parts(
 
     weights, predict_net = {}, NetDef(name=name)
     predict_net.op.extend(operation.to_proto(name_of) for operation in block.operations)
-    predict_net.external_input.extend(map(name_of, inputs))
     predict_net.external_output.extend(map(name_of, outputs))
     for value in dict.fromkeys([*block.reads(), *outputs]):
         if value.array is not None:
             weights[name_of(value)], value.array = value.array, None
-            predict_net.external_input.append(value.name)
-    types = predict_net.arg.add(name=INPUT_TYPES).tensors
-    for value in inputs:
-        assert value.dtype is not None
-        dims = [-1 if size is None else size for size in value.shape or ()]
-        types.add(name=value.name, data_type=data_type_of(value.dtype), dims=dims)
     return Imported(weights, predict_net)

@@ -83,6 +83,7 @@ class Entry(NamedTuple):
 
 
 _table: dict[str, dict[int, Entry]] = {}
+_as_stored: set[str] = set()
 
 
 def lowering(*op_types: str, since: int = 1) -> Callable[[L], L]:
@@ -108,6 +109,15 @@ def rename(
 
     for op_type in op_types:
         _table.setdefault(op_type, {})[since] = Entry(lower, to or op_type)
+
+
+def as_stored(*op_types: str) -> None:
+    """Give these their halves as they are. Other operators get them widened to float32."""
+    _as_stored.update(op_types)
+
+
+def takes_halves(schema: onnx.defs.OpSchema) -> bool:
+    return entry_for(schema) is not None and schema.name in _as_stored
 
 
 def same(*names: str) -> dict[str, str]:

@@ -25,6 +25,11 @@ def dtype_of(elem_type: int) -> DType:
     return dtype
 
 
+def widened(dtype: DType) -> DType:
+    """Return the type that a graph's values are computed in, since halves overflow so easily."""
+    return np.dtype(np.float32) if dtype.name in ("float16", "bfloat16") else dtype
+
+
 def onnx_type(dtype: DType) -> int:
     return onnx.helper.np_dtype_to_tensor_dtype(dtype)
 
@@ -37,6 +42,8 @@ def _external_path(location: str, folder: Path | None) -> Path:
         raise Error(f"its data is in '{location}', which is outside the model's folder")
     if not path.is_file():
         raise Error(f"its data is in '{location}', which is not a file")
+    if path.stat().st_nlink > 1:
+        raise Error(f"its data is in '{location}', a hard link, which may lead outside the folder")
     return path
 
 

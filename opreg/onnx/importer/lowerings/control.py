@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import onnx
 
 from opreg.errors import Error
 from opreg.onnx.importer.builder import Builder, Shape, TensorList, Value
+from opreg.onnx.importer.inference import learn, read_shape
 from opreg.onnx.importer.table import Node, Results, lowering
 from opreg.onnx.importer.tensors import Unsupported
 
@@ -87,8 +89,9 @@ def if_(g: Builder, n: Node) -> Results:
 class _Loop:
     """A counted loop that carries states, and stacks the other results of its steps."""
 
-    def __init__(self, g: Builder, states: Sequence[Value]) -> None:
+    def __init__(self, g: Builder, states: Sequence[Value], graph: onnx.GraphProto | None) -> None:
         self.g, self.states = g, states
+        self._declared = graph.output[len(states) :] if graph else []
         self.step = _variable(g, g.constant(0), ())
 
     def run(self, test: Callable[[], Value], body: Callable[[], list[Value]]) -> list[Value]:
@@ -102,8 +105,10 @@ class _Loop:
                 self._push(stack, row)
             _assign(g, [*self.states, self.step], [*results[: len(self.states)], self.step + 1])
             g.Copy(test(), outputs=[going])
-        for stack, row in zip(stacks, rows, strict=True):  # What a loop of no steps gives.
-            shape = [0, *(size or 0 for size in row.shape or ())]
+        for j, (stack, row) in enumerate(zip(stacks, rows, strict=True)):  # For a loop of no steps.
+            empty = Value(g, shape=row.shape)
+            learn(empty, None, read_shape(self._declared[j].type) if self._declared else None)
+            shape = [0, *(size or 0 for size in empty.shape or ())]
             g.Copy(np.empty(shape, np.float32 if row.dtype is None else row.dtype), outputs=[stack])
         g.Copy(test(), outputs=[going])
         writes = [*_blobs(self.states), *stacks, self.step]
@@ -137,7 +142,7 @@ def loop(g: Builder, n: Node) -> Results:
     count, condition, *initial = n.inputs
     going = _variable(g, condition or g.constant(True))
     states = [_variable(g, x) for x in initial]
-    steps = _Loop(g, [going, *states])
+    steps = _Loop(g, [going, *states], n["body"].graph)
 
     def test() -> Value:
         # ONNX's text ignores the body's condition if there is no first one. ONNX Runtime obeys it,
@@ -166,7 +171,7 @@ def _scan(g: Builder, n: Node, inputs: Sequence[Value], directions: str) -> list
     length, *others = map(g.dim, sequences, axes)
     for other in others:
         g.Assert(g.EQ(length, other), outputs=0, error_msg="Scan: its inputs differ in length")
-    steps = _Loop(g, states)
+    steps = _Loop(g, states, n["body"].graph)
 
     def element(x: Value, axis: int, reverse: int) -> Value:
         y = g.Gather(x, -1 - steps.step if reverse else steps.step, axis=axis, wrap_indices=1)
@@ -207,7 +212,7 @@ def batched_scan(g: Builder, n: Node) -> Results:
     lengths, *inputs = n.inputs
     if lengths:
         raise Unsupported("sequence_lens")
-    batch, size = _Loop(g, []), g.dim(inputs[0], 0)
+    batch, size = _Loop(g, [], None), g.dim(inputs[0], 0)
 
     def body() -> list[Value]:
         examples = [g.Gather(x, batch.step) for x in inputs]

@@ -7,8 +7,8 @@ import numpy as np
 from opreg.errors import Error
 from opreg.graph.tensors import data_type_of, is_float
 from opreg.onnx.importer.builder import Builder, Value
-from opreg.onnx.importer.table import Node, lowering, rename, same
-from opreg.onnx.importer.tensors import dtype_of
+from opreg.onnx.importer.table import Node, as_stored, lowering, rename, same
+from opreg.onnx.importer.tensors import Unsupported, dtype_of
 
 rename("Abs", "Ceil", "Floor", "Round", "Sign", "Reciprocal", "Sqrt", "Erf")
 rename("Exp", "Expm1", "Log", "Log1p")
@@ -31,9 +31,11 @@ rename("Greater", to="GT", since=7)
 rename("LessOrEqual", to="LE")
 rename("GreaterOrEqual", to="GE")
 
+as_stored("Cast", "BitCast")
+
 
 def _fixed_number(x: Value | float | None) -> float | None:
-    """Return a scalar that a float argument holds exactly. Exporters store these as weights."""
+    """Return a scalar that a float argument holds exactly."""
     if not isinstance(x, Value):
         return x
     if x.array is None or x.array.ndim or not is_float(x.array.dtype):
@@ -44,9 +46,7 @@ def _fixed_number(x: Value | float | None) -> float | None:
 
 @lowering("Sum", "Mean")
 def sum_(g: Builder, n: Node) -> Value:
-    shape, *others = {x.shape for x in n.inputs}
-    if not others and shape is not None and None not in shape:
-        return g.call(n.type, *n.inputs)  # These do not broadcast.
+    """opreg's own Sum and Mean do not broadcast."""
     total = functools.reduce(g.Add, n.inputs)
     return total / len(n.inputs) if n.type == "Mean" else total
 
@@ -79,6 +79,9 @@ def clip(g: Builder, n: Node) -> Value:
     x, bounds = n.inputs[0], {name: n.operand(name) for name in ("min", "max")}
     numbers = {name: _fixed_number(each) for name, each in bounds.items() if each is not None}
     if numbers and None not in numbers.values():
+        for each in bounds.values():
+            if isinstance(each, Value):
+                g.built_in(each)
         return g.Clip(x, **numbers)  # The form that is fused into a convolution.
     x = x if bounds["min"] is None else g.Max(x, bounds["min"])
     return x if bounds["max"] is None else g.Min(x, bounds["max"])
@@ -123,4 +126,9 @@ def cast_like(g: Builder, n: Node) -> Value:
 
 @lowering("BitCast")
 def bit_cast(g: Builder, n: Node) -> Value:
-    return g.BitCast(n.inputs[0], to=data_type_of(dtype_of(n["to"])))
+    (x,), dtype = n.inputs, dtype_of(n["to"])
+    if dtype.itemsize == 2 and x.dtype == np.float32 and g.halves:  # A half, computed in float32.
+        if len(g.halves) > 1:
+            raise Unsupported("a computed half, in a model with both float16 and bfloat16")
+        x = g.cast(x, *g.halves)
+    return g.BitCast(x, to=data_type_of(dtype))

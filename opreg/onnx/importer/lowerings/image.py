@@ -27,10 +27,10 @@ def _in_floats(g: Builder, op_type: str, x: Value, *others: Any, **args: Any) ->
 
 def _resize(g: Builder, x: Value, roi: Any, scales: Any, sizes: Any, **args: Any) -> Value:
     """Plain repetition of pixels has an operator that keeps a CNN in its channels-last layout."""
-    factors = [] if scales is None or scales.array is None else scales.array.tolist()
     repeats = args["mode"] == "nearest" and args.items() >= _EARLY_RULES.items()
-    if repeats and np.shape(factors) == (4,) and not args.get("axes") and sizes is None:
-        batch, channels, height, width = factors
+    factors = g.built_in(scales) if repeats and scales else None
+    if factors is not None and factors.shape == (4,) and not args.get("axes") and sizes is None:
+        batch, channels, height, width = factors.tolist()
         if batch == channels == 1 and {height, width} <= {1, 2, 4, 8}:
             return _in_floats(g, "ResizeNearest", x, height_scale=height, width_scale=width)
     return _in_floats(g, "Resize", x, roi, scales, sizes, **args)
@@ -41,8 +41,8 @@ def _resize(g: Builder, x: Value, roi: Any, scales: Any, sizes: Any, **args: Any
 def upsample(g: Builder, n: Node) -> Value:
     scales = n.operand("scales")
     scales = scales if isinstance(scales, Value) else g.constant(scales, np.float32)
-    x, never_shrinks = n.inputs[0], scales.array is not None and (scales.array >= 1).all()
-    if n.type == "Resize" and n["mode"] == "nearest" and not never_shrinks:
+    x, factors = n.inputs[0], g.built_in(scales)
+    if n.type == "Resize" and n["mode"] == "nearest" and (factors is None or (factors < 1).any()):
         rounding_up = _EARLY_RULES | {"nearest_mode": "ceil"}  # Only where it shrinks.
         one = g.scalar(1, scales)
         x = _resize(g, x, None, g.Min(scales, one), None, mode="nearest", **rounding_up)
@@ -70,11 +70,9 @@ def roi_align(g: Builder, n: Node) -> Value:
     if n["mode"] != "avg":
         raise Unsupported(f"mode={n['mode']}")
     x, boxes, images = n.inputs
-    # Halves cannot number many images.
-    boxes = boxes if x.dtype == np.float64 else g.cast(boxes, np.float32)
     rois = g.Concat(g.ExpandDims(g.cast_like(images, boxes), dims=[1]), boxes, axis=1)
-    y = g.RoIAlign(
-        g.cast_like(x, boxes),
+    return g.RoIAlign(
+        x,
         rois,
         pooled_h=n["output_height"],
         pooled_w=n["output_width"],
@@ -82,4 +80,3 @@ def roi_align(g: Builder, n: Node) -> Value:
         spatial_scale=n["spatial_scale"],
         aligned=n["coordinate_transformation_mode"] == "half_pixel",
     )
-    return g.cast_like(y, x)

@@ -5,10 +5,12 @@ import numpy as np
 from opreg.errors import Error
 from opreg.graph.tensors import is_float
 from opreg.onnx.importer.builder import Builder, Value
-from opreg.onnx.importer.table import Node, Results, lowering, rename, same
+from opreg.onnx.importer.table import Node, Results, as_stored, lowering, rename, same
 
 rename("Gather", args=same("axis"), wrap_indices=1)
 rename("GatherElements", args=same("axis"))
+
+as_stored("Gather", "GatherElements", "GatherND")  # So that a table stays half the size.
 
 
 def _scatter(
@@ -34,13 +36,6 @@ def scatter_elements(g: Builder, n: Node) -> Value:
     return _scatter(g, n, data, indices, updates, n["axis"])
 
 
-def _strides(g: Builder, sizes: Value) -> Value:
-    """Not by CumProd, which the opset that opreg exports lacks."""
-    rank = g.dim(sizes, 0)
-    later = g.arange(rank) > g.arange(rank, trailing=1)
-    return g.ReduceProd(g.Where(later, sizes, 1), axes=[1], keepdims=0)
-
-
 def _as_rows(g: Builder, n: Node, batch: int) -> tuple[Value, Value]:
     """Merge the axes of the data that index tuples address, and turn each tuple into a position."""
     data, indices = n.inputs[0], g.cast(n.inputs[1], np.int64)
@@ -51,7 +46,7 @@ def _as_rows(g: Builder, n: Node, batch: int) -> tuple[Value, Value]:
     inside = g.And(indices >= 0, indices < sizes)
     g.Assert(inside, outputs=0, error_msg=f"{n.type}: an index is out of range")
     rows = g.reshape(data, g.dims(data, 0, batch), g.ReduceProd(sizes), g.dims(data, end))
-    return rows, g.ReduceSum(indices * _strides(g, sizes), axes=[-1], keepdims=0)
+    return rows, g.ReduceSum(indices * g.strides(sizes), axes=[-1], keepdims=0)
 
 
 @lowering("GatherND")
@@ -117,7 +112,7 @@ def compress(g: Builder, n: Node) -> Value:
 def non_zero(g: Builder, n: Node) -> Value:
     (x,) = n.inputs
     dims = g.dims(x)
-    sizes, strides = (g.ExpandDims(each, dims=[1]) for each in (dims, _strides(g, dims)))
+    sizes, strides = (g.ExpandDims(each, dims=[1]) for each in (dims, g.strides(dims)))
     return g.Mod(_true_positions(g, g.cast(x, np.bool_)) / strides, sizes)
 
 

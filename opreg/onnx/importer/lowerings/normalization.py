@@ -1,5 +1,7 @@
 """Softmax and the normalizations."""
 
+import numpy as np
+
 from opreg.errors import Error
 from opreg.onnx.importer.builder import Builder, Value
 from opreg.onnx.importer.table import Node, Results, lowering, rename, same
@@ -38,12 +40,17 @@ def _spans_rows(n: Node) -> bool:
 
 
 @lowering("LayerNormalization")
-def layer_normalization(g: Builder, n: Node) -> Value | None:
-    if n.wants(1) or n.wants(2) or not _spans_rows(n):
-        return None
-    x, scale, bias = n.inputs
-    bias = bias or g.fill(scale, 0)
-    return g.LayerNorm(x, scale, bias, axis=n["axis"], epsilon=n["epsilon"], elementwise_affine=1)
+def layer_normalization(g: Builder, n: Node) -> Results:
+    """ONNX's own function body flattens the scale and the bias, and so cannot broadcast them."""
+    (x, scale, bias), args = n.inputs, {"axis": n["axis"], "epsilon": n["epsilon"]}
+    if len(n.outputs) == 1 and _spans_rows(n):
+        return g.LayerNorm(x, scale, bias or g.fill(scale, 0), elementwise_affine=1, **args)
+    y, mean, deviation = g.LayerNorm(x, outputs=3, **args)
+    y = y * scale + bias if bias else y * scale
+    if len(n.outputs) == 1:
+        return y
+    kept = g.vector(g.dims(x, 0, n["axis"]), g.fill(g.dims(x, n["axis"]), 1))
+    return y, *(g.reshape(g.cast(s, np.float32), kept) for s in (mean, g.Reciprocal(deviation)))
 
 
 @lowering("RMSNormalization")

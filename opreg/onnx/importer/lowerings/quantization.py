@@ -7,7 +7,7 @@ from opreg.graph.tensors import DType
 from opreg.onnx.importer.builder import Builder, Value
 from opreg.onnx.importer.lowerings.windows import window
 from opreg.onnx.importer.table import Node, lowering
-from opreg.onnx.importer.tensors import dtype_of
+from opreg.onnx.importer.tensors import dtype_of, widened
 
 
 def _is_single(x: Value) -> bool:
@@ -60,7 +60,7 @@ def dequantize_linear(g: Builder, n: Node) -> Value:
     y = g.cast(x, np.float32)
     y = y - g.cast(_spread(g, n, zero), np.float32) if zero else y
     y = g.StopGradient(y) * g.cast(_spread(g, n, scale), np.float32)
-    return g.cast(y, dtype_of(n["output_dtype"]) if n["output_dtype"] else n.dtype(1))
+    return g.cast(y, widened(dtype_of(n["output_dtype"])) if n["output_dtype"] else n.dtype(1))
 
 
 def _for_rows(g: Builder, x: Value | None) -> Value | None:

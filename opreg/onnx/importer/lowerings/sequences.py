@@ -5,7 +5,7 @@ import numpy as np
 from opreg.errors import Error
 from opreg.onnx.importer.builder import END, Builder, TensorList, Value
 from opreg.onnx.importer.table import Node, lowering
-from opreg.onnx.importer.tensors import Unsupported, dtype_of
+from opreg.onnx.importer.tensors import Unsupported, dtype_of, widened
 
 
 def _sequence(n: Node) -> TensorList:
@@ -56,7 +56,7 @@ def _position(g: Builder, n: Node, given: Value, spare: int = 0) -> Value:
 
 @lowering("SequenceEmpty")
 def sequence_empty(g: Builder, n: Node) -> Value:
-    data = g.constant([], dtype_of(n["dtype"]) if n["dtype"] else np.float32)
+    data = g.constant([], widened(dtype_of(n["dtype"])) if n["dtype"] else np.float32)
     return TensorList(g, parts=(data, *[g.constant([])] * 3))
 
 

@@ -1,11 +1,13 @@
 """Operators that only move elements."""
 
 from opreg.onnx.importer.builder import END, MAX_RANK, Builder, Value
-from opreg.onnx.importer.table import Node, Results, lowering, rename, same
+from opreg.onnx.importer.table import Node, Results, as_stored, lowering, rename, same
 
 rename("Flatten", args=same("axis"))
 rename("Concat", since=4, args=same("axis"))
 rename("Transpose", args={"perm": "axes"})
+
+as_stored("Identity", "Shape", "Size", "Reshape", "Transpose", "Slice")
 
 
 @lowering("Identity", "OptionalGetElement")

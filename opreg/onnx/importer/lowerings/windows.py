@@ -3,7 +3,7 @@
 import math
 
 from opreg.errors import Error
-from opreg.onnx.importer.builder import MAX_RANK, Builder, Value
+from opreg.onnx.importer.builder import Builder, Value
 from opreg.onnx.importer.table import Node, Results, lowering, rename, same
 from opreg.onnx.importer.tensors import Unsupported
 
@@ -75,25 +75,29 @@ def max_unpool(g: Builder, n: Node) -> Value:
 def col2im(g: Builder, n: Node) -> Value:
     """The block's shape is a tensor, so this adds to the pixels by their computed positions."""
     columns, image, block = n.inputs
-    if not image.shape or (rank := image.shape[0]) is None:
-        raise Unsupported("an image of unknown rank")
-    if 2 * rank > MAX_RANK:
-        raise Unsupported(f"an image of rank {rank}")
-    strides, dilations = (_per_axis(n, name, rank, 1) for name in ("strides", "dilations"))
-    pads = _per_axis(n, "pads", 2 * rank, 0)
-    padded = image + pads[:rank] + pads[rank:]
+    pads = n["pads"] or [0, 0]
+    before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+    strides, dilations = n["strides"] or [1], n["dilations"] or [1]
+    for each in filter(
+        None, (block, *(n[name] for name in ("strides", "dilations")), n["pads"] and before)
+    ):
+        fits = g.EQ(g.Size(each), g.Size(image))
+        g.Assert(fits, outputs=0, error_msg="Col2Im: its shapes and attributes differ in rank")
+    padded = image + before + after
     counts = (padded - (block - 1) * dilations - 1) / strides + 1
-    position = g.constant(0)  # Has an axis for each of the block's, then for each of the image's.
-    for i in range(rank):
-        taps = g.arange(g.Gather(block, i), 2 * rank - i - 1) * dilations[i]
-        starts = g.arange(g.Gather(counts, i), rank - i - 1) * strides[i]
-        position = position * g.Gather(padded, i) + taps + starts
+
+    def offsets(grid: Value, steps: list[int]) -> Value:
+        points = g.Mod(g.arange(g.ReduceProd(grid), trailing=1) / g.strides(grid), grid)
+        return g.ReduceSum(points * steps * g.strides(padded), axes=[1])
+
+    position = offsets(block, dilations) + g.FlattenToVec(offsets(counts, strides))
     planes = g.vector(g.dim(columns, 0), g.dim(columns, 1) / g.ReduceProd(block))
     values = g.reshape(columns, planes, g.ReduceProd(block) * g.dim(columns, 2))
     blank = g.zeros(g.vector(planes, g.ReduceProd(padded)), columns)
     positions = g.BroadcastLike(g.FlattenToVec(position), values)
     sums = g.ScatterElements(blank, positions, values, axis=2, reduction="add")
-    return g.Pad(g.reshape(sums, planes, padded), pads=[-p for p in pads], axes=range(2, rank + 2))
+    axes = g.arange(g.dim(image, 0)) + 2
+    return g.StridedSlice(g.reshape(sums, planes, padded), image * 0 + before, image + before, axes)
 
 
 @lowering("DeformConv")
@@ -102,12 +106,12 @@ def deform_conv(g: Builder, n: Node) -> Value:
     args = window(n) | {"deformable_group": n["offset_group"]}
     if mask is None:
         return g.DeformConv(x, offset, w, bias, group=n["group"], **args)
-    if w.shape is None or None in w.shape:
+    if w.shape is None or None in w.shape[1:]:
         raise Unsupported("a mask, with filters of unknown shape")
     # Filters that each pick one tap give the samples, which are masked and then weighted.
     if len(w.shape) < 3 or n["offset_group"] < 1:
         raise Error(f"W of shape {list(w.shape)} does not suit offset_group {n['offset_group']}")
-    filters, depth, *kernel = w.shape
+    filters, (depth, *kernel) = g.dim(w, 0), w.shape[1:]
     channels, taps, groups = depth * n["group"], math.prod(kernel), n["offset_group"]
     one_tap = g.EQ(g.arange(taps), g.Mod(g.arange(channels * taps, trailing=1), divisor=taps))
     pickers = g.reshape(g.cast_like(one_tap, x), channels * taps, 1, *kernel)
