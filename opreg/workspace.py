@@ -20,8 +20,9 @@ from opreg.graph.schema import operator_names as RegisteredOperators
 from opreg.graph.scope import CurrentDeviceScope
 from opreg.graph.scope import CurrentNameScope as GetNameScope
 from opreg.graph.shapes import Known, TensorType, infer_types
-from opreg.io.checkpoint.blobs import deserialize_blob, install, serialize_blob
-from opreg.io.files import FilePath, about
+from opreg.io.checkpoint.blobs import deserialize_blob, serialize_blob
+from opreg.io.checkpoint.restoring import install
+from opreg.io.files import FilePath, about, make_folders
 from opreg.io.messages import load_operator, load_plan
 from opreg.io.models import Predictor, load_net
 from opreg.proto.caffe2_pb2 import (
@@ -145,7 +146,7 @@ def ResetWorkspace(root_folder: FilePath | None = None) -> bool:
     """Replace the current workspace with an empty one. A root folder is made if need be."""
     if root_folder:
         with about(root_folder, "make"):
-            os.makedirs(root_folder, exist_ok=True)
+            make_folders(root_folder)
     current.reset(os.fspath(root_folder or ""))
     return True
 

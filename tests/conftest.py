@@ -54,3 +54,8 @@ def threads():
     before = opreg.get_num_threads()
     yield opreg.set_num_threads
     opreg.set_num_threads(before)
+
+
+@pytest.fixture
+def in_a_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

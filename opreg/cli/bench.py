@@ -18,7 +18,7 @@ from opreg.cli._tables import print_table
 from opreg.errors import Error
 from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import Array, is_float, numpy_dtype
-from opreg.io.files import about, atomic_write
+from opreg.io.files import atomic_write
 from opreg.io.models import Model
 from opreg.io.summary import summarize
 from opreg.proto.caffe2_pb2 import OperatorDef
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
         ],
     }
     if args.trace is not None:
-        with about(args.trace, "write"), atomic_write(args.trace) as stream:
+        with atomic_write(args.trace) as stream:
             stream.write(json.dumps(_trace(ops, profiles[:_TRACED_RUNS])).encode())
     if args.json:
         print(json.dumps(report, indent=2))

@@ -15,20 +15,20 @@ is binary.
 
 import argparse
 import os
-
-import numpy as np
+from contextlib import nullcontext
+from typing import Any
 
 from opreg.cli import _models, _onnx
 from opreg.errors import Error
 from opreg.graph.shapes import TensorType
-from opreg.graph.tensors import Array
+from opreg.io.checkpoint.format import write_checkpoint
 from opreg.io.exported import Keys
-from opreg.io.messages import load_net_or_plan, save_net
+from opreg.io.messages import load_net_or_plan, save_net, saving_net
 from opreg.io.models import Model, blobs_needed, holds_weights, weights_to_net
 from opreg.io.summary import summarize
-from opreg.io.weights import WRITABLE_FORMATS, format_for, load_weights, save_weights
+from opreg.io.weights import WRITABLE_FORMATS, format_for, load_blobs, only_arrays, save_weights
 from opreg.proto.caffe2_pb2 import NetDef
-from opreg.runtime.workspace import Workspace
+from opreg.runtime.workspace import RandomState, Workspace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -98,34 +98,43 @@ def _convert(args: argparse.Namespace, target: str, *others: str) -> None:
         if not others and form not in WRITABLE_FORMATS:
             raise Error("a model is two nets, so -o needs two files, or one of a weight format")
         model = _models.read_model(args.files)
-        if form in WRITABLE_FORMATS:
-            save_weights(_weights_of(model.init_net, args.allow_external), target, form)
-        else:
-            save_net(model.init_net, target, text)
-        for path in others:
-            save_net(model.predict_net, path)
+        # Neither file is replaced unless both can be written.
+        with saving_net(model.predict_net, others[0]) if others else nullcontext():
+            if form in WRITABLE_FORMATS:
+                _save_blobs(_blobs_of(model.init_net, args.allow_external), target, form)
+            else:
+                save_net(model.init_net, target, text)
     elif holds_weights(args.files[0]):
-        weights = load_weights(args.files[0])
-        if form not in WRITABLE_FORMATS:
-            save_net(weights_to_net(weights), target, text)
-            return
-        if form not in ("minidb", "lmdb"):
-            weights.pop(Keys.META_NET_DEF, None)
-        save_weights(weights, target, form)
+        stored = load_blobs(args.files[0])
+        _save_blobs(stored.blobs, target, form, stored.random_state)
     else:
         message = load_net_or_plan(args.files[0])
         if form not in WRITABLE_FORMATS:
             save_net(message, target, text)
         elif isinstance(message, NetDef) and not blobs_needed(message.op):
-            save_weights(_weights_of(message, args.allow_external), target, form)
+            _save_blobs(_blobs_of(message, args.allow_external), target, form)
         else:
             raise Error(f"{args.files[0]!r} is not an init net, so it holds no weights")
 
 
-def _weights_of(init_net: NetDef, allow_external: bool) -> dict[str, Array]:
-    """Run the init net, and return the arrays that it makes."""
+def _save_blobs(
+    blobs: dict[str, Any], target: str, form: str | None, random_state: RandomState | None = None
+) -> None:
+    if form in ("minidb", "lmdb"):
+        write_checkpoint(target, form, blobs, random_state)
+        return
+    blobs.pop(Keys.META_NET_DEF, None)
+    if form in WRITABLE_FORMATS:
+        save_weights(only_arrays(blobs), target, form)
+    else:
+        save_net(
+            weights_to_net(only_arrays(blobs)), target, None if form is None else form == "text"
+        )
+
+
+def _blobs_of(init_net: NetDef, allow_external: bool) -> dict[str, Any]:
+    """Run the init net, and return what it makes."""
     Model(init_net, NetDef()).check(allow_external)
     workspace = Workspace()
     workspace.run(init_net)
-    blobs = {name: workspace.view(name) for name in workspace}
-    return {name: value for name, value in blobs.items() if isinstance(value, np.ndarray)}
+    return {name: workspace.view(name) for name in workspace}

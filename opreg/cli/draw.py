@@ -10,7 +10,7 @@ import sys
 from opreg.cli import _models
 from opreg.errors import Error
 from opreg.io.drawing import draw
-from opreg.io.files import about, atomic_write
+from opreg.io.files import atomic_write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,5 +29,5 @@ def run(args: argparse.Namespace) -> None:
     if args.target is None:
         sys.stdout.buffer.write(picture)
         return
-    with about(args.target, "write"), atomic_write(args.target) as stream:
+    with atomic_write(args.target) as stream:
         stream.write(picture)

@@ -14,11 +14,12 @@ from google.protobuf.message import DecodeError
 
 from opreg.cli import _models
 from opreg.cli._tables import print_table
+from opreg.errors import Error
 from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import Array, data_type_of, proto_to_array
 from opreg.io import wire
 from opreg.io.checkpoint.objects import kind_of
-from opreg.io.db.databases import read_records
+from opreg.io.db.records import read_records
 from opreg.io.exported import Keys
 from opreg.io.files import printable
 from opreg.io.formats import Format, identify_file
@@ -40,10 +41,12 @@ def run(args: argparse.Namespace) -> None:
     path, only_arrays = args.files[0], list(map(holds_weights, args.files)) == [True]
     if only_arrays and (example := _first_example(path)):
         report, show = _data_set_report(path, example), _print_data_set
-    elif only_arrays and Keys.META_NET_DEF not in (blobs := load_blobs(path)):
+    elif only_arrays and Keys.META_NET_DEF not in (blobs := load_blobs(path).blobs):
         report, show = _blobs_report(blobs), _print_blobs
     else:
         report, show = _model_report(args), _print_model
+    if show is not _print_model and (args.input or args.shape or args.output):
+        raise Error(f"--input, --shape and --output are for a model, and {path!r} holds no net")
     if args.json:
         print(json.dumps(report, indent=2))
     else:
@@ -60,7 +63,7 @@ def _type_text(entry: Report) -> str:
 
 def _first_example(path: str) -> list[TensorProto]:
     """Return the tensors of a data set's first record, or none if it is another kind of file."""
-    if identify_file(path) not in (Format.MINIDB, Format.LMDB):
+    if identify_file(path) not in (Format.MINIDB, Format.LMDB, Format.LMDB_FILE):
         return []
     _, value = next(read_records(path), (b"", b""))
     try:

@@ -1,10 +1,14 @@
 """Reading within limits, writing atomically, and saying which file an error is about."""
 
+import errno
 import importlib
 import os
+import shutil
 import stat
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from opreg.errors import Error
@@ -29,7 +33,7 @@ def about(path: FilePath, verb: str = "read") -> Iterator[None]:
         raise _file_error(verb, name, "it is not a file name")
     try:
         yield
-    except (Error, OSError, MemoryError) as error:
+    except (Error, OSError, MemoryError, UnicodeError) as error:
         if hasattr(error, "file"):
             raise
         cause = "out of memory" if isinstance(error, MemoryError) else error
@@ -43,13 +47,13 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def require(package: str, purpose: str) -> Any:
-    """Import one of the packages of the `io` extra."""
+def require(package: str, purpose: str, extra: str = "io") -> Any:
+    """Import one of the packages of an extra."""
     try:
         return importlib.import_module(package)
     except ImportError:
         raise Error(
-            f"{purpose} needs the {package.partition('.')[0]} package: pip install 'opreg[io]'"
+            f"{purpose} needs the {package.partition('.')[0]} package: pip install 'opreg[{extra}]'"
         ) from None
 
 
@@ -58,50 +62,66 @@ def read_message_file(path: FilePath) -> bytes:
     with open(path, "rb") as stream:
         status = os.fstat(stream.fileno())
         if stat.S_ISREG(status.st_mode):
-            _check_message_size(status.st_size)
+            check_message_size(status.st_size)
             return stream.read()
         if not stat.S_ISFIFO(status.st_mode):
             raise Error("it is a device, not a file")
         data = bytearray()
         while block := stream.read(1 << 20):
             data += block
-            _check_message_size(len(data))
+            check_message_size(len(data))
         return bytes(data)
 
 
-def _check_message_size(size: int) -> None:
+def check_message_size(size: int) -> None:
     if size > MAX_MESSAGE_BYTES:
         raise Error(f"it has {size} bytes, and a protobuf message is limited to 2 GiB")
+
+
+def read_at(stream: BinaryIO, start: int, size: int) -> bytes:
+    """Read without using the file's offset, which a forked child shares with its parent."""
+    data = os.pread(stream.fileno(), size, start)
+    if size and not data:
+        raise Error(f"it is truncated: it ends before byte {start + size}")
+    return (
+        data if len(data) == size else data + read_at(stream, start + len(data), size - len(data))
+    )
 
 
 @contextmanager
 def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` once it is complete and on the disk."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        with open(path, "wb") as stream:  # A pipe or a device must stay what it is.
-            yield stream
-        return
-    with replacing(path) as partial, open(partial, "wb") as stream:
+    with about(path, "write"), replacing(path) as partial, open(partial, "wb") as stream:
         yield stream
 
 
 @contextmanager
 def replacing(path: FilePath) -> Iterator[str]:
     """Give the name of an empty file, which is synced and renamed to `path` if all goes well."""
+    if is_stream(path):  # It must stay what it is, so it is sent a copy.
+        number = _descriptor(path)
+        with (
+            open(path if number is None else os.dup(number), "wb") as stream,
+            tempfile.TemporaryDirectory() as folder,
+        ):
+            yield (partial := os.path.join(folder, "partial"))
+            with open(partial, "rb") as whole:
+                shutil.copyfileobj(whole, stream)
+        return
     target = os.path.realpath(path)
     folder, name = os.path.split(target)
+    if exists := os.path.exists(target):
+        os.close(os.open(target, os.O_WRONLY))  # Renaming would not ask whether we may write it.
     partial = os.path.join(folder, f".{name[:48]}.{os.urandom(6).hex()}.partial")
     try:
-        with open(partial, "xb") as held:
-            old = None
-            with suppress(OSError):  # There is no old file, or the file system has no modes.
-                old = stat.S_IMODE(os.stat(target).st_mode)
-                os.fchmod(held.fileno(), old | stat.S_IRUSR | stat.S_IWUSR)
-            yield partial
-            if old is not None:
-                with suppress(OSError):
-                    os.fchmod(held.fileno(), old)
-            os.fsync(held.fileno())
+        os.close(os.open(partial, os.O_CREAT | os.O_EXCL, 0o600 if exists else 0o666))
+        mode = os.stat(partial).st_mode
+        yield partial
+        with open(partial, "rb") as written:
+            with suppress(OSError):  # The old file is gone, or the file system has no modes.
+                os.chmod(partial, mode)  # A writer may have put a file of its own in its place.
+                _copy_permissions(target, partial)
+            os.fsync(written.fileno())
         os.replace(partial, target)
     except BaseException:
         with suppress(OSError):
@@ -110,10 +130,47 @@ def replacing(path: FilePath) -> Iterator[str]:
     _sync_folder(folder)
 
 
+def is_stream(path: FilePath) -> bool:
+    """Whether it is a pipe, a device, or a name such as /dev/stdout for what is open already."""
+    return os.path.exists(path) and (not os.path.isfile(path) or _descriptor(path) is not None)
+
+
+def _descriptor(path: FilePath) -> int | None:
+    folder, name = os.path.split(path)
+    if name.isdecimal() and os.path.realpath(folder) == os.path.realpath("/dev/fd"):
+        return int(name)
+    return _descriptor(os.path.join(folder, os.readlink(path))) if os.path.islink(path) else None
+
+
+def _copy_permissions(source: str, target: str) -> None:
+    old = os.stat(source)
+    for owners in (-1, old.st_gid), (old.st_uid, -1):
+        with suppress(OSError):  # Only root gives a file away, and only a member to a group.
+            os.chown(target, *owners)
+    shutil.copystat(source, target)  # Access lists too.
+    if os.stat(target).st_gid != old.st_gid:  # Another group gets what everyone does.
+        os.chmod(target, old.st_mode & 0o707 | (old.st_mode & 0o7) << 3)
+    os.utime(target)
+
+
+def make_folders(path: FilePath, parents: bool = True) -> None:
+    """Make a folder unless it exists, such that it is still there after a loss of power."""
+    if not os.path.isdir(path):
+        parent = os.path.dirname(os.path.abspath(path))
+        if parents:
+            make_folders(parent)
+        Path(path).mkdir(exist_ok=True)
+        _sync_folder(parent)
+
+
 def _sync_folder(folder: str) -> None:
-    with suppress(OSError):  # Some file systems cannot, and the rename has happened.
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        # A folder may be closed to reading, and some file systems cannot sync one.
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise

@@ -13,11 +13,12 @@ class Format(enum.Enum):
     SAFETENSORS = "a safetensors file"
     MINIDB = "a minidb database"
     LMDB = "an LMDB database"
-    LMDB_FILE = "an LMDB's data file (give its folder)"
+    LMDB_FILE = "an LMDB's data file"
     FOLDER = "a folder"
     ZIP = "a zip archive or .npz file"
     NPY = "a .npy file"
     ONNX = "an ONNX model"
+    ONNX_TEXT = "an ONNX model as text"
     LFS_POINTER = "a Git LFS pointer, which `git lfs pull` replaces with the real file"
     HTML = "an HTML or XML page, such as a failed download leaves"
     GZIP = "compressed with gzip"
@@ -25,14 +26,15 @@ class Format(enum.Enum):
     HDF5 = "an HDF5 file"
 
 
-# The first that matches wins. No NetDef, in binary or in text, starts like any of these.
+# The first that matches wins. A NetDef's name can imitate the signature of a text format.
 _SIGNATURES = {
     Format.SAFETENSORS: rb"....\0\0\0\0\{",
-    Format.MINIDB: rb"(?!\0\0)..\0\0...[\0-\x7f](?!.\0\0\0[\t-~]\0\0\0)",
+    Format.MINIDB: rb"(?!\0\0)..\0\0...[\0-\x7f]",
     Format.LMDB_FILE: rb"\0{8}.{8,16}\xde\xc0\xef\xbe",
     Format.ZIP: rb"PK(\x03\x04|\x05\x06)",
     Format.NPY: rb"\x93NUMPY",
-    Format.ONNX: rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]|\s*ir_version\s*:",
+    Format.ONNX: rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]",
+    Format.ONNX_TEXT: rb"\s*ir_version\s*:",
     Format.LFS_POINTER: rb"version https://(git-lfs|hawser)",
     Format.HTML: rb"(\xef\xbb\xbf)?\s*<(?i:!doctype|!--|html|head|body|title|h1|\?xml)",
     Format.GZIP: rb"\x1f\x8b",

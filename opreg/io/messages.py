@@ -1,9 +1,11 @@
 """NetDefs and PlanDefs in files, as binary or as text."""
 
+import codecs
 import io
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -15,7 +17,7 @@ from opreg.graph.net import Net
 from opreg.graph.plans import Plan
 from opreg.graph.specs import MAX_NESTING
 from opreg.io import wire
-from opreg.io.files import FilePath, about, atomic_write, read_message_file
+from opreg.io.files import FilePath, about, atomic_write, check_message_size, read_message_file
 from opreg.io.formats import identify
 from opreg.proto.caffe2_pb2 import NetDef, OperatorDef, PlanDef
 
@@ -60,16 +62,28 @@ def load_net_or_plan(path: FilePath) -> NetDef | PlanDef:
 
 def save_net(net: Net | NetDef | Plan | PlanDef, path: FilePath, text: bool | None = None) -> None:
     """Write a net or a plan atomically: as text if `text`, or if the name ends in .pbtxt or so."""
+    with saving_net(net, path, text):
+        pass
+
+
+@contextmanager
+def saving_net(
+    net: Net | NetDef | Plan | PlanDef, path: FilePath, text: bool | None = None
+) -> Iterator[None]:
+    """Write a net, which takes its place only if the block succeeds."""
     message = net.Proto() if isinstance(net, (Net, Plan)) else net
     if text is None:
         text = os.fspath(path).lower().endswith(TEXT_SUFFIXES)
-    with about(path, "write"):
+    with atomic_write(path) as stream:
+        check_names(message)
         try:
             data = _to_text(message) if text else message.SerializeToString()
         except EncodeError as error:
             raise Error(f"{error} (a protobuf message is limited to 2 GiB)") from None
-        with atomic_write(path) as stream:
-            stream.write(data)
+        check_message_size(len(data))
+        stream.write(data)
+        stream.flush()
+        yield
 
 
 def all_operators(ops: Iterable[OperatorDef], depth: int = 1) -> Iterator[OperatorDef]:
@@ -100,23 +114,29 @@ def _load(kind: type[M], source: Any) -> M:
 def _expect(kind: type[M], message: NetDef | PlanDef) -> M:
     if isinstance(message, kind):
         return message
-    if {field.name for field, _ in message.ListFields()} <= {"name"}:
-        return kind(name=message.name)  # Which is all that the two have in common.
+    if not _operators(message):  # Without any, the bytes of a net and of a plan look alike.
+        other = _decode(kind, message.SerializeToString())
+        if other is not None and _is_fully_known(other):
+            return other
     raise Error(f"it is a {type(message).__name__}, not a {kind.__name__}")
 
 
 def _parse(data: bytes) -> NetDef | PlanDef:
-    if other := identify(data):
-        raise Error(f"it is {other.value}, not a Caffe2 net")
-    if _is_binary_caffe_1(data):
+    other = identify(data)
+    if not other and _is_binary_caffe_1(data):
         raise Error(_CAFFE_1)
     message = _parse_binary(data)
+    is_whole = message is not None and (_has_types(message) or _is_fully_known(message))
+    if other and not is_whole:
+        raise Error(f"it is {other.value}, not a Caffe2 net")
     # Text can pass for a binary net with only a name, but has no byte that could start an operator.
     if message is None or not _operators(message):
         try:
-            message = _parse_text(data)
+            text = _parse_text(data)
+            # A name of 35 bytes starts like a comment.
+            message = message if message and is_whole and not text.ListFields() else text
         except Error:
-            if message is None or not _is_fully_known(message):
+            if message is None or not is_whole:
                 raise
     check_names(message)
     return message
@@ -125,6 +145,10 @@ def _parse(data: bytes) -> NetDef | PlanDef:
 def _operators(message: NetDef | PlanDef) -> list[OperatorDef]:
     nets = [message] if isinstance(message, NetDef) else message.network
     return [op for net in nets for op in net.op]
+
+
+def _has_types(message: NetDef | PlanDef) -> bool:
+    return {bool(op.type) for op in _operators(message)} == {True}
 
 
 def _is_binary_caffe_1(data: bytes) -> bool:
@@ -204,11 +228,10 @@ def _is_fully_known(message: NetDef | PlanDef) -> bool:
 
 
 def _parse_text(data: bytes) -> NetDef | PlanDef:
-    import json
-
     from google.protobuf import text_format
 
-    encoding = json.detect_encoding(data)
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "utf-16" if is_wide else "utf-8-sig"
     head = data[:4096].decode(encoding, "replace")
     if re.search(r"[\0-\x08\x0e-\x19]", head) or not re.match(r"\s*([\w#]|$)", head, re.ASCII):
         raise Error("it is truncated or damaged, or is not a Caffe2 net")

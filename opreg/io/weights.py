@@ -1,7 +1,8 @@
 """Named arrays in .npz files, safetensors files and checkpoints. Nothing is ever unpickled."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,13 @@ import numpy as np
 from opreg.errors import Error, warn
 from opreg.graph.blobs import blob_name
 from opreg.graph.tensors import Array, as_tensor_array, data_type_of, numpy_dtype
-from opreg.io.checkpoint.format import read_checkpoint, write_checkpoint
-from opreg.io.files import FilePath, about, atomic_write, require
+from opreg.io.checkpoint.format import Checkpoint, read_checkpoint, write_checkpoint
+from opreg.io.files import FilePath, about, atomic_write, replacing, require
 from opreg.io.formats import Format, identify_file
 from opreg.proto.caffe2_pb2 import TensorProto
+from opreg.runtime.workspace import Workspace
 
-WEIGHT_FORMATS = (Format.ZIP, Format.SAFETENSORS, Format.MINIDB, Format.LMDB)
+WEIGHT_FORMATS = (Format.ZIP, Format.SAFETENSORS, Format.MINIDB, Format.LMDB, Format.LMDB_FILE)
 # By the name that `save_weights` takes, which is also a file suffix.
 WRITABLE_FORMATS = ("npz", "safetensors", "minidb", "lmdb")
 
@@ -24,17 +26,25 @@ def load_weights(path: FilePath) -> dict[str, Array]:
 
     Blobs of a checkpoint that are not arrays, such as database readers, are left out.
     """
-    return {name: blob for name, blob in load_blobs(path).items() if isinstance(blob, np.ndarray)}
+    blobs = load_blobs(path).blobs
+    return {name: blob for name, blob in blobs.items() if isinstance(blob, np.ndarray)}
 
 
-def load_blobs(path: FilePath) -> dict[str, Any]:
+def load_blobs(path: FilePath) -> Checkpoint:
     with about(path):
         found = identify_file(path)
         if found is Format.ZIP:
-            return _read_npz(path)
+            return Checkpoint(_read_npz(path))
         if found is Format.SAFETENSORS:
-            return _read_safetensors(path)
-        return read_checkpoint(path).blobs
+            return Checkpoint(_read_safetensors(path))
+        return read_checkpoint(path)
+
+
+def only_arrays(blobs: Mapping[str, Any]) -> dict[str, Array]:
+    """Return the blobs that any format can hold, and warn of the others."""
+    if others := [name for name, blob in blobs.items() if not isinstance(blob, np.ndarray)]:
+        warn(f"left out {', '.join(map(repr, others))}: only a checkpoint holds what is no array")
+    return {name: blob for name, blob in blobs.items() if isinstance(blob, np.ndarray)}
 
 
 def format_for(path: FilePath) -> str | None:
@@ -49,7 +59,10 @@ def save_weights(weights: Mapping[Any, Any], path: FilePath, format: str | None 
         chosen = format or format_for(path)
         if chosen not in WRITABLE_FORMATS:
             raise Error(f"the format or the suffix must be one of {', '.join(WRITABLE_FORMATS)}")
-        arrays = {blob_name(name): _checked(name, value) for name, value in weights.items()}
+        value_of = weights.view if isinstance(weights, Workspace) else weights.__getitem__
+        arrays = {blob_name(name): _checked(name, value_of(name)) for name in weights}
+        if "" in arrays or len(arrays) < len(weights):
+            raise Error("each array needs a name of its own")
         if not arrays:
             raise Error("there are no arrays to write")
         if chosen == "npz":
@@ -66,13 +79,13 @@ def load_array(path: FilePath) -> Array:
         found = identify_file(path)
         if found is not Format.NPY:
             raise Error(f"it is {found.value + ', ' if found else ''}not a .npy file")
-        with open(path, "rb") as stream:
-            return _read_npy(stream, "the array")
+        with _decoding("the array"):
+            return _checked("array", np.load(path, allow_pickle=False))
 
 
 def save_array(value: Any, path: FilePath) -> None:
-    with about(path, "write"), atomic_write(path) as stream:
-        np.lib.format.write_array(stream, _for_npy("array", _checked("array", value)))
+    with atomic_write(path) as stream:
+        np.save(stream, _for_npy("array", _checked("array", value)), allow_pickle=False)
 
 
 def _checked(name: object, value: Any) -> Array:
@@ -86,32 +99,29 @@ def _checked(name: object, value: Any) -> Array:
     return array
 
 
-def _read_npy(stream: Any, name: str) -> Array:
+@contextmanager
+def _decoding(what: str) -> Iterator[None]:
     try:
-        array = np.lib.format.read_array(stream, allow_pickle=False)
-    except Exception as error:  # The header is parsed as Python, and fails in as many ways.
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # A header is parsed as Python, and fails in as many ways.
         if "allow_pickle" in str(error):
-            raise Error(f"{name} holds pickled objects, which opreg never loads") from None
-        raise Error(f"{name} is truncated or damaged: {error}") from None
-    return _checked(name.strip("'"), array)
+            raise Error(f"{what} holds pickled objects, which opreg never loads") from None
+        raise Error(f"{what} is truncated or damaged: {error}") from None
 
 
 def _read_npz(path: FilePath) -> dict[str, Array]:
-    import zipfile
-
     arrays = {}
-    try:
-        with zipfile.ZipFile(path) as archive:
-            for member in archive.namelist():
-                name = member.removesuffix(".npy")
-                if name == member:
-                    raise Error(f"it is a zip archive but not an .npz file: it holds {member!r}")
-                with archive.open(member) as stream:
-                    arrays[name] = _read_npy(stream, f"'{name}'")
-    except Error:
-        raise
-    except (zipfile.BadZipFile, RuntimeError, ValueError, EOFError) as error:
-        raise Error(f"it is truncated or damaged: {error}") from None
+    with open(path, "rb") as stream, _decoding("it"):
+        archive = np.load(stream, allow_pickle=False)
+        for member in archive.zip.namelist():  # NumPy's short names confuse "a.npy" with "a".
+            name = member.removesuffix(".npy")
+            with _decoding(f"'{name}'"):
+                array = archive[member]
+            if not isinstance(array, np.ndarray):
+                raise Error(f"it is a zip archive but not an .npz file: it holds {member!r}")
+            arrays[name] = _checked(name, array)
     return arrays
 
 
@@ -121,6 +131,8 @@ def _write_npz(arrays: Mapping[str, Array], path: FilePath) -> None:
 
     with atomic_write(path) as stream, zipfile.ZipFile(stream, "w") as archive:
         for name, array in arrays.items():
+            if "\0" in name or len(f"{name}.npy".encode()) >= 2**16:
+                raise Error(f"the name {name[:80]!r} is too long for .npz, or has a zero byte")
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, _for_npy(name, array), allow_pickle=False)
 
@@ -141,7 +153,7 @@ def _read_safetensors(path: FilePath) -> dict[str, Array]:
     library = require("safetensors.numpy", "a safetensors file")
     numpy_dtype(TensorProto.BFLOAT16)  # Teaches NumPy the name.
     try:
-        arrays = library.load_file(path)
+        arrays = library.load_file(path, backend="pread")  # A map would count twice.
     except Exception as error:
         raise Error(f"it is damaged, or holds a type that opreg lacks: {error}") from None
     return {name: _checked(name, array) for name, array in arrays.items()}
@@ -151,6 +163,11 @@ def _write_safetensors(arrays: Mapping[str, Array], path: FilePath) -> None:
     for name, array in arrays.items():
         if array.dtype == object:
             raise Error(f"'{name}' holds strings, and safetensors only numbers")
-    data = require("safetensors.numpy", "a safetensors file").save(dict(arrays))
-    with atomic_write(path) as stream:
-        stream.write(data)
+    if "__metadata__" in arrays:
+        raise Error("safetensors keeps the name '__metadata__' for itself")
+    library = require("safetensors.numpy", "a safetensors file")
+    with replacing(path) as partial:
+        try:
+            library.save_file(dict(arrays), partial)
+        except require("safetensors", "a safetensors file").SafetensorError as error:
+            raise Error(str(error)) from None

@@ -1,9 +1,11 @@
 """The little of protobuf's wire format that its runtime does not expose."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 Buffer = bytes | memoryview
+Record = tuple[bytes, bytes]  # A database's key and value.
+PiecedRecord = tuple[bytes, Sequence[Buffer]]  # The value in pieces, to spare joining them.
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
 

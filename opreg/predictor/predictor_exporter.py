@@ -8,12 +8,12 @@ from opreg.graph.blobs import Blob, BlobReference, blob_name
 from opreg.graph.net import Net
 from opreg.graph.operators import CreateOperator
 from opreg.graph.scope import CurrentDeviceScope, EmptyDeviceScope
-from opreg.io.checkpoint.blobs import install
 from opreg.io.checkpoint.format import read_checkpoint, write_checkpoint
+from opreg.io.checkpoint.restoring import install
 from opreg.io.db.readers import DBReader
 from opreg.io.exported import Keys, exported_nets, read_meta_net
 from opreg.io.files import FilePath, about
-from opreg.io.messages import load_net
+from opreg.io.messages import check_names, load_net
 from opreg.io.models import Model, blobs_needed
 from opreg.predictor.predictor_py_utils import AddBlobs, AddNet, get_comp_name
 from opreg.proto.caffe2_pb2 import DeviceOption, NetDef
@@ -127,7 +127,10 @@ def save_to_db(
     db_type: str, db_destination: FilePath, predictor_export_meta: PredictorExportMeta
 ) -> None:
     """Write the model, with its weights from the current workspace."""
-    blobs = {Keys.META_NET_DEF: get_meta_net_def(predictor_export_meta).SerializeToString()}
+    meta = get_meta_net_def(predictor_export_meta)
+    for entry in meta.nets:
+        check_names(entry.value)
+    blobs = {Keys.META_NET_DEF: meta.SerializeToString()}
     blobs |= {name: current_workspace().view(name) for name in _weights(predictor_export_meta)}
     write_checkpoint(db_destination, db_type, blobs)
 

@@ -62,6 +62,7 @@ class Workspace(MutableMapping[Any, Any]):
     def __init__(self, blobs: Mapping[Any, Any] | None = None, *, seed: int | None = None) -> None:
         self._native = _native.Workspace()
         self._derived: dict[str, list[Iterable[str]]] = {}
+        self._lent: WeakValueDictionary[str, Array] = WeakValueDictionary()
         self.nets: dict[str, CreatedNet] = {}
         self.root_folder = "."  # Where relative database paths start.
         self.warned_of_fallback = False  # Set it to have the CPU stand in without a warning.
@@ -169,17 +170,28 @@ class Workspace(MutableMapping[Any, Any]):
     def share(self, blob: Blob, value: Any) -> None:
         """Make a blob of existing memory: a C-contiguous array, a memmap or a DLPack tensor.
 
-        In-place operators then update that memory. Any other write gives the blob new memory.
+        In-place operators and Load then update that memory. Other writes give the blob new memory.
         """
-        if isinstance(value, np.ndarray):
-            value = _native.Tensor.from_array(value)
-        elif not isinstance(value, _native.Tensor):
+        if not isinstance(value, (np.ndarray, _native.Tensor)):
             if not hasattr(value, "__dlpack__"):
                 raise Error(
                     f"cannot share a {type(value).__name__}: it is not an array or a DLPack tensor"
                 )
             value = _native.Tensor.from_dlpack(value.__dlpack__())
-        self._native.set(blob_name(blob), value)
+            value = value.view() if value.device == devices.CPU else value
+        if isinstance(value, np.ndarray):
+            self._native.set(blob_name(blob), _native.Tensor.from_array(value))
+            self._lent[blob_name(blob)] = value
+        else:
+            self._native.set(blob_name(blob), value)
+
+    def shared_array(self, blob: Blob) -> Array | None:
+        """Return the array that was given to `share`, if that is still the blob's memory."""
+        array = self._lent.get(blob_name(blob))
+        if array is None or blob not in self or self.tensor(blob).device != devices.CPU:
+            return None
+        layout = getattr(self.view(blob), "__array_interface__", None)
+        return array if layout == array.__array_interface__ else None
 
     def tensor(self, blob: Blob) -> _native.Tensor:
         """Return a handle on a blob's memory, for `from_dlpack` or another workspace's `share`."""

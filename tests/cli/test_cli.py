@@ -15,7 +15,7 @@ from paths import DATA, ROOT
 import opreg
 from opreg.cli import main
 from opreg.core import CreateOperator
-from opreg.io import load_net, load_weights, save_net
+from opreg.io import load_net, load_weights, save_net, save_weights
 from opreg.io.models import weights_to_net
 from opreg.proto.caffe2_pb2 import NetDef
 
@@ -112,6 +112,9 @@ def test_run(cli, flags):
         ("convert predict.pb -o w.npz", "not an init net"),
         (f"convert {MODEL} -o init.pb ./init.pb", "the same file"),
         (f"convert {MODEL} -o both.pb", "needs two files"),
+        (f"convert {MODEL} -o w.npz absent/predict.pb", "cannot write 'absent/predict.pb'"),
+        (f"convert {MODEL} -o absent/w.npz again.pb", "cannot write 'absent/w.npz'"),
+        ("inspect w.minidb --shape x=1", "are for a model"),
     ],
 )
 def test_an_error_is_one_line_and_writes_nothing(command, message, capsys):
@@ -120,6 +123,7 @@ def test_an_error_is_one_line_and_writes_nothing(command, message, capsys):
     saver = weights_to_net(WEIGHTS)
     saver.op.append(CreateOperator("Save", "w", [], db="written"))
     save_net(saver, "saver.pb")
+    save_weights(WEIGHTS, "w.minidb")
     before = sorted(os.listdir())
     assert main(command.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
@@ -210,6 +214,17 @@ def test_convert_through_every_format(cli):
     assert {k: v.tolist() for k, v in load_weights("last").items()} == {
         k: v.tolist() for k, v in WEIGHTS.items()
     }
+
+
+def test_convert_keeps_what_is_no_array_or_says_so(cli):
+    shutil.copy(DATA / "checkpoint_v1.minidb", "a")
+    cli("convert a -o b.lmdb")
+    ws = opreg.Workspace({"keys": np.array([9, 7])})
+    ws.run(CreateOperator("Load", [], [], db="b.lmdb", load_all=1))
+    ws.run(CreateOperator("IndexGet", ["index", "keys"], "ids"))
+    assert ws["ids"].tolist() == [2, 1] and ws.random_state.seed == 5
+    with pytest.raises(opreg.OpregWarning, match="left out 'index', 'mutex'"):
+        main(["convert", "a", "-o", "init.pb"])
 
 
 def test_convert_an_exported_predictor_to_two_nets(cli):

@@ -15,7 +15,7 @@ from opreg import core, workspace
 from opreg.core import CreateOperator
 from opreg.io import load_weights, save_weights
 from opreg.io.checkpoint import format as checkpoints
-from opreg.io.db.databases import read_records, write_records
+from opreg.io.db.records import read_records, write_records
 from opreg.proto.caffe2_pb2 import BlobProto, BlobSerializationOptions, SerializationOptions
 
 DTYPES = [
@@ -39,9 +39,7 @@ STORED = {name: np.array([[1, 0, -2], [3, 100, -100]]).astype(name) for name in 
 }
 
 
-@pytest.fixture(autouse=True)
-def in_a_temporary_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_a_temporary_folder")
 
 
 def save(ws, names=None, db="saved", **args):
@@ -193,6 +191,20 @@ def test_names():
         load(opreg.Workspace(), ["w", "v"])
     with pytest.raises(opreg.Error, match="two blobs have the stored name 'a'"):
         save(ws, blob_name_overrides=["a", "a"])
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"dbs": ["saved"]}, "only one of db, dbs and readers"),
+        ({"load_all": 0}, "nothing to load"),
+        ({"restore_random_state": 1}, "holds no random state"),
+    ],
+)
+def test_an_argument_that_could_have_no_effect_is_refused(args, message):
+    save_weights({"w": np.ones(1)}, "saved", "minidb")
+    with pytest.raises(opreg.Error, match=message):
+        load(opreg.Workspace(), **args)
 
 
 def test_paths_start_in_the_root_folder():

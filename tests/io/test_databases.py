@@ -1,4 +1,5 @@
 import os
+import warnings
 from pathlib import Path
 
 import lmdb
@@ -10,15 +11,13 @@ from opreg import brew, core, model_helper, optimizer, workspace
 from opreg.core import C, CreateOperator
 from opreg.graph.tensors import array_to_proto
 from opreg.io import load_net, save_net
-from opreg.io.db.databases import read_records, write_records
+from opreg.io.db.records import append_records, read_records, write_records
 from opreg.proto.caffe2_pb2 import TensorProto, TensorProtos
 
 both_types = pytest.mark.parametrize("db_type", ["minidb", "lmdb"])
 
 
-@pytest.fixture(autouse=True)
-def in_a_temporary_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_a_temporary_folder")
 
 
 def write(db_type, examples, mode=C.Mode.new, start=0):
@@ -110,10 +109,68 @@ def test_a_bad_record_is_named(second, message):
         batch(opened(), 2)
 
 
-def test_an_lmdb_is_named_by_its_folder():
-    write("lmdb", numbers(1))
-    with pytest.raises(opreg.Error, match="give its folder"):
-        list(read_records("data/data.mdb"))
+def test_an_lmdb_may_be_one_file_or_hold_named_databases():
+    with lmdb.open("data", subdir=False, max_dbs=1) as environment:
+        environment.open_db(b"labels")
+        with environment.begin(write=True) as transaction:
+            transaction.put(b"a", b"1")
+            expected = list(transaction.cursor())
+    assert list(read_records("data")) == expected and len(expected) == 2
+
+
+def test_an_lmdb_may_end_before_its_free_pages():
+    with lmdb.open("data") as environment:
+        for key in b"a", b"b", b"c":
+            with environment.begin(write=True) as transaction:
+                transaction.put(key, b"1")
+        with environment.begin(write=True) as transaction:
+            transaction.put(b"dropped", bytes(100_000))
+            transaction.delete(b"dropped")
+        pages, page_size = environment.info()["last_pgno"] + 1, environment.stat()["psize"]
+    assert os.path.getsize("data/data.mdb") < pages * page_size
+    write("lmdb", numbers(1), C.Mode.write)
+    assert [key for key, _ in read_records("data")] == [b"00000", b"a", b"b", b"c"]
+
+
+@both_types
+def test_a_forked_child_reads_without_moving_its_parent(db_type):
+    write(db_type, numbers(3000))
+    ws, cursor = opened(), C.create_db(db_type, "data", C.Mode.read).new_cursor()
+
+    def read_on():
+        for _ in range(2000):
+            cursor.next()
+        return batch(ws, 2000) == list(range(1, 2001)) and cursor.key() == b"02000"
+
+    assert batch(ws, 1) == [0]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Of forking with threads.
+        child = os.fork()
+    if child == 0:
+        try:
+            os._exit(not read_on())
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0 and read_on()
+
+
+def test_ctrl_c_skips_no_record(monkeypatch):
+    write("minidb", numbers(9))
+    ws, cursor = opened(), C.create_db("minidb", "data", C.Mode.read).new_cursor()
+    assert batch(ws, 1) == [0]
+    for reads, action in (7, lambda: batch(ws, 4)), (1, cursor.next):
+        budget = iter([os.pread] * reads)
+
+        def read(*args, budget=budget):
+            for real in budget:
+                return real(*args)
+            raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(os, "pread", read)
+            action()
+    cursor.next()
+    assert batch(ws, 4) == [1, 2, 3, 4] and cursor.key() == b"00001"
 
 
 def test_a_truncated_lmdb_is_refused():
@@ -149,7 +206,7 @@ def test_an_lmdb_may_be_written_while_it_is_read():
     records = read_records("data")
     first = [next(records) for _ in range(700)]
     for _ in range(4):  # Enough to reuse the pages that the reader began with.
-        write_records("data", "lmdb", [(key, [b"new" * 9]) for key in keys], append=True)
+        append_records("data", "lmdb", [(key, [b"new" * 9]) for key in keys])
     write_records("data", "lmdb", [(b"other", [b""])])
     rest = list(records)
     assert [key for key, _ in first + rest] == keys and rest[-1][1] == b"new" * 9
@@ -168,15 +225,14 @@ def test_a_damaged_database_may_be_replaced_but_not_added_to(db_type):
 
 
 @both_types
-@pytest.mark.parametrize("append", [False, True])
-def test_a_failed_write_changes_nothing(db_type, append):
+def test_a_failed_write_changes_nothing(db_type):
     records = [(b"good", [b"1" * 10**5]), (b"", [b"2"])]
     with pytest.raises(opreg.Error, match="cannot write 'data'"):
         write_records("data", db_type, records)
     assert os.listdir() == []
     write_records("data", db_type, [(b"old", [b"0"])])
     with pytest.raises(opreg.Error, match="cannot write 'data'"):
-        write_records("data", db_type, records, append)
+        write_records("data", db_type, records)
     assert list(read_records("data")) == [(b"old", b"0")]
 
 

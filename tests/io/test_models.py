@@ -27,9 +27,7 @@ op { input: "x" output: "y" type: "Relu" device_option { device_type: 1 cuda_gpu
 """
 
 
-@pytest.fixture(autouse=True)
-def in_a_temporary_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_a_temporary_folder")
 
 
 def nets():
@@ -44,10 +42,11 @@ def field(number, *parts):
     return b"".join(delimited(number, *parts))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_old_text_in_any_encoding(encoding, newline):
-    Path("net.pb").write_bytes(TEXT.replace("\n", newline).encode(encoding))
+    mark = "\ufeff" * ("16" in encoding)
+    Path("net.pb").write_bytes((mark + TEXT.replace("\n", newline)).encode(encoding))
     net = load_net("net.pb")
     assert (net.name, net.op[0].device_option.device_id) == ("cuda_gpu_id é", 3)
 

@@ -19,7 +19,8 @@ from opreg.core import CreateOperator
 from opreg.graph.tensors import array_to_proto
 from opreg.io import load_model, load_net, load_plan, load_weights, save_net, save_weights
 from opreg.io.checkpoint.format import _checksum
-from opreg.io.db.databases import read_records, write_records
+from opreg.io.db import minidb
+from opreg.io.db.records import read_records, write_records
 from opreg.io.drawing import draw
 from opreg.io.models import weights_to_net
 from opreg.io.summary import summarize
@@ -126,8 +127,8 @@ def test_damage_raises_only_errors_of_ours(name, tmp_path):
     rng, accepted = random.Random(os.environ.get("OPREG_SEED", "0")), 0
     for _ in range(MUTANTS):
         if name.endswith(".minidb") and rng.random() < 0.7:
-            damaged.write_bytes(b"")
-            write_records(damaged, "minidb", mutate_a_record(sound, rng), append=True)
+            with damaged.open("wb") as stream:  # Without the wait for the disk.
+                minidb._put(stream, mutate_a_record(sound, rng))
         else:
             damaged.write_bytes(mutate(Path(sound).read_bytes(), rng))
         with contextlib.suppress(opreg.Error):

@@ -10,7 +10,7 @@ import opreg
 from opreg import brew, core
 from opreg.cnn import CNNModelHelper
 from opreg.graph.arguments import argument_values
-from opreg.io.db.databases import write_records
+from opreg.io.db.records import write_records
 from opreg.model_helper import ExtractPredictorNet, ModelHelper
 from opreg.proto.caffe2_pb2 import TensorProto, TensorProtos
 from opreg.testing.gradients import Function, Pullback, check_pullback

@@ -1,32 +1,32 @@
 """Blobs as BlobProtos: a tensor in chunks, anything else whole."""
 
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from opreg import _native
 from opreg.errors import Error
 from opreg.graph.tensors import (
     Array,
     DType,
     array_to_proto,
-    as_tensor_array,
     data_type_of,
     proto_values,
 )
 from opreg.io import wire
 from opreg.io.checkpoint.objects import object_to_proto, proto_to_object
-from opreg.io.db.databases import PiecedRecord
 from opreg.proto.caffe2_pb2 import BlobProto, TensorProto
-from opreg.runtime.workspace import Workspace
 
 DEFAULT_CHUNK = 1_000_000
 MAX_CHUNK = 2**27  # At up to ten bytes an element, it still fits a record.
 MAX_RANK = 16
-CHUNK_MARK = "#%"
+_CHUNK_MARK = re.compile(r"#%\d+\Z")
+
+# Gives the memory for a named tensor. If that is read-only, the values are only checked.
+Allocate = Callable[[str, tuple[int, ...], DType], Array]
 
 _TENSOR_FIELD = 3
 # The fields of a TensorProto that can take a type's memory as it is. Bools are one-byte varints.
@@ -52,11 +52,13 @@ def chunk_starts(value: Any, layout: Layout) -> range:
     return range(0, max(value.size, 1) if _is_tensor(value) else 1, layout.chunk_size)
 
 
-def blob_records(name: str, value: Any, layout: Layout) -> Iterator[PiecedRecord]:
+def blob_records(name: str, value: Any, layout: Layout) -> Iterator[wire.PiecedRecord]:
     """Yield a blob's records, which borrow its memory where they can."""
     if not _is_tensor(value):
-        yield name.encode(), [_object_bytes(name, value)]
+        key = f"{name}#%0" if _CHUNK_MARK.search(name) else name  # Reading takes one mark off.
+        yield key.encode(), [_object_bytes(name, value)]
         return
+    _check_shape(value.shape)
     flat, data_type = value.reshape(-1), data_type_of(value.dtype)
     opening = BlobProto(name=name, type="Tensor").SerializeToString()
     for number, begin in enumerate(chunk_starts(value, layout)):
@@ -64,7 +66,22 @@ def blob_records(name: str, value: Any, layout: Layout) -> Iterator[PiecedRecord
         tensor, values = _encode_values(chunk, layout.as_bfloat16)
         tensor.MergeFrom(_describe(name, data_type, value.shape, begin, begin + chunk.size))
         pieces = wire.delimited(_TENSOR_FIELD, tensor.SerializeToString(), *values)
-        yield f"{name}{CHUNK_MARK}{number}".encode(), [opening, *pieces]
+        yield f"{name}#%{number}".encode(), [opening, *pieces]
+
+
+def name_in(key: bytes) -> str:
+    """Return the name of the blob that a record belongs to."""
+    try:
+        return _CHUNK_MARK.sub("", key.decode())
+    except UnicodeDecodeError:
+        raise Error(f"it is damaged: the key {key[:40]!r} is not UTF-8") from None
+
+
+def _check_shape(shape: tuple[int, ...]) -> None:
+    if len(shape) > MAX_RANK:
+        raise Error(f"a tensor has {len(shape)} dimensions, and the limit is {MAX_RANK}")
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**56:
+        raise Error(f"no tensor has the shape {list(shape)}")
 
 
 def _object_bytes(name: str, value: Any) -> bytes:
@@ -87,6 +104,8 @@ def _encode_values(chunk: Array, as_bfloat16: bool) -> tuple[TensorProto, list[w
     if as_bfloat16 and chunk.dtype == np.float32:
         tensor.data_format = TensorProto.FMT_BFLOAT16
         chunk, number = _bfloat16_bits(chunk), _RAW_DATA
+    elif chunk.dtype == bool:
+        chunk = chunk.view(np.uint8) != 0  # Shared memory may spell true with any byte.
     if number is not None:
         return tensor, wire.delimited(number, chunk.view(np.uint8).data)
     tensor = array_to_proto(chunk)
@@ -116,7 +135,7 @@ def deserialize_blob(data: bytes) -> Any:
     return assembly.finish()[""]
 
 
-def _aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
+def aligned_empty(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
     """Rows of an embedding table that straddle cache lines are slower to look up."""
     if dtype.hasobject:
         return np.empty(shape, dtype)
@@ -132,8 +151,9 @@ class Assembly:
     An element takes at least a byte to store, so `stored_bytes` bounds what may be allocated.
     """
 
-    def __init__(self, stored_bytes: int) -> None:
-        self._room = stored_bytes
+    def __init__(self, stored_bytes: int, allocate: Allocate = aligned_empty) -> None:
+        self._room, self._allocate = stored_bytes, allocate
+        self._types: dict[str, tuple[tuple[int, ...], DType]] = {}
         self._values: dict[str, Any] = {}
         self._segments: dict[str, list[tuple[int, int]]] = {}
 
@@ -157,27 +177,22 @@ class Assembly:
     def _add_chunk(self, name: str, tensor: TensorProto) -> None:
         values, shape = proto_values(tensor), tuple(tensor.dims)
         if name not in self._values:
-            self._values[name], self._segments[name] = self._allocate(shape, values.dtype), []
-        array = self._values[name]
-        if (array.shape, array.dtype) != (shape, values.dtype):
+            _check_shape(shape)
+            self._room -= math.prod(shape)
+            if self._room < 0:
+                raise Error(f"the data is truncated or damaged, being too short for {list(shape)}")
+            self._values[name], self._segments[name] = self._allocate(name, shape, values.dtype), []
+        if self._types.setdefault(name, (shape, values.dtype)) != (shape, values.dtype):
             raise Error("its chunks disagree on its shape or type")
+        array = self._values[name]
         begin, end = tensor.segment.begin, tensor.segment.end
         if not tensor.HasField("segment"):
             begin, end = 0, array.size
         if not 0 <= begin <= end <= array.size or end - begin != values.size:
             raise Error(f"{values.size} values cannot be elements {begin} to {end} of {array.size}")
-        array.reshape(-1)[begin:end] = values.view(np.uint8) if values.dtype == bool else values
+        if array.flags.writeable:
+            array.reshape(-1)[begin:end] = values.view(np.uint8) if values.dtype == bool else values
         self._segments[name].append((begin, end))
-
-    def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        if len(shape) > MAX_RANK:
-            raise Error(f"it has {len(shape)} dimensions, and the limit is {MAX_RANK}")
-        if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**56:
-            raise Error(f"no tensor has the shape {list(shape)}")
-        self._room -= math.prod(shape)
-        if self._room < 0:
-            raise Error(f"the data is truncated or damaged, being too short for {list(shape)}")
-        return _aligned_empty(shape, dtype)
 
     def finish(self) -> dict[str, Any]:
         """Return the blobs, if every element of each came exactly once."""
@@ -192,25 +207,3 @@ class Assembly:
                     raise Error(f"blob '{name}' is invalid: element {begin} is stored twice")
                 reached = end
         return self._values
-
-
-def install(workspace: Workspace, values: Mapping[str, Any]) -> None:
-    """Give a workspace loaded values, without copying: all of them, or none if one is refused."""
-    replaced: dict[str, _native.Tensor | None] = {}
-    try:
-        for name, value in values.items():
-            old = workspace.tensor(name) if name in workspace else None
-            if isinstance(value, _native.Tensor):
-                workspace.share(name, value)
-            elif isinstance(value, np.ndarray):
-                workspace.share(name, as_tensor_array(value))
-            else:
-                workspace.set_object(name, value)
-            replaced[name] = old
-    except BaseException:
-        for name, old in replaced.items():
-            if old is None:
-                del workspace[name]
-            else:
-                workspace.share(name, old)
-        raise

@@ -5,7 +5,7 @@ so damage to one cannot make it pass for a record of Caffe2's, which has neither
 specifies the format.
 """
 
-import re
+import os
 import struct
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -13,9 +13,18 @@ from typing import Any, NamedTuple
 
 from opreg.errors import Error
 from opreg.io import wire
-from opreg.io.checkpoint.blobs import CHUNK_MARK, Assembly, Layout, blob_records, chunk_starts
-from opreg.io.db.databases import PiecedRecord, read_records, stored_bytes, write_records
+from opreg.io.checkpoint.blobs import (
+    Allocate,
+    Assembly,
+    Layout,
+    aligned_empty,
+    blob_records,
+    chunk_starts,
+    name_in,
+)
+from opreg.io.db.records import data_file, read_records, write_records
 from opreg.io.files import FilePath, about
+from opreg.io.formats import Format, identify_file
 from opreg.runtime.workspace import RandomState
 
 VERSION = 1
@@ -30,9 +39,8 @@ _CHECKSUM_OPENING = wire.tag(_CHECKSUM_FIELD, wire.FIXED32)
 
 class Checkpoint(NamedTuple):
     blobs: dict[str, Any]
-    stored_names: set[str]  # Those that were not asked for too.
-    random_state: RandomState | None
-    version: int  # 0 if Caffe2 wrote it.
+    is_whole: bool = True  # Whether every blob was asked for.
+    random_state: RandomState | None = None
 
 
 def write_checkpoint(
@@ -47,7 +55,9 @@ def write_checkpoint(
     count = sum(len(chunk_starts(value, layouts[name])) for name, value in blobs.items())
     stamp = wire.delimited(_STAMP_FIELD, _STAMP.pack(VERSION, count))
 
-    def records() -> Iterator[PiecedRecord]:
+    def records() -> Iterator[wire.PiecedRecord]:
+        if not blobs or "" in blobs:
+            raise Error("a checkpoint needs at least one blob, and each needs a name")
         once = wire.delimited(_RANDOM_FIELD, _pack_random(random_state)) if random_state else []
         for name, value in blobs.items():
             for key, pieces in blob_records(name, value, layouts[name]):
@@ -58,10 +68,15 @@ def write_checkpoint(
 
 
 def read_checkpoint(
-    path: FilePath, db_type: str = "", choose: Callable[[str], str | None] = lambda name: name
+    path: FilePath,
+    db_type: str = "",
+    choose: Callable[[str], str | None] = lambda name: name,
+    allocate: Allocate = aligned_empty,
 ) -> Checkpoint:
     """Check a whole database, and return the blobs to which `choose` gives a name."""
     with about(path):
+        if identify_file(path) is Format.SAFETENSORS:  # Which starts like a sound record.
+            raise Error("it is a safetensors file, not a checkpoint")
         assembly: Assembly | None = None
         chosen: dict[str, str | None] = {}
         stamps: set[tuple[int, int]] = set()
@@ -70,10 +85,13 @@ def read_checkpoint(
             stamp, random = _verify(key, value)
             stamps.add(stamp)
             count, random_state = count + 1, random or random_state
-            name = _blob_name(key)
+            name = name_in(key)
             if name not in chosen:
                 chosen[name] = choose(name)
-            assembly = assembly or Assembly(stored_bytes(path, db_type))
+            assembly = assembly or Assembly(
+                os.path.getsize(data_file(path, db_type)),
+                lambda stored, shape, dtype: allocate(chosen[stored] or "", shape, dtype),
+            )
             if chosen[name] is not None:
                 assembly.add(name, value)
         if assembly is None:
@@ -89,14 +107,7 @@ def read_checkpoint(
                 raise Error(f"two of its blobs would both be named '{chosen[name]}'")
         if "" in blobs:
             raise Error("one of its blobs would have an empty name")
-        return Checkpoint(blobs, set(chosen), random_state, version)
-
-
-def _blob_name(key: bytes) -> str:
-    try:
-        return re.sub(CHUNK_MARK + r"\d+\Z", "", key.decode())
-    except UnicodeDecodeError:
-        raise Error(f"it is damaged: the key {key[:40]!r} is not UTF-8") from None
+        return Checkpoint(blobs, len(blobs) == len(chosen), random_state)
 
 
 def _checksum(*pieces: wire.Buffer) -> bytes:

@@ -1,43 +1,31 @@
-"""The `io` family of operators."""
+"""The operators that write and read checkpoints."""
 
 import re
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
 from google.protobuf.message import DecodeError
 
 from opreg.errors import Error
-from opreg.graph.schema import Effect, Parameter, Port
-from opreg.graph.tensors import OBJECT, Array, proto_to_array
-from opreg.io.checkpoint.blobs import DEFAULT_CHUNK, MAX_CHUNK, Layout, install
-from opreg.io.checkpoint.format import read_checkpoint, write_checkpoint
-from opreg.io.db.databases import exists, resolve_type
-from opreg.io.db.readers import DBReader
+from opreg.graph.schema import Parameter, Port
+from opreg.graph.tensors import OBJECT
+from opreg.io.checkpoint.blobs import DEFAULT_CHUNK, MAX_CHUNK, Layout
+from opreg.io.checkpoint.format import write_checkpoint
+from opreg.io.checkpoint.restoring import Loading
+from opreg.io.db.operators import ABSOLUTE_PATH, DB_TYPE, Run, in_root_folder, reader_in
+from opreg.io.db.records import resolve_type
 from opreg.proto.caffe2_pb2 import (
     BlobSerializationOptions,
     SerializationOptions,
     TensorProto,
-    TensorProtos,
 )
 from opreg.runtime.procedures import Call, procedure
 
-Run = Callable[[], None]
-
-MAX_BATCH = 2**24
-
-_DB_TYPE = Parameter(
-    "db_type", "minidb or lmdb. By default, lmdb for a folder and minidb otherwise.", "string", ""
-)
-_ABSOLUTE_PATH = Parameter(
-    "absolute_path", "Whether the path is used as it is, outside the root folder.", "int", 0
-)
 _STRIP_PREFIX = Parameter(
     "strip_prefix", "Names lose all up to the end of its first occurrence.", "string", ""
 )
 _SAVING = [
-    _DB_TYPE,
-    _ABSOLUTE_PATH,
+    DB_TYPE,
+    ABSOLUTE_PATH,
     _STRIP_PREFIX,
     Parameter("blob_name_overrides", "A name to store each input under.", "strings"),
     Parameter("chunk_size", "Elements to a record: -1 for a million, 0 for all.", "int", -1),
@@ -45,11 +33,6 @@ _SAVING = [
         "options", "SerializationOptions: chunk size and float format by name.", "string", ""
     ),
 ]
-
-
-def _in_root_folder(call: Call, path: str) -> str:
-    root = call.workspace.root_folder
-    return path if call.args["absolute_path"] or root == "." else f"{root}/{path}"
 
 
 def _stripped(call: Call, name: str) -> str:
@@ -72,16 +55,6 @@ def _names(call: Call, argument: str, defaults: list[str]) -> list[str]:
             raise Error(f"a stored name must be UTF-8 and not empty, got {name!r}")
         seen.add(name)
     return names
-
-
-def _reader(call: Call, blob: str) -> DBReader:
-    reader = call.workspace.view(blob)
-    if not isinstance(reader, DBReader):
-        raise Error(f"'{blob}' must hold a database reader, which CreateDB makes")
-    return reader
-
-
-# Checkpoints
 
 
 def _layouts(call: Call, names: list[str]) -> dict[str, Layout]:
@@ -117,7 +90,7 @@ def _saver(call: Call) -> Callable[[str], None]:
 
     def save_to(path: str) -> None:
         blobs = dict(zip(names, map(workspace.view, call.inputs), strict=True))
-        place = _in_root_folder(call, path)
+        place = in_root_folder(call, path)
         write_checkpoint(place, db_type, blobs, workspace.random_state, layouts.__getitem__)
 
     return save_to
@@ -187,8 +160,8 @@ def _with_iteration(template: str, step: int) -> str:
     parameters=[
         Parameter("db", "The path.", "string", ""),
         Parameter("dbs", "Several paths, in place of `db`.", "strings"),
-        _DB_TYPE,
-        _ABSOLUTE_PATH,
+        DB_TYPE,
+        ABSOLUTE_PATH,
         Parameter("load_all", "Whether to load every blob, not only the outputs.", "int", 0),
         Parameter("allow_incomplete", "Whether outputs may be missing from it.", "int", 0),
         Parameter("source_blob_names", "The stored name of each output.", "strings"),
@@ -203,12 +176,17 @@ def _with_iteration(template: str, step: int) -> str:
     ignored_args=["db_options", "keep_device"],
 )
 def load(call: Call) -> Run:
-    """Reads blobs from checkpoints. No blob changes unless all of every file is sound."""
+    """Reads blobs from checkpoints. No blob changes unless all of every file is sound. A blob that
+    can hold its stored value is filled in place, so a mapped table stays in its file."""
     args = call.args
     targets = dict(zip(_names(call, "source_blob_names", call.outputs), call.outputs, strict=True))
     paths = args["dbs"] or [args["db"]]
     if not call.inputs and not all(paths):
         raise Error("db or dbs must give a path")
+    if sum(map(bool, [call.inputs, args["db"], args["dbs"]])) > 1:
+        raise Error("only one of db, dbs and readers can be given")
+    if not (targets or args["load_all"] or args["restore_random_state"]):
+        raise Error("it has nothing to load: name the blobs as outputs, or set load_all")
     if args["load_all"] and args["source_blob_names"]:
         raise Error("load_all and source_blob_names cannot both be given")
 
@@ -217,128 +195,23 @@ def load(call: Call) -> Run:
         return name if args["load_all"] else targets.get(name)
 
     def run() -> None:
-        sources = [(r.path, r.db_type) for r in (_reader(call, blob) for blob in call.inputs)]
-        sources = sources or [(_in_root_folder(call, path), args["db_type"]) for path in paths]
-        checkpoints = [read_checkpoint(*source, choose) for source in sources]
-        blobs: dict[str, Any] = {}
-        for each in checkpoints:
-            if repeated := blobs.keys() & each.blobs.keys():
-                raise Error(f"blob '{min(repeated)}' is in more than one of the databases")
-            blobs |= each.blobs
-        missing = [stored for stored, name in targets.items() if name not in blobs]
+        sources = [(r.path, r.db_type) for r in (reader_in(call, blob) for blob in call.inputs)]
+        sources = sources or [(in_root_folder(call, path), args["db_type"]) for path in paths]
+        loading = Loading(call.workspace, sources, choose)
+        places = " or ".join(repr(path) for path, _ in sources)
+        missing = [stored for stored, name in targets.items() if name not in loading.blobs]
         if missing and not args["allow_incomplete"]:
-            places = " or ".join(repr(path) for path, _ in sources)
             raise Error(f"{places} has no blob named {', '.join(map(repr, missing))}")
-        install(call.workspace, blobs)
-        for each in checkpoints:
-            wanted = args["restore_random_state"]
-            whole = len(each.blobs) == len(each.stored_names)
-            if each.random_state and (whole if wanted is None else wanted):
-                call.workspace.random_state = each.random_state
-
-    return run
-
-
-@procedure(
-    "DBExists",
-    family="io",
-    outputs=[Port("exists", "A bool scalar.")],
-    parameters=[
-        Parameter("db_name", "The path.", "string", required=True),
-        _DB_TYPE,
-        _ABSOLUTE_PATH,
-    ],
-)
-def db_exists(call: Call) -> Run:
-    """Whether there is a database at a path."""
-
-    def run() -> None:
-        path = _in_root_folder(call, call.args["db_name"])
-        call.workspace[call.outputs[0]] = np.array(exists(path, call.args["db_type"]))
-
-    return run
-
-
-# Data sets
-
-
-@procedure(
-    "CreateDB",
-    family="io",
-    outputs=[Port("reader", "For TensorProtosDBInput or Load.")],
-    parameters=[
-        Parameter("db", "The path.", "string", required=True),
-        _DB_TYPE,
-        Parameter("num_shards", "How many readers share the records.", "int", 1),
-        Parameter("shard_id", "Which of them this is.", "int", 0),
-    ],
-    effects=Effect.EXTERNAL | Effect.STATEFUL,
-    gradient="zero",
-)
-def create_db(call: Call) -> Run:
-    """Opens a database for reading, from its first record."""
-
-    def run() -> None:
-        reader = DBReader(*(call.args[key] for key in ("db", "db_type", "num_shards", "shard_id")))
-        reader.check()
-        call.workspace.set_object(call.outputs[0], reader)
-
-    return run
-
-
-def _read_example(reader: DBReader, count: int, like: list[Array] | None = None) -> list[Array]:
-    key, value = reader.read()
-    try:
-        protos = TensorProtos.FromString(value).protos
-        if len(protos) != count:
-            raise Error(f"it holds {len(protos)} tensors, and the operator has {count} outputs")
-        arrays = [proto_to_array(proto) for proto in protos]
-        for position, (array, first) in enumerate(zip(arrays, like or (), strict=False)):
-            if array.shape != first.shape or array.dtype != first.dtype:
-                raise Error(
-                    f"tensor {position} is {array.dtype}{list(array.shape)}, but the batch "
-                    f"began with {first.dtype}{list(first.shape)}"
-                )
-        return arrays
-    except (DecodeError, Error) as error:
-        cause = error if isinstance(error, Error) else "it is damaged, or not a TensorProtos"
-        raise Error(f"record {key[:80]!r} of {reader.source!r}: {cause}") from None
-
-
-@procedure(
-    "TensorProtosDBInput",
-    family="io",
-    inputs=[Port("reader", "From CreateDB.", data_types=(OBJECT,))],
-    outputs=[Port("tensors", "One for each tensor of a record.", "many")],
-    parameters=[
-        Parameter("batch_size", "Records to stack; 0 for one, with no batch dimension.", "int", 0)
-    ],
-    ignored_args=["no_prefetch"],
-    effects=Effect.EXTERNAL | Effect.STATEFUL,
-    gradient="zero",
-)
-def tensor_protos_db_input(call: Call) -> Run:
-    """Reads the next batch from a database of TensorProtos, starting again after the end."""
-    batch_size, count = call.args["batch_size"], len(call.outputs)
-    if not 0 <= batch_size <= MAX_BATCH:
-        raise Error(f"batch_size must be from 0 to {MAX_BATCH}, got {batch_size}")
-
-    def read_batch(reader: DBReader) -> list[Array]:
-        first = _read_example(reader, count)
-        if batch_size == 0:
-            return first
-        try:
-            batch = [np.empty((batch_size, *array.shape), array.dtype) for array in first]
-        except (MemoryError, ValueError):
-            raise Error(f"a batch of {batch_size} such records is too large to allocate") from None
-        for row in range(batch_size):
-            example = _read_example(reader, count, first) if row else first
-            for stacked, array in zip(batch, example, strict=True):
-                stacked[row, ...] = array
-        return batch
-
-    def run() -> None:
-        batch = read_batch(_reader(call, call.inputs[0]))
-        install(call.workspace, dict(zip(call.outputs, batch, strict=True)))
+        wanted = args["restore_random_state"]
+        states = [
+            each.random_state
+            for each in loading.checkpoints
+            if each.random_state and (each.is_whole if wanted is None else wanted)
+        ]
+        if wanted and not states:
+            raise Error(f"restore_random_state is set, but {places} holds no random state")
+        loading.finish()
+        if states:
+            call.workspace.random_state = states[-1]
 
     return run

@@ -1,60 +1,40 @@
-"""Key-value databases: as streams of records, and under the classes of `core.C`."""
+"""Databases under the classes of `core.C`."""
 
 import enum
 import os
 import sys
+import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from types import ModuleType
+from collections.abc import Iterator
 
 from opreg.errors import Error
-from opreg.io.db import lmdb, minidb
-from opreg.io.files import FilePath, about
-from opreg.io.wire import Buffer
+from opreg.io.db import records
+from opreg.io.files import FilePath
+from opreg.io.wire import PiecedRecord, Record
 
-Record = tuple[bytes, bytes]
-PiecedRecord = tuple[bytes, Sequence[Buffer]]  # The value in pieces, to spare joining them.
-
-_BACKENDS = {"lmdb": lmdb, "minidb": minidb}
 _PENDING_BYTES = 32 << 20
+
+# One for every database, since LMDB forbids opening one twice in a process.
+_writing = threading.RLock()
+_databases: "weakref.WeakSet[DB]" = weakref.WeakSet()
+
+
+def _leave_pending_to_parent() -> None:
+    for db in _databases:
+        db._pending.clear()
+    _writing.release()
+
+
+# A fork waits for a commit, so that no child inherits half of one, or its lock on the file.
+os.register_at_fork(
+    before=_writing.acquire,
+    after_in_parent=_writing.release,
+    after_in_child=_leave_pending_to_parent,
+)
 
 
 def registered_dbs() -> list[str]:
-    return list(_BACKENDS)
-
-
-def resolve_type(db_type: str, path: FilePath) -> str:
-    """Return the type's own name. With none given, a folder is an LMDB and all else a minidb."""
-    name = db_type.lower() or ("lmdb" if os.path.isdir(path) else "minidb")
-    if name not in _BACKENDS:
-        raise Error(f"db_type must be 'minidb' or 'lmdb', got {db_type!r}")
-    return name
-
-
-def _backend(db_type: str, path: FilePath) -> ModuleType:
-    return _BACKENDS[resolve_type(db_type, path)]
-
-
-def read_records(path: FilePath, db_type: str = "", skip: int = 0) -> Iterator[Record]:
-    """Yield the records after the first `skip`: a minidb's as written, an LMDB's by key."""
-    with about(path):
-        yield from _backend(db_type, path).read(os.fspath(path), skip)
-
-
-def write_records(
-    path: FilePath, db_type: str, records: Iterable[PiecedRecord], append: bool = False
-) -> None:
-    """Replace a database's records, or add to them: all or none."""
-    with about(path, "write"):
-        _backend(db_type, path).write(os.fspath(path), records, append)
-
-
-def exists(path: FilePath, db_type: str = "") -> bool:
-    return os.path.isfile(_backend(db_type, path).data_file(os.fspath(path)))
-
-
-def stored_bytes(path: FilePath, db_type: str = "") -> int:
-    return os.path.getsize(_backend(db_type, path).data_file(os.fspath(path)))
+    return list(records.BACKENDS)
 
 
 class Mode(enum.Enum):
@@ -71,14 +51,18 @@ class Cursor:
         self.seek_to_first()
 
     def seek_to_first(self) -> None:
-        self._records = read_records(self._path, self._db_type)
+        self._records: Iterator[Record] | None = None
+        self._passed = 0
         self.next()
 
     def supports_seek(self) -> bool:
         return False
 
     def next(self) -> None:
-        self._record = next(self._records, None)
+        # A stream that has raised is dropped, or the next call would take the failure for the end.
+        stream, self._records = self._records, None
+        stream = stream or records.read_records(self._path, self._db_type, self._passed)
+        self._record, self._passed, self._records = next(stream, None), self._passed + 1, stream
 
     def valid(self) -> bool:
         return self._record is not None
@@ -96,20 +80,23 @@ class Cursor:
 
 
 class DB:
-    """An open database. `create_db` makes one."""
+    """An open database. A record that `put` has taken stays pending until it is on the disk."""
 
     def __init__(self, db_type: str, source: FilePath, mode: Mode) -> None:
         self._pending: list[PiecedRecord] = []
-        self._pending_bytes = 0
-        self._path, self._db_type = os.path.abspath(source), resolve_type(db_type, source)
+        self._pending_bytes, self._is_committing = 0, False
+        self._path, self._db_type = os.path.abspath(source), records.resolve_type(db_type, source)
         self._mode: Mode | None = Mode(mode)
         if self._mode is Mode.read:
-            next(read_records(source, self._db_type), None)
-        elif self._mode is Mode.write and exists(source, self._db_type):
-            next(read_records(source, self._db_type, skip=sys.maxsize), None)  # Is it sound?
-            write_records(source, self._db_type, [], append=True)
-        else:
-            write_records(source, self._db_type, [])
+            next(records.read_records(source, self._db_type), None)
+            return
+        with _writing:
+            _databases.add(self)
+            if self._mode is Mode.write and os.path.isfile(records.data_file(source, db_type)):
+                next(records.read_records(source, db_type, skip=sys.maxsize), None)  # Is it sound?
+                records.append_records(source, db_type, [])
+            else:
+                records.write_records(source, db_type, [])
 
     def new_cursor(self) -> Cursor:
         self._expect("read", Mode.read)
@@ -120,8 +107,9 @@ class DB:
         return Transaction(self)
 
     def close(self) -> None:
-        self._flush()
-        self._mode = None
+        with _writing:
+            self._commit()
+            self._mode = None
 
     def _expect(self, verb: str, *modes: Mode) -> None:
         if self._mode not in modes:
@@ -129,17 +117,24 @@ class DB:
             raise Error(f"cannot {verb} {self._path!r}: it is {state}")
 
     def _put(self, key: bytes, value: bytes) -> None:
-        self._expect("write", Mode.write, Mode.new)
-        minidb.check_record(key, len(value))
-        self._pending.append((key, [value]))
-        self._pending_bytes += len(key) + len(value)
-        if self._pending_bytes > _PENDING_BYTES:
-            self._flush()
+        with _writing:
+            self._expect("write", Mode.write, Mode.new)
+            record = records.checked((key, [value]), self._db_type)
+            if self._pending_bytes > _PENDING_BYTES:
+                self._commit()  # First, so that a put which raises has not taken its record.
+            self._pending_bytes += len(key) + len(value)
+            self._pending.append(record)
 
-    def _flush(self) -> None:
-        pending, self._pending, self._pending_bytes = self._pending, [], 0
-        if pending:
-            write_records(self._path, self._db_type, pending, append=True)
+    def _commit(self) -> None:
+        with _writing:
+            # The garbage collector may drop another transaction in the middle of a commit.
+            if self._pending and not self._is_committing:
+                try:
+                    self._is_committing = True
+                    records.append_records(self._path, self._db_type, self._pending)
+                    self._pending_bytes = 0
+                finally:
+                    self._is_committing = False
 
 
 class Transaction:
@@ -147,13 +142,13 @@ class Transaction:
 
     def __init__(self, db: DB) -> None:
         self._db = db
-        weakref.finalize(self, db._flush)  # Unlike __del__, it runs before modules are torn down.
+        weakref.finalize(self, db._commit)  # Unlike __del__, it runs before modules are torn down.
 
     def put(self, key: str | bytes, value: str | bytes) -> None:
         self._db._put(_as_bytes(key), _as_bytes(value))
 
     def commit(self) -> None:
-        self._db._flush()
+        self._db._commit()
 
 
 def _as_bytes(text: str | bytes) -> bytes:

@@ -1,16 +1,18 @@
 """Reading the tree in an LMDB's data.mdb, with every offset checked.
 
-liblmdb maps the file and trusts it, so one damaged page ends the process. This reads the files of
-LMDB 0.9 and 1.0, as 64-bit little-endian machines write them.
+liblmdb maps the file and trusts it, so a damaged page can end the process: py-lmdb 3.0 dies on 77
+of 900 files damaged as in test_reader_fuzzing.py. This reads the files of LMDB 0.9 and 1.0, as
+64-bit little-endian machines write them.
 """
 
 import os
 import struct
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from opreg.errors import Error
+from opreg.io.files import read_at
 
 _MAGIC = 0xBEEFC0DE
 _HEADER_BYTES = {1: 16, 3: 24}  # Of a page, by the format's version.
@@ -21,7 +23,7 @@ _PAGE_TAIL = struct.Struct("<HH2x")  # How a header ends: its kind, and where no
 _NODE = struct.Struct("<IHH")  # A size or a child's low half; flags or its high half; key size.
 _NUMBER = struct.Struct("<Q")
 _BRANCH, _LEAF, _OVERFLOW = 1, 2, 4
-_IN_OVERFLOW_PAGES = 1
+_IN_PAGE, _IN_OVERFLOW_PAGES, _SUB_DATABASE = 0, 1, 2
 _MAX_DEPTH = 32
 
 
@@ -52,9 +54,9 @@ class Outdated(Exception):
 class Tree:
     """The main database, as it was last committed."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        head = os.pread(descriptor, 2 * max(_PAGE_SIZES), 0)
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        head = os.pread(stream.fileno(), 2 * max(_PAGE_SIZES), 0)
         try:
             first = next(filter(None, (_meta_at(head, 0, n) for n in _HEADER_BYTES.values())))
         except StopIteration:
@@ -67,11 +69,12 @@ class Tree:
         # The next commit overwrites the older header.
         end = (older is second) * self._page_size + self._header + _META.size
         self._watched = end - _TRANSACTION_BYTES, head[end - _TRANSACTION_BYTES : end]
-        pages = self._meta.last_page + 1
-        if os.fstat(descriptor).st_size < pages * self._page_size:
-            raise Error(f"it is truncated: data.mdb is too short for its {pages} pages")
         if self._meta.flags or self._meta.depth > _MAX_DEPTH:
             raise Error("it is damaged, or has duplicate or specially ordered keys")
+        self._size = os.fstat(stream.fileno()).st_size
+        if self._size < (self._meta.last_page + 1) * self._page_size:
+            for node in self.nodes():  # Free pages are never written, so it may still be whole.
+                self.value(node)
 
     def nodes(self, after: bytes = b"") -> Iterator[Node]:
         """Yield the records whose keys come after one, in order."""
@@ -87,10 +90,11 @@ class Tree:
 
     def value(self, node: Node) -> bytes:
         size, start = node.number, node.value_start
-        stored = {0: size, _IN_OVERFLOW_PAGES: _NUMBER.size}.get(node.flags)
-        if stored is None or start + stored > self._page_size:
-            raise Error(f"it is damaged, or the key {node.key[:40]!r} names a sub-database")
-        if not node.flags:
+        # As for liblmdb, a sub-database is a record whose value describes it.
+        stored = {_IN_PAGE: size, _SUB_DATABASE: size, _IN_OVERFLOW_PAGES: _NUMBER.size}
+        if node.flags not in stored or start + stored[node.flags] > self._page_size:
+            raise Error(f"it is damaged at the key {node.key[:40]!r}")
+        if node.flags != _IN_OVERFLOW_PAGES:
             return node.page[start : start + size]
         (number,) = _NUMBER.unpack_from(node.page, start)
         self._page(number, _OVERFLOW, self._header)
@@ -131,14 +135,12 @@ class Tree:
 
     def _read(self, number: int, offset: int, size: int) -> bytes:
         start = number * self._page_size + offset
-        if start + size > (self._meta.last_page + 1) * self._page_size:
-            raise _damaged(number)
-        data = os.pread(self._descriptor, size, start)
+        if start + size > self._size:
+            raise Error(f"it is truncated or damaged: data.mdb is too short for page {number}")
+        data = read_at(self._stream, start, size)
         place, expected = self._watched
-        if os.pread(self._descriptor, len(expected), place) != expected:
+        if read_at(self._stream, place, len(expected)) != expected:
             raise Outdated
-        if len(data) < size:
-            raise Error(f"it is truncated, or page {number} starts a record of over 2 GiB")
         return data
 
 

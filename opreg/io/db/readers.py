@@ -3,12 +3,13 @@
 import os
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice, takewhile
 
 from opreg._threads import new_lock
 from opreg.errors import Error
 from opreg.io import wire
-from opreg.io.db.databases import Record, read_records, resolve_type
+from opreg.io.db.records import read_records, resolve_type
 
 _NAME, _SOURCE, _DB_TYPE, _KEY = 1, 2, 3, 4  # The fields of a DBReaderProto.
 # That has no room for shards, nor for a place in a minidb, whose keys may repeat.
@@ -34,42 +35,47 @@ class DBReader:
         self._num_shards, self._shard_id = num_shards, shard_id
         self._position = shard_id  # Of the next record.
         self._first_key = b""  # Where Caffe2 left off, in place of a position.
-        self._records: Iterator[Record] | None = None
-        self._process = 0
+        self._records: Iterator[wire.Record] | None = None
         self._lock = new_lock()
 
     def __repr__(self) -> str:
         return f"<DBReader of {self.source!r}>"
 
-    def check(self) -> None:
-        """Raise unless the database can be opened."""
-        next(read_records(self.source, self.db_type), None)
-
-    def read(self) -> Record:
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """Keep other threads out, and after Ctrl-C go back to where the batch began."""
         with self._lock:
-            record = self._next()
-            if record is None:
-                self._position, self._records = self._shard_id, None
-                record = self._next()
-            if record is None:
-                shard = f" for shard {self._shard_id}" if self._shard_id else ""
-                raise Error(f"the database {self.source!r} is empty: it has no records{shard}")
-            self._position += self._num_shards
-            return record
+            start = self._position, self._first_key
+            try:
+                yield
+            except KeyboardInterrupt:
+                (self._position, self._first_key), self._records = start, None
+                raise
 
-    def _next(self) -> Record | None:
-        # A forked child shares the offset of an open file with its parent, so it opens its own.
-        if self._records is None or self._process != os.getpid():
-            if key := self._first_key:
-                earlier = takewhile(lambda r: r[0] != key, read_records(self.path, self.db_type))
-                self._position, self._first_key = sum(1 for _ in earlier), b""
+    def read(self) -> wire.Record:
+        """Return the next record. Call it inside `batch`."""
+        record = self._next()
+        if record is None:
+            self._position = self._shard_id
+            record = self._next()
+        if record is None:
+            shard = f" for shard {self._shard_id}" if self._shard_id else ""
+            raise Error(f"the database {self.source!r} is empty: it has no records{shard}")
+        return record
+
+    def _next(self) -> wire.Record | None:
+        # The stream is kept only once it has given a record, so neither an error nor a fork leaves
+        # one behind that disagrees with the position.
+        stream, self._records = self._records, None
+        if key := self._first_key:
+            earlier = takewhile(lambda r: r[0] != key, read_records(self.path, self.db_type))
+            self._position, self._first_key = sum(1 for _ in earlier), b""
+        if stream is None:
             records = read_records(self.path, self.db_type, skip=self._position)
-            self._records, self._process = islice(records, 0, None, self._num_shards), os.getpid()
-        try:
-            return next(self._records, None)
-        except BaseException:
-            self._records = None  # Or the next read would take the failure for the end.
-            raise
+            stream = islice(records, 0, None, self._num_shards)
+        if record := next(stream, None):
+            self._position, self._records = self._position + self._num_shards, stream
+        return record
 
     def serialize(self, name: str) -> bytes:
         """Return a DBReaderProto, put together here because paths and keys need not be UTF-8."""

@@ -13,7 +13,7 @@ from opreg.errors import Error
 from opreg.graph.blobs import Blobs, as_list, blob_name
 from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import Array, as_tensor_array, data_type_of
-from opreg.io.files import MAX_MESSAGE_BYTES, FilePath, about, atomic_write
+from opreg.io.files import MAX_MESSAGE_BYTES, FilePath, atomic_write
 from opreg.io.messages import NetSource, load_net
 from opreg.io.models import Model, holds_weights
 from opreg.io.weights import load_weights
@@ -191,11 +191,11 @@ def _save(model: onnx.ModelProto, external: dict[str, Array], path: str) -> None
         place = {"location": os.path.basename(data_path), "offset": offsets[-1]}
         for key, value in (place | {"length": array.nbytes}).items():
             tensor.external_data.add(key=key, value=str(value))
-    with about(path, "write"), atomic_write(path) as stream:
+    with atomic_write(path) as stream:
         stream.write(model.SerializeToString())
         stream.flush()
         if external:
-            with about(data_path, "write"), atomic_write(data_path) as data:
+            with atomic_write(data_path) as data:
                 for offset, array in zip(offsets, external.values(), strict=True):
                     data.seek(offset)
                     data.write(np.ravel(array).view(np.uint8).data)

@@ -17,9 +17,9 @@ import numpy as np
 
 from opreg.errors import Error
 from opreg.graph.tensors import Array
-from opreg.io.checkpoint.blobs import install
 from opreg.io.checkpoint.format import read_checkpoint, write_checkpoint
-from opreg.io.files import FilePath, about, atomic_write
+from opreg.io.checkpoint.restoring import install
+from opreg.io.files import FilePath, about, atomic_write, make_folders
 from opreg.runtime.workspace import RandomState, Workspace
 from opreg.train.distributed.tables import Table
 from opreg.train.distributed.world import world
@@ -69,7 +69,7 @@ def save(
     manifest = _Manifest(VERSION, f"save-{token:016x}", here.size, dict(tables))
     path = manifest.shard(folder, here.rank)
     with here.together("writing the shards"), about(path, "write"):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folders(path.parent)
         mine = [name for name in names if name in tables or here.rank == 0]
         blobs = {name: workspace.view(name) for name in mine}
         # A checkpoint cannot be empty, and a shard must not pass for another.
@@ -78,7 +78,7 @@ def save(
     with here.together("committing the checkpoint"):
         if here.rank == 0:
             target = Path(folder, "manifest.json")
-            with about(target, "write"), atomic_write(target) as stream:
+            with atomic_write(target) as stream:
                 stream.write(json.dumps(manifest._asdict(), indent=1).encode())
             for older in Path(folder).iterdir():
                 if _SAVE.fullmatch(older.name) and older.name != manifest.save:

@@ -1,0 +1,141 @@
+"""The operators that open databases and read data sets."""
+
+import os
+from collections.abc import Callable
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from opreg.errors import Error
+from opreg.graph.schema import Effect, Parameter, Port
+from opreg.graph.tensors import OBJECT, Array, proto_to_array
+from opreg.io.db.readers import DBReader
+from opreg.io.db.records import data_file, read_records
+from opreg.proto.caffe2_pb2 import TensorProtos
+from opreg.runtime.procedures import Call, procedure
+
+Run = Callable[[], None]
+
+MAX_BATCH = 2**24
+
+DB_TYPE = Parameter(
+    "db_type", "minidb or lmdb. By default, lmdb for a folder and minidb otherwise.", "string", ""
+)
+ABSOLUTE_PATH = Parameter(
+    "absolute_path", "Whether the path is used as it is, outside the root folder.", "int", 0
+)
+
+
+def in_root_folder(call: Call, path: str) -> str:
+    root = call.workspace.root_folder
+    return path if call.args["absolute_path"] or root == "." else f"{root}/{path}"
+
+
+def reader_in(call: Call, blob: str) -> DBReader:
+    reader = call.workspace.view(blob)
+    if not isinstance(reader, DBReader):
+        raise Error(f"'{blob}' must hold a database reader, which CreateDB makes")
+    return reader
+
+
+@procedure(
+    "DBExists",
+    family="io",
+    outputs=[Port("exists", "A bool scalar.")],
+    parameters=[
+        Parameter("db_name", "The path.", "string", required=True),
+        DB_TYPE,
+        ABSOLUTE_PATH,
+    ],
+)
+def db_exists(call: Call) -> Run:
+    """Whether there is a database at a path."""
+
+    def run() -> None:
+        path = in_root_folder(call, call.args["db_name"])
+        call.workspace[call.outputs[0]] = os.path.isfile(data_file(path, call.args["db_type"]))
+
+    return run
+
+
+@procedure(
+    "CreateDB",
+    family="io",
+    outputs=[Port("reader", "For TensorProtosDBInput or Load.")],
+    parameters=[
+        Parameter("db", "The path.", "string", required=True),
+        DB_TYPE,
+        Parameter("num_shards", "How many readers share the records.", "int", 1),
+        Parameter("shard_id", "Which of them this is.", "int", 0),
+    ],
+    effects=Effect.EXTERNAL | Effect.STATEFUL,
+    gradient="zero",
+)
+def create_db(call: Call) -> Run:
+    """Opens a database for reading, from its first record."""
+
+    def run() -> None:
+        reader = DBReader(*(call.args[key] for key in ("db", "db_type", "num_shards", "shard_id")))
+        next(read_records(reader.source, reader.db_type), None)
+        call.workspace.set_object(call.outputs[0], reader)
+
+    return run
+
+
+def _read_example(reader: DBReader, count: int, like: list[Array] | None = None) -> list[Array]:
+    key, value = reader.read()
+    try:
+        protos = TensorProtos.FromString(value).protos
+        if len(protos) != count:
+            raise Error(f"it holds {len(protos)} tensors, and the operator has {count} outputs")
+        arrays = [proto_to_array(proto) for proto in protos]
+        for position, (array, first) in enumerate(zip(arrays, like or (), strict=False)):
+            if array.shape != first.shape or array.dtype != first.dtype:
+                raise Error(
+                    f"tensor {position} is {array.dtype}{list(array.shape)}, but the batch "
+                    f"began with {first.dtype}{list(first.shape)}"
+                )
+        return arrays
+    except (DecodeError, Error) as error:
+        cause = error if isinstance(error, Error) else "it is damaged, or not a TensorProtos"
+        raise Error(f"record {key[:80]!r} of {reader.source!r}: {cause}") from None
+
+
+@procedure(
+    "TensorProtosDBInput",
+    family="io",
+    inputs=[Port("reader", "From CreateDB.", data_types=(OBJECT,))],
+    outputs=[Port("tensors", "One for each tensor of a record.", "many")],
+    parameters=[
+        Parameter("batch_size", "Records to stack; 0 for one, with no batch dimension.", "int", 0)
+    ],
+    ignored_args=["no_prefetch"],
+    effects=Effect.EXTERNAL | Effect.STATEFUL,
+    gradient="zero",
+)
+def tensor_protos_db_input(call: Call) -> Run:
+    """Reads the next batch from a database of TensorProtos, starting again after the end."""
+    batch_size, count = call.args["batch_size"], len(call.outputs)
+    if not 0 <= batch_size <= MAX_BATCH:
+        raise Error(f"batch_size must be from 0 to {MAX_BATCH}, got {batch_size}")
+
+    def read_batch(reader: DBReader) -> list[Array]:
+        first = _read_example(reader, count)
+        if batch_size == 0:
+            return first
+        try:
+            batch = [np.empty((batch_size, *array.shape), array.dtype) for array in first]
+        except (MemoryError, ValueError):
+            raise Error(f"a batch of {batch_size} such records is too large to allocate") from None
+        for row in range(batch_size):
+            example = _read_example(reader, count, first) if row else first
+            for stacked, array in zip(batch, example, strict=True):
+                stacked[row, ...] = array
+        return batch
+
+    def run() -> None:
+        reader = reader_in(call, call.inputs[0])
+        with reader.batch():
+            call.workspace.update(zip(call.outputs, read_batch(reader), strict=True))
+
+    return run
