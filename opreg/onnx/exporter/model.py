@@ -17,7 +17,7 @@ from opreg.io.files import MAX_MESSAGE_BYTES, FilePath, atomic_write
 from opreg.io.messages import NetSource, load_net
 from opreg.io.models import Model, holds_weights
 from opreg.io.weights import load_weights
-from opreg.onnx.exporter.graph import Value, element_type
+from opreg.onnx.exporter.builder import Value, element_type
 from opreg.onnx.exporter.table import IR_VERSION, OPSET
 from opreg.onnx.exporter.trace import Trace, default_outputs
 from opreg.proto.caffe2_pb2 import NetDef

@@ -8,7 +8,7 @@ import numpy as np
 from opreg.graph.arguments import argument_values
 from opreg.graph.schema import schema_of
 from opreg.graph.tensors import Array
-from opreg.onnx.exporter.graph import Graph, Value
+from opreg.onnx.exporter.builder import Graph, Value
 from opreg.proto.caffe2_pb2 import OperatorDef
 
 OPSET, IR_VERSION = 19, 9

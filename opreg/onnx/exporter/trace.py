@@ -10,8 +10,8 @@ from opreg.graph.dataflow import net_inputs, net_outputs
 from opreg.graph.schema import Effect, is_operator, positions, schema_of
 from opreg.graph.shapes import TensorType, infer_operator
 from opreg.graph.tensors import Array, as_tensor_array, data_type_of, numpy_dtype
-from opreg.onnx.exporter import rules  # noqa: F401
-from opreg.onnx.exporter.graph import Graph, Value
+from opreg.onnx.exporter import translations  # noqa: F401
+from opreg.onnx.exporter.builder import Graph, Value
 from opreg.onnx.exporter.table import RULES, Call, Unsupported
 from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
 from opreg.runtime.workspace import Workspace

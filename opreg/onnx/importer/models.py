@@ -13,9 +13,9 @@ from opreg.graph.signature import Input, declare_inputs
 from opreg.graph.tensors import Array
 from opreg.io.models import Model, weight_fill
 from opreg.onnx.importer.builder import Block, Builder, TensorList, Value
-from opreg.onnx.importer.graphs import Import, Scope, opsets_of
-from opreg.onnx.importer.inference import read_type
+from opreg.onnx.importer.scopes import Import, Scope, opsets_of
 from opreg.onnx.importer.tensors import Unsupported, dtype_of
+from opreg.onnx.importer.value_types import read_type
 from opreg.proto.caffe2_pb2 import NetDef
 
 ModelSource: TypeAlias = onnx.ModelProto | bytes | str | os.PathLike[str]

@@ -7,9 +7,9 @@ import onnx
 
 from opreg.errors import Error
 from opreg.onnx.importer.builder import Builder, Shape, TensorList, Value
-from opreg.onnx.importer.inference import learn, read_shape
 from opreg.onnx.importer.table import Node, Results, lowering
 from opreg.onnx.importer.tensors import Unsupported
+from opreg.onnx.importer.value_types import learn, read_shape
 
 
 def _blobs(values: Sequence[Value]) -> list[Value]:

@@ -16,9 +16,9 @@ from onnx.defs import OpSchema
 from opreg.errors import Error
 from opreg.graph.tensors import is_float
 from opreg.onnx.importer.builder import Builder, Value
-from opreg.onnx.importer.inference import infer, learn, learn_declared, read_type, type_proto
 from opreg.onnx.importer.table import Node, entry_for, takes_halves
 from opreg.onnx.importer.tensors import Unsupported, read_tensor
+from opreg.onnx.importer.value_types import infer, learn, learn_declared, read_type, type_proto
 
 # Functions may call themselves, or each other so often that a small file never stops expanding.
 MAX_DEPTH = 48

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opreg.onnx.exporter.graph import END, Graph, Value
+from opreg.onnx.exporter.builder import END, Graph, Value
 from opreg.onnx.exporter.table import Call, fixed, indices, refuse, rename, rule
 
 rename("Flatten", axis="axis")

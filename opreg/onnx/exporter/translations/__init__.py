@@ -1,6 +1,6 @@
 """One rule for each operator that can be exported. Importing this fills the table."""
 
-from opreg.onnx.exporter.rules import (  # noqa: F401
+from opreg.onnx.exporter.translations import (  # noqa: F401
     elementwise,
     embeddings,
     fill,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from opreg.graph.tensors import is_float, proto_to_array
-from opreg.onnx.exporter.graph import Graph, Value
+from opreg.onnx.exporter.builder import Graph, Value
 from opreg.onnx.exporter.table import Call, indices, refuse, rule
 from opreg.proto.caffe2_pb2 import TensorProto
 

@@ -5,9 +5,9 @@ import re
 import numpy as np
 
 from opreg.graph.schema import schema_of
-from opreg.onnx.exporter.graph import Graph, Value
-from opreg.onnx.exporter.rules.elementwise import by_row
+from opreg.onnx.exporter.builder import Graph, Value
 from opreg.onnx.exporter.table import Call, refuse, rename, rule
+from opreg.onnx.exporter.translations.elementwise import by_row
 
 rename("GatherElements", axis="axis")
 rename("Scatter", "ScatterElements", axis="axis")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg.graph.tensors import Array
-from opreg.onnx.exporter.graph import END, Graph, Value
+from opreg.onnx.exporter.builder import END, Graph, Value
 from opreg.onnx.exporter.table import Call, channels_first, fixed, in_order, refuse, rule
 
 _LEGACY_SAME, _LEGACY_POOLING = 2, 3

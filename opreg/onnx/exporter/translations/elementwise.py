@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from opreg.onnx.exporter.graph import Graph, Value
+from opreg.onnx.exporter.builder import Graph, Value
 from opreg.onnx.exporter.table import Call, refuse, rename, rule
 
 for name in (

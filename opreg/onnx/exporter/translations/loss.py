@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opreg.onnx.exporter.graph import Graph, Value
+from opreg.onnx.exporter.builder import Graph, Value
 from opreg.onnx.exporter.table import Call, rule
 
 

@@ -1,6 +1,6 @@
 """Rules for matrix products."""
 
-from opreg.onnx.exporter.graph import Graph, Value
+from opreg.onnx.exporter.builder import Graph, Value
 from opreg.onnx.exporter.table import Call, rule
 
 
