@@ -37,4 +37,42 @@ inline constexpr Trait kGradientOf = {"gradient_of"};
 // "remove" (the axes in `dims`), "reshape", or "steps_first" (the batch is last but one).
 inline constexpr Trait kMovesAxes = {"moves_axes"};
 
+// Of operators that hold nets, which must name every blob that they touch.
+
+// It runs exactly one of the nets that the value lists, between spaces, if all are given.
+inline constexpr Trait kBranches = {"branches"};
+// It runs its nets any number of times, starting always with the one that the value names.
+inline constexpr Trait kLoop = {"loop"};
+
+// Of what output 0 is.
+
+// Each element follows from that of the one input at the same place, and has its type.
+inline constexpr Trait kPointwise = {"pointwise"};
+// Each element follows from the inputs' at the same place, which broadcast by NumPy's rule unless
+// the argument `broadcast` is set. The value, if any, is the arithmetic: "+", "-", "*" or "/".
+inline constexpr Trait kElementwise = {"elementwise"};
+// Made in place, it changes no element of input 0, but at most its shape.
+inline constexpr Trait kKeepsValues = {"keeps_values"};
+// It equals input 0 if that is the only input and nothing is random, so readers may read that.
+inline constexpr Trait kCopies = {"copies"};
+// It shares the memory of input 0.
+inline constexpr Trait kAliases = {"aliases"};
+// It is as large as an input that it may overwrite, so working in place needs no new memory.
+// kPointwise and kKeepsValues imply this.
+inline constexpr Trait kKeepsSize = {"keeps_size"};
+// It and input 0 are images, in the layout that the argument `order` names. Any other input that
+// is a vector means the same in both layouts.
+inline constexpr Trait kOrdered = {"ordered"};
+
+// Of layers.
+
+// It is Conv, under any name.
+inline constexpr Trait kConvolution = {"convolution"};
+// Input 1 is packed in blocks of as many output channels as the value says. Input 3 is added to
+// the result, which is then clamped.
+inline constexpr Trait kPackedLayer = {"packed_layer"};
+
+// Its gradient rule runs although no gradient arrives.
+inline constexpr Trait kStartsGradient = {"starts_gradient"};
+
 }  // namespace opreg::traits

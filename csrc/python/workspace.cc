@@ -70,6 +70,11 @@ bool has_value(Workspace& workspace, Name name) {
   return workspace.contains(name) && workspace.blob(name)->tensor.defined();
 }
 
+bool is_exposed(Workspace& workspace, Name name) {
+  const Tensor& tensor = workspace.get(name);
+  return tensor.shared() && tensor.writable();
+}
+
 void freeze(Workspace& workspace, Name name, bool frozen) {
   workspace.get(name);
   workspace.blob(name)->frozen = frozen;
@@ -145,6 +150,7 @@ void bind_workspace(py::module_& module) {
       .def("erase", locked(erase))
       .def("contains", locked(contains))
       .def("has_value", locked(has_value))
+      .def("is_exposed", locked(is_exposed))
       .def("names", locked(names))
       .def("freeze", locked(freeze))
       .def("random_state", locked(random_state))

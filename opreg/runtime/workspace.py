@@ -204,6 +204,10 @@ class Workspace(MutableMapping[Any, Any]):
         """
         return self.tensor(blob).view()
 
+    def is_exposed(self, blob: Blob) -> bool:
+        """Whether a shared array, a view or another blob can write to a blob's memory."""
+        return self._native.is_exposed(blob_name(blob))
+
     def device(self, blob: Blob) -> DeviceOption:
         """Return where a blob's memory is."""
         number = self.tensor(blob).device

@@ -3,6 +3,7 @@
 #include "core/backend.h"
 #include "core/net.h"
 #include "core/operator.h"
+#include "core/traits.h"
 #include "core/validate.h"
 
 namespace opreg {
@@ -108,12 +109,14 @@ OPREG_OPERATOR(If)
     .doc("Runs one net or another, in the same workspace.")
     .required_arg("then_net", ArgType::Net, "Run if the condition is true.")
     .optional_arg("else_net", ArgType::Net, "Run if it is false.")
+    .trait(traits::kBranches, "then_net else_net")
     .with(declare_control<If>);
 
 OPREG_OPERATOR(While)
     .doc("Runs a net for as long as the condition is true, in the same workspace.")
     .required_arg("loop_net", ArgType::Net, "The body.")
     .optional_arg("cond_net", ArgType::Net, "Run before each test, to compute the condition.")
+    .trait(traits::kLoop, "cond_net")
     .with(declare_control<While>);
 
 }  // namespace

@@ -1,4 +1,5 @@
 #include "core/operator.h"
+#include "core/traits.h"
 #include "ops/convolution/plan.h"
 
 namespace opreg {
@@ -138,6 +139,7 @@ OPREG_DECLARATIONS {
         .output("Y", "Images with M channels.")
         .with(convolution_args)
         .ignore_args({"no_bias"})
+        .trait(traits::kConvolution)
         .plan(plan_forward<false>)
         .cpu(OPREG_EACH(run_conv, float, double));
     declare(name + "Gradient")

@@ -1,3 +1,4 @@
+#include "core/traits.h"
 #include "ops/elementwise/unary.h"
 
 namespace opreg {
@@ -64,7 +65,8 @@ OPREG_DECLARATIONS {
   declare_gradient(
       declare_unary("Gelu", kFloats, plan_gelu<on_floats<fn::Gelu>, on_floats<fn::FastGelu>>,
                     "X times the standard normal distribution function of X.")
-          .arg("fast_gelu", 0, "Whether to use the approximation by tanh."),
+          .arg("fast_gelu", 0, "Whether to use the approximation by tanh.")
+          .trait(traits::kPointwise),
       {"dY", "X"}, plan_gelu<on_floats<fn::GeluGradient>, on_floats<fn::FastGeluGradient>>);
 }
 
@@ -112,6 +114,8 @@ OPREG_OPERATOR(PRelu)
     .arg("order", "NCHW", "NCHW or NHWC: whether channels are dimension 1 or the last.")
     .ignore_args({"alpha"})
     .allow_in_place("X", "Y")
+    .trait(traits::kOrdered)
+    .trait(traits::kKeepsSize)
     .plan(plan_prelu)
     .cpu(run_program)
     .gradient("PReluGradient", {"Y", "dY", "X", "slope"}, {"dX", "dslope"});

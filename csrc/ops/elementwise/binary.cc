@@ -1,5 +1,7 @@
 #include "ops/elementwise/binary.h"
 
+#include "core/traits.h"
+
 namespace opreg {
 namespace {
 
@@ -123,13 +125,17 @@ Schema& declare_binary_gradient(const std::string& forward, DTypes types, Planne
 
 OPREG_DECLARATIONS {
   declare_binary("Add", kNumbers, plan_binary<on_numbers<fn::Add>>, "A + B.")
+      .trait(traits::kElementwise, "+")
       .gradient("AddGradient", {"dC", "A", "B"}, {"dA", "dB"});
   declare_binary("Sub", kNumbers, plan_binary<on_numbers<fn::Sub>>, "A - B.")
+      .trait(traits::kElementwise, "-")
       .gradient("SubGradient", {"dC", "A", "B"}, {"dA", "dB"});
   declare_binary("Mul", kNumbers, plan_binary<on_numbers<fn::Mul>>, "A * B.")
+      .trait(traits::kElementwise, "*")
       .gradient("MulGradient", {"dC", "A", "B"}, {"dA", "dB"});
   declare_binary("Div", kNumbers, plan_binary<on_numbers<fn::Div>>,
                  "A / B. Integers round toward zero, and refuse a divisor of 0.", run_div)
+      .trait(traits::kElementwise, "/")
       .gradient("DivGradient", {"dC", "A", "B", "C"}, {"dA", "dB"});
 
   declare_binary_gradient("Add", kNumbers, plan_add_gradient);

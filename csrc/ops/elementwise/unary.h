@@ -1,6 +1,7 @@
 // Declarations of functions of one tensor, together with their gradient operators.
 #pragma once
 
+#include "core/traits.h"
 #include "kernels/elementwise/function.h"
 #include "ops/elementwise/program.h"
 
@@ -15,13 +16,14 @@ void declare_gradient(Schema& forward, Schema::Names inputs, Planner plan);
 
 template <template <class> class F>
 Schema& unary(std::string_view name, std::string_view doc) {
-  return declare_unary(name, kFloats, plan_pointwise<on_floats<F>>, doc);
+  return declare_unary(name, kFloats, plan_pointwise<on_floats<F>>, doc).trait(traits::kPointwise);
 }
 
 // Integers too.
 template <template <class> class F>
 Schema& numeric_unary(std::string_view name, std::string_view doc) {
-  return declare_unary(name, kNumbers, plan_pointwise<on_numbers<F>>, doc);
+  return declare_unary(name, kNumbers, plan_pointwise<on_numbers<F>>, doc)
+      .trait(traits::kPointwise);
 }
 
 template <template <class> class F>

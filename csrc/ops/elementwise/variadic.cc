@@ -1,3 +1,4 @@
+#include "core/traits.h"
 #include "kernels/elementwise/function.h"
 #include "ops/elementwise/program.h"
 
@@ -55,13 +56,18 @@ Program plan_extremum_gradient(PlanContext& c) {
 }
 
 OPREG_DECLARATIONS {
-  declare_fold("Sum", kNumbers, plan_sum, "Adds tensors of one shape.");
+  declare_fold("Sum", kNumbers, plan_sum, "Adds tensors of one shape.")
+      .trait(traits::kElementwise, "+")
+      .trait(traits::kCopies)
+      .trait(traits::kKeepsSize);
   declare_fold("SumInt", kIntegers, plan_sum, "Sum, for integers only.").not_differentiable();
   declare_fold("Mean", kFloats, plan_mean, "Averages tensors of one shape.");
   declare_fold("Max", kNumbers, plan_extremum<on_numbers<fn::Max>>,
-               "The greatest of tensors that broadcast together, or NaN if any is.");
+               "The greatest of tensors that broadcast together, or NaN if any is.")
+      .trait(traits::kElementwise);
   declare_fold("Min", kNumbers, plan_extremum<on_numbers<fn::Min>>,
-               "The least of tensors that broadcast together, or NaN if any is.");
+               "The least of tensors that broadcast together, or NaN if any is.")
+      .trait(traits::kElementwise);
   for (const std::string name : {"Max", "Min"}) {
     declare(name + "Gradient")
         .doc("The gradient of " + name + ". Every operand that ties gets all of it.")

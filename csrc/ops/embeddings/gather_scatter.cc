@@ -147,6 +147,7 @@ Slices plan_sparse_to_dense(PlanContext& c) {
   if (c.has_input(2) && dtype == DType::Float32 && widened(c.input(2).dtype) == dtype) {
     dtype = c.input(2).dtype;
   }
+  if (c.bool_arg("widen") && kHalves.contains(dtype)) dtype = DType::Float32;
   if (s.rows < 0) {
     c.defer_output(0, dtype);
   } else {
@@ -173,6 +174,7 @@ OPREG_OPERATOR(SparseToDense)
                     "`values` float32, the output takes its type too.")
     .output("output", "By default, it ends with the largest index.")
     .arg("output_first_dim", 0, "The number of rows, if not 0.")
+    .arg("widen", 0, "Whether sums of half precision stay in float32, where they are made.")
     .ignore_args({"dense_gradient", "axis"})
     .plan(plan_sparse_to_dense)
     .cpu(run_sparse_to_dense);

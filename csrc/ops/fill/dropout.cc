@@ -1,5 +1,6 @@
 // Dropout (Srivastava et al. 2014), scaled while training so that testing is a plain copy.
 #include "core/operator.h"
+#include "core/traits.h"
 
 namespace opreg {
 namespace {
@@ -69,6 +70,7 @@ OPREG_OPERATOR(Dropout)
     .with(declare_ratio)
     .allow_in_place("X", "Y")
     .effect(Effect::Random)
+    .trait(traits::kCopies)
     .plan(plan_dropout)
     .cpu(OPREG_EACH(run_dropout, float, double));
 

@@ -1,4 +1,5 @@
 #include "core/operator.h"
+#include "core/traits.h"
 #include "ops/convolution/window_args.h"
 #include "ops/image/resize_job.h"
 
@@ -81,6 +82,7 @@ void declare_scaled(const std::string& name, std::string_view doc, Planner forwa
       .input("X", kFloats, "[N, C, H, W] or [N, H, W, C], by `order`.")
       .output("Y", "The resized images.")
       .with(scale_args)
+      .trait(traits::kOrdered)
       .plan(forward)
       .cpu(OPREG_EACH(run_resizing, float, double))
       .gradient(name + "Gradient", {"dY", "X", "scales"}, {"dX"});

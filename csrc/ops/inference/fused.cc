@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "core/operator.h"
+#include "core/traits.h"
 #include "kernels/convolution/packed_conv.h"
 #include "ops/convolution/window_args.h"
 
@@ -162,6 +163,8 @@ void fused_layer(Schema& s) {
       .arg("finite_weights", 0,
            "Promises that W has no infinity or NaN, so that zeros of X may be skipped.")
       .allow_in_place("residual", "Y")
+      .trait(traits::kKeepsSize)
+      .trait(traits::kPackedLayer, std::to_string(kFilterBlock))
       .cpu(run_layer);
 }
 

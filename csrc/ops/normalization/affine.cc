@@ -1,4 +1,5 @@
 // A scale and a bias for each channel, with no statistics.
+#include "core/traits.h"
 #include "ops/normalization/grouping.h"
 
 namespace opreg {
@@ -91,6 +92,7 @@ OPREG_OPERATOR(AffineChannel)
     .with(affine)
     .with(channel_arguments)
     .arg("is_learnable", 0, "Whether the scale and the bias get gradients.")
+    .trait(traits::kOrdered)
     .plan(plan_affine<group_by_channel>);
 
 OPREG_OPERATOR(AffineChannelGradient)

@@ -141,6 +141,8 @@ OPREG_OPERATOR(SpatialBN)
     .ignore_args({"spatial", "consumed_inputs"})
     .trait(traits::kAlong, "batch")
     .trait(traits::kStatistic, "moments")
+    .trait(traits::kOrdered)
+    .trait(traits::kKeepsSize)
     .plan(plan_batch_norm)
     .cpu(OPREG_EACH(run_batch_norm, float, double));
 

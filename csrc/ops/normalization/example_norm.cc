@@ -105,6 +105,7 @@ void groups_gradient_ports(Schema& s) {
 OPREG_OPERATOR(InstanceNorm)
     .doc("Normalizes each channel of each example, then scales and shifts it (Ulyanov 2016).")
     .with(groups)
+    .trait(traits::kOrdered)
     .gradient("InstanceNormGradient", {"X", "scale", "bias", "dY", "mean", "rstd"},
               {"dX", "dscale", "dbias"});
 
@@ -123,6 +124,7 @@ OPREG_OPERATOR(GroupNorm)
         "Normalizes each example's groups of adjacent channels, then scales and shifts each "
         "channel (Wu and He 2018).")
     .with(groups)
+    .trait(traits::kOrdered)
     .arg("group", 32, "How many groups. It divides the number of channels.")
     .gradient("GroupNormGradient", {"dY", "X", "scale", "bias", "mean", "rstd"},
               {"dX", "dscale", "dbias"});

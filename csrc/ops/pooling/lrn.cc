@@ -1,5 +1,6 @@
 // Local response normalization (Krizhevsky et al. 2012).
 #include "core/operator.h"
+#include "core/traits.h"
 #include "kernels/math/power.h"
 #include "ops/convolution/window_args.h"
 
@@ -132,6 +133,7 @@ OPREG_OPERATOR(LRN)
     .output("Y", "Shaped like X.")
     .optional_output("scale", "Shaped like X. No gradient flows through it.")
     .with(lrn_args)
+    .trait(traits::kOrdered)
     .plan(plan_lrn)
     .cpu(OPREG_EACH(run_lrn, float, double))
     .gradient("LRNGradient", {"X", "Y", "dY"}, {"dX"});

@@ -1,4 +1,5 @@
 #include "core/operator.h"
+#include "core/traits.h"
 #include "kernels/math/power.h"
 #include "kernels/windows/overlapping_maxima.h"
 #include "ops/convolution/window_args.h"
@@ -167,6 +168,7 @@ Declared declare_pool(const std::string& name, std::string_view doc, DTypes type
                  "Images with any number of spatial axes: [N, C, ...] or [N, ..., C], by `order`.")
           .output("Y", "One pixel for each window.")
           .with(args)
+          .trait(traits::kOrdered)
           .plan(plan_pool)
           .gradient(name + "Gradient", {"X", "Y", "dY"}, {"dX"}),
       declare(name + "Gradient")

@@ -1,4 +1,5 @@
 // Padding, which crops where it is negative.
+#include "core/traits.h"
 #include "kernels/movement/copy_rows.h"
 #include "ops/shape/moves.h"
 
@@ -251,6 +252,7 @@ OPREG_OPERATOR(PadImage)
     .input("X", kPlain, "A batch of images.")
     .output("Y", "The images with their borders.")
     .with(declare_image_pads)
+    .trait(traits::kOrdered)
     .plan(plan_pad_image<false>)
     .cpu(run_pad)
     .gradient("PadImageGradient", {"dY"}, {"dX"});

@@ -11,6 +11,7 @@ Schema& declare_reshaping(const char* name, const char* doc, Planner plan) {
       .input("X", kTensors, "Any tensor.")
       .output("Y", "The elements of X, in the same order.")
       .allow_in_place("X", "Y")
+      .trait(traits::kKeepsValues)
       .plan(plan)
       .cpu(run_copy);
 }
@@ -69,6 +70,7 @@ OPREG_OPERATOR(Reshape)
                   "Whether a 0 means zero instead. By default it does only if X is empty.")
     .allow_in_place("X", "Y")
     .trait(traits::kMovesAxes, "reshape")
+    .trait(traits::kKeepsValues)
     .plan(plan_reshape)
     .cpu(run_reshape);
 

@@ -79,6 +79,7 @@ OPREG_DECLARATIONS {
                      plan_shuffle<false>, "Images.",
                      "The first channel of each group, then the second, and so on.")
       .with(declare_groups)
+      .trait(traits::kOrdered)
       .gradient("ChannelShuffleGradient", {"dY"}, {"dX"});
 }
 

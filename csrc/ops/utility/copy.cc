@@ -1,4 +1,5 @@
 // Operators that pass a value on, and differ in what happens to its memory or its gradient.
+#include "core/traits.h"
 #include "ops/shape/moves.h"
 
 namespace opreg {
@@ -10,12 +11,13 @@ Schema& declare_copy(const char* name, const char* doc) {
       .input("X", kTensors, "Any tensor.")
       .output("Y", "The value of X.")
       .allow_in_place("X", "Y")
+      .trait(traits::kKeepsValues)
       .plan(plan_like_input)
       .cpu(run_copy);
 }
 
 OPREG_DECLARATIONS {
-  declare_copy("Copy", "Copies X.");
+  declare_copy("Copy", "Copies X.").trait(traits::kCopies);
   declare_copy("CopyFromCPUInput", "Copies X from the host to the operator's device.");
   declare_copy("CopyCPUToGPU", "Copies X to a GPU. On the CPU it is a plain copy.");
   declare_copy("CopyGPUToCPU", "Copies X from a GPU. On the CPU it is a plain copy.");
@@ -23,7 +25,9 @@ OPREG_DECLARATIONS {
   declare_copy("CopyOnDeviceLike", "Copies X to the device that another tensor is on.")
       .input("like", kTensors, "Only its device is read.");
   declare_copy("EnsureDense", "Copies X, and makes a sparse gradient of Y a dense one of X.");
-  declare_copy("StopGradient", "Copies X, and lets no gradient through.").zero_gradient();
+  declare_copy("StopGradient", "Copies X, and lets no gradient through.")
+      .trait(traits::kCopies)
+      .zero_gradient();
 }
 
 void run_alias(RunContext& c) { c.set_output(0, c.input(0)); }
@@ -33,6 +37,8 @@ OPREG_OPERATOR(Alias)
     .input("X", kTensors, "Any tensor.")
     .output("Y", "Shares the elements of X.")
     .allow_in_place("X", "Y")
+    .trait(traits::kKeepsValues)
+    .trait(traits::kAliases)
     .plan(plan_like_input)
     .cpu(run_alias);
 
@@ -42,6 +48,7 @@ void run_nothing(RunContext&) {}
 OPREG_OPERATOR(ZeroGradient)
     .doc("Does nothing, but gives X a gradient of zeros if it would otherwise have none.")
     .input("X", kTensors, "Any tensor.")
+    .trait(traits::kStartsGradient)
     .plan(plan_nothing)
     .cpu(run_nothing);
 
@@ -57,6 +64,7 @@ OPREG_OPERATOR(Free)
     .variadic_output("Y", "The same blobs, now empty.")
     .require_in_place("X", "Y")
     .effect(Effect::Stateful)
+    .trait(traits::kKeepsValues)
     .plan(plan_free)
     .cpu(run_nothing)
     .not_differentiable();

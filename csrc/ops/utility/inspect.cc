@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "core/procedure.h"
+#include "core/traits.h"
 #include "core/workspace.h"
 #include "ops/shape/moves.h"
 
@@ -100,6 +101,7 @@ OPREG_OPERATOR(NanCheck)
     .output("Y", "The value of X.")
     .allow_in_place("X", "Y")
     .effect(Effect::Stateful)
+    .trait(traits::kKeepsValues)
     .plan(plan_like_input)
     .cpu(run_nan_check)
     .gradient("NanCheck", {"dY"}, {"dX"});

@@ -1,5 +1,6 @@
 // An ordinary operator.
 #include <opreg/core/operator.h>
+#include <opreg/core/traits.h>
 
 namespace {
 
@@ -29,6 +30,7 @@ OPREG_OPERATOR(Squareplus)
     .output("Y", "Shaped like X.")
     .arg("b", 4.0, "The width of the bend.")
     .allow_in_place("X", "Y")
+    .trait(traits::kPointwise)  // So optimized nets run it in place, in any layout.
     .plan(plan_squareplus)
     .cpu(OPREG_EACH(run_squareplus, float, double));
 
