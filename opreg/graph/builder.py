@@ -47,10 +47,10 @@ class Builder:
         schema, origin = schema_of(op_type), self.origin
         wanted = max(schema.min_outputs, 1) if outputs is None else outputs
         items = [True] * wanted if isinstance(wanted, int) else wanted
-        results = [self.value(op_type) if item is True else item or None for item in items]
+        results = [y if isinstance(y, Value) else self.value(op_type) if y else None for y in items]
         operands = [x if x is None or isinstance(x, Value) else self.constant(x) for x in inputs]
         for i, j, required in schema.in_place_pairs(len(operands), len(results)):
-            if required and items[j] is True and (result := results[j]):
+            if required and (result := results[j]) and result is not items[j]:
                 (result.previous,) = self.Copy(operands[i], outputs=[self.value(op_type)])
                 operands[i] = result.previous
         if random_seed is not None:
@@ -104,6 +104,6 @@ class Builder:
         a = a if isinstance(a, Value) else self.scalar(a, like=b)
         b = b if isinstance(b, Value) else self.scalar(b, like=a)
         result: Value = self.call(op_type, a, b)
-        if op_type not in ("LT", "LE", "GT", "GE"):
+        if schema_of(op_type).traits.get("elementwise"):  # Arithmetic, and no comparison.
             result.dtype = b.dtype if a.dtype is None else a.dtype
         return result

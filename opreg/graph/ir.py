@@ -151,7 +151,10 @@ class Node:
         blocks = {key: block.access for key, block in self.blocks.items()}
         return operator_access(self.type, self.inputs, [*self.outputs, *self.unlisted], blocks)
 
-    def input(self, i: int) -> Value | None:
+    def has(self, trait: str) -> bool:
+        return trait in self.schema.traits
+
+    def input(self, i: int) -> Any:
         return self.inputs[i] if i < len(self.inputs) else None
 
     def ports(self) -> dict[str, Value]:

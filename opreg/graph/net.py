@@ -6,13 +6,15 @@ import functools
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opreg.errors import Error
 from opreg.graph.arguments import fill_argument
 from opreg.graph.autodiff.backward import differentiate
+from opreg.graph.autodiff.pooled import PooledGradient, Unspread
 from opreg.graph.autodiff.registry import GradientMap, Losses, gradient_map, seeds_of
 from opreg.graph.blobs import (
     Blob,
@@ -25,6 +27,7 @@ from opreg.graph.blobs import (
     scoped_names,
 )
 from opreg.graph.constants import constant_fill
+from opreg.graph.dataflow import access_of, in_order
 from opreg.graph.operators import CreateOperator, DeviceOption
 from opreg.graph.python_functions import python_arguments
 from opreg.graph.schema import is_operator, operator_names, schema_of
@@ -34,6 +37,12 @@ from opreg.proto import caffe2_pb2
 from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
 
 _net_names = UniqueNames(set())
+
+
+class _Blobs(NamedTuple):
+    defined: set[str]
+    inputs: set[str]
+    outputs: set[str]
 
 
 class Net:
@@ -52,7 +61,9 @@ class Net:
         else:
             self._net = NetDef(name=name_or_proto)
         self._net.name = _net_names.take(self._net.name or "net", first_suffix=1)
-        self._defined: set[str] | None = None
+        self._owns_proto = self._net is not name_or_proto
+        self._unspread = Unspread(self._net, {})
+        self._known: _Blobs | None = None
         self._unique = UniqueNames(set())
         self._attributes: dict[str, list[Any]] = defaultdict(list)
 
@@ -64,36 +75,36 @@ class Net:
 
     def Proto(self) -> NetDef:
         """Return the NetDef itself, which the caller may change."""
-        self._defined = None
+        self._unspread.spread_rest()
+        self._known = None
         return self._net
 
     # Blobs
 
-    def _defined_blobs(self) -> set[str]:
-        if self._defined is None:
-            self._defined = {
-                *self._net.external_input,
-                *(y for op in self._net.op for y in op.output),
-            }
-            self._unique.taken |= self._defined
-        return self._defined
+    def _blobs(self) -> _Blobs:
+        if self._known is None:
+            inputs = set(self._net.external_input)
+            defined = inputs.union(*(op.output for op in self._net.op))
+            self._known = _Blobs(defined, inputs, set(self._net.external_output))
+            self._unique.taken |= defined
+        return self._known
 
     def _define(self, names: Iterable[str]) -> None:
         for name in names:
-            self._defined_blobs().add(name)
+            self._blobs().defined.add(name)
             self._unique.taken.add(name)
 
     def BlobIsDefined(self, blob: Blob) -> bool:
         """Whether an operator writes the blob, or it is an external input."""
-        return blob_name(blob) in self._defined_blobs()
+        return blob_name(blob) in self._blobs().defined
 
     def UsedBlobNames(self) -> set[str]:
-        read = (x for op in self._net.op for x in op.input)
-        return {*self._defined_blobs(), *read, *self._net.external_output}
+        access, known = in_order(map(access_of, self._net.op)), self._blobs()
+        return {*known.defined, *known.outputs, *access.reads, *access.writes}
 
     def UsesBlob(self, blob: Blob) -> bool:
         name = blob_name(blob)
-        return name in self._net.external_input or any(name in op.input for op in self._net.op)
+        return self.is_external_input(name) or any(name in op.input for op in self.Proto().op)
 
     def GetBlobRef(self, blob_name: Blob) -> BlobReference:
         if not self.BlobIsDefined(blob_name):
@@ -102,7 +113,7 @@ class Net:
 
     def NextBlob(self, prefix: str = "unnamed") -> BlobReference:
         """Return a blob with an unused name."""
-        self._defined_blobs()
+        self._blobs()
         return BlobReference(self._unique.take(prefix), self)
 
     def NextScopedBlob(self, prefix: str = "unnamed") -> BlobReference:
@@ -123,14 +134,15 @@ class Net:
         return [BlobReference(name, self) for name in self._net.external_output]
 
     def is_external_input(self, blob: Blob) -> bool:
-        return blob_name(blob) in self._net.external_input
+        return blob_name(blob) in self._blobs().inputs
 
     def AddExternalInput(self, *inputs: Blob) -> Any:
         """Declare inputs, and return a reference to the one, or a list."""
         names = [blob_name(blob) for blob in inputs]
         for name in names:
-            if not self.BlobIsDefined(name) or not self.is_external_input(name):
+            if not self.is_external_input(name):
                 self._net.external_input.append(name)
+                self._blobs().inputs.add(name)
                 self._define([name])
         references = [BlobReference(name, self) for name in names]
         return references[0] if len(references) == 1 else references
@@ -139,12 +151,14 @@ class Net:
         return [self.AddExternalInput(ScopedName(blob)) for blob in inputs]
 
     def AddExternalOutput(self, *outputs: Blob) -> None:
-        declared = set(self._net.external_output)
-        for name in dict.fromkeys(map(blob_name, outputs)):
+        declared = self._blobs().outputs
+        for name in map(blob_name, outputs):
             if not self.BlobIsDefined(name):
                 raise Error(f"'{name}' cannot be an output of net '{self}': nothing writes it")
             if name not in declared:
+                self._unspread.spread(name)
                 self._net.external_output.append(name)
+                declared.add(name)
 
     def AddScopedExternalOutputs(self, *outputs: Blob) -> None:
         self.AddExternalOutput(*map(ScopedName, outputs))
@@ -182,8 +196,9 @@ class Net:
 
     def extend(self, ops: Iterable[OperatorDef]) -> None:
         """Append operators."""
-        defined = self._defined_blobs()
+        defined = self._blobs().defined
         for op in ops:
+            self._unspread.before_adding(op)
             for name in op.input:
                 if name and name not in defined:
                     self.AddExternalInput(name)
@@ -216,18 +231,36 @@ class Net:
         a GradientSlice if it is sparse. A value that it needs and that the net overwrites is
         copied first.
         """
-        forward = self._net.op[skip:]
-        backward = differentiate(forward, seeds_of(ys), reserved=self.UsedBlobNames())
+        forward, used = self.Proto().op[skip:], self.UsedBlobNames()
+        # Whoever holds the NetDef of a net that was made in place may run it without asking.
+        backward = differentiate(forward, seeds_of(ys), None, used, keep_pooled=self._owns_proto)
         if backward.saves:
             rebuilt = NetDef(op=backward.forward(forward))
             del self._net.op[skip:]
-            self._net.op.extend(rebuilt.op)
-            self._defined = None
+            self.Proto().op.extend(rebuilt.op)
         self.extend(backward.ops)
+        self._define(backward.pooled)
+        self._unspread = Unspread(self._net, backward.pooled)
         return gradient_map(backward)
 
+    def take_pooled_gradient(self, grad: GradientSlice) -> PooledGradient | None:
+        """Return a lookup's gradient in the form that a fused update reads, and leave it unspread.
+
+        Returns None if `grad` has another source, if its parts have since been overwritten, or if
+        it has been spread: for an operator that reads its values, or for a call of `Proto`.
+        """
+        return self._unspread.take(grad)
+
+    def written_after_gradients(self) -> set[str]:
+        """Return the blobs that the operators after the backward pass write."""
+        later = takewhile(lambda op: not op.is_gradient_op, reversed(self._net.op))
+        return {y for op in later for y in op.output}
+
     def DeduplicateGradientSlices(self, g: GradientSlice, aggregator: str = "sum") -> GradientSlice:
-        """Return the same gradient with each index once, its rows combined by "sum" or "mean"."""
+        """Return the same gradient with each index once, its rows combined by "sum" or "mean".
+
+        Rows of half precision are combined in float32, and stay so.
+        """
         if aggregator not in ("sum", "mean"):
             raise Error(f"duplicates are combined by 'sum' or 'mean', got {aggregator!r}")
         indices, values = map(BlobReference, g)
@@ -236,22 +269,23 @@ class Net:
             return self.NextBlob(f"{values}_{role}")
 
         rows, positions = self.Unique(indices, [blob("rows"), blob("positions")])
-        merged = self.SparseToDense([positions, values, rows], blob("merged"))
+        merged = self.SparseToDense([positions, values, rows], blob("merged"), widen=1)
         if aggregator == "mean":
             ones = self.ConstantFill(values, blob("ones"), value=1.0, like_input=1)
-            self.Div([merged, self.SparseToDense([positions, ones, rows], blob("counts"))], merged)
+            counts = self.SparseToDense([positions, ones, rows], blob("counts"), widen=1)
+            self.Div([merged, counts], merged)
         return GradientSlice(rows, merged)
 
     # Whole nets
 
     def AppendNet(self, net: Net, device_option: caffe2_pb2.DeviceOption | None = None) -> Net:
-        other, start = net.Proto(), len(self._net.op)
+        other = NetDef()
+        other.CopyFrom(net.Proto())
+        for op in () if device_option is None else other.op:
+            op.device_option.CopyFrom(device_option)
         self.AddExternalInput(*(x for x in other.external_input if not self.BlobIsDefined(x)))
-        self.extend(other.op[:])
+        self.extend(other.op)
         self.AddExternalOutput(*other.external_output)
-        if device_option is not None:
-            for op in self._net.op[start:]:
-                op.device_option.CopyFrom(device_option)
         return self
 
     def Clone(
@@ -263,13 +297,13 @@ class Net:
         """Return a copy, with blobs renamed, and with only the operators at those positions."""
         renamed = {blob_name(old): blob_name(new) for old, new in (blob_remap or {}).items()}
         proto = NetDef()
-        proto.CopyFrom(self._net)
+        proto.CopyFrom(self.Proto())
         proto.name = name
         if op_id_mask is not None:
             del proto.op[:]
             proto.op.extend(self._net.op[i] for i in op_id_mask)
         _rename_blobs(proto, renamed)
-        return Net(proto, inplace=True)
+        return Net(proto)
 
     def AddArgument(self, arg_name: str, arg_value: Any) -> None:
         fill_argument(self._net.arg.add(), arg_name, arg_value)

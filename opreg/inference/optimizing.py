@@ -6,9 +6,9 @@ from opreg.errors import Error
 from opreg.graph.blobs import Blobs, as_list, blob_name
 from opreg.graph.dataflow import net_inputs, net_outputs, written_blobs
 from opreg.graph.net import Net
+from opreg.graph.tensors import DTYPE_NAMES
 from opreg.inference.passes import PASSES, Pass
 from opreg.inference.passes.graph import Graph, is_transparent
-from opreg.inference.passes.simplify import numeric_view
 from opreg.proto.caffe2_pb2 import NetDef
 from opreg.runtime.current import current_workspace
 from opreg.runtime.workspace import Workspace
@@ -43,22 +43,24 @@ def rewrite(
     """
     weights = {}
     for name in net_inputs(net):
-        if name in workspace and (value := numeric_view(workspace.tensor(name))) is not None:
-            weights[name] = value
+        # What can be changed from outside would go on changing, unseen by anything made from it.
+        is_fixed = name in workspace and (consume or not workspace.is_exposed(name))
+        if is_fixed and DTYPE_NAMES.get(workspace.tensor(name).data_type, "object") != "object":
+            weights[name] = workspace.view(name)
     graph = Graph(net, weights, fed, keep, winograd)
-    originals = set(weights)
-    for name in originals if consume else ():
+    for name in graph.weights if consume else ():
         del workspace[name]
     for run_pass in passes:
         run_pass(graph)
-    derived = graph.constants.keys() - originals
-    for name in graph.constants if consume else derived:
-        workspace.share(name, graph.constants[name])
+    derived = {constant.name for constant in graph.constants} - graph.weights
+    for constant in graph.constants:
+        if consume or constant.name in derived:
+            workspace.share(constant.name, constant.array)
     result = graph.to_proto()
     read = dict.fromkeys(net_inputs(result))
     result.external_input.extend({name: None for name in fed if name in read} | read)
     result.external_output.extend(keep)
-    return result, graph.baked & originals, derived
+    return result, graph.baked, derived
 
 
 def optimize(
@@ -76,7 +78,8 @@ def optimize(
     blob that the net would have written is removed from the workspace.
 
     Packed weights are added to the workspace, and those that they were made from are frozen.
-    Deleting a frozen weight thaws it, and stops the optimized net from running.
+    Deleting a frozen weight thaws it, and stops the optimized net from running. Nothing is made
+    from a blob that a shared array or a view can change, so such a change takes effect.
     """
     net = net.Proto() if isinstance(net, Net) else net
     workspace = current_workspace() if workspace is None else workspace

@@ -12,6 +12,7 @@ import numpy.typing as npt
 from opreg.errors import Error
 from opreg.graph.autodiff.registry import GradientMap, Losses, seeds_of
 from opreg.graph.blobs import Blob, BlobReference, Blobs, as_list, blob_name, scoped_names
+from opreg.graph.dataflow import access_of, all_operators, in_order, needed
 from opreg.graph.net import Net
 from opreg.graph.schema import operator_names, schema_of
 from opreg.graph.scope import CurrentNameScope
@@ -111,7 +112,8 @@ class ModelHelper:
         param = BlobReference(info.blob, self.net)
         self.AddParameter(param, tags)
         has_own_type = info.blob_copy or isinstance(initializer, ExternalInitializer)
-        if self.data_type is not None and not has_own_type and param not in self._computed_params:
+        is_trained = self._computed_params[-1:] != [param]
+        if self.data_type is not None and is_trained and not has_own_type:
             self.param_init_net.Cast(param, param, to=self.data_type)
         return param
 
@@ -129,9 +131,10 @@ class ModelHelper:
     def get_param_info(self, param: Blob) -> ParameterInfo:
         name = blob_name(param)
         if name not in self._parameters_info:
-            if name not in self.params and name not in self._computed_params:
-                raise Error(f"'{name}' is not a parameter of the model '{self.name}'")
-            self._parameters_info[name] = ParameterInfo(None, BlobReference(name))
+            for blob in map(BlobReference, (*self.params, *self._computed_params)):
+                self._parameters_info.setdefault(str(blob), ParameterInfo(None, blob))
+        if name not in self._parameters_info:
+            raise Error(f"'{name}' is not a parameter of the model '{self.name}'")
         return self._parameters_info[name]
 
     def GetParams(self, namescope: str | None = None, top_scope: bool = False) -> list[Any]:
@@ -247,27 +250,26 @@ def ExtractPredictorNet(
         for blobs in (input_blobs, output_blobs, disabled_inputs)
     )
     forward = next((i for i, op in enumerate(net_proto.op) if op.is_gradient_op), len(net_proto.op))
-    needed, kept = set(outputs), []
-    for position in reversed(range(forward)):
-        op = net_proto.op[position]
+    steps, given = list(map(access_of, net_proto.op[:forward])), set(inputs)
+    for step in steps:
         # What writes an input is the reader that the caller replaces, unless it works in place.
-        wanted = needed.difference(set(inputs) - set(op.input))
-        if not wanted.isdisjoint(op.output):
-            needed = needed.difference(op.output).union(op.input)
-            kept.append(position)
-    for name in needed.intersection(disabled):
+        step.writes = {y: None for y in step.writes if y not in given or y in step.reads}
+    kept = needed(steps, outputs)
+    access = in_order(steps[position] for position in kept)
+    for name in {*access.reads, *(outputs - access.writes.keys())}.intersection(disabled):
         raise Error(f"the outputs depend on the disabled input '{name}'")
 
     renamed = {blob_name(old): blob_name(new) for old, new in (renames or {}).items()}
-    whole = Net(net_proto).Clone("forward", renamed, reversed(kept)).Proto()
+    whole = Net(net_proto).Clone("forward", renamed, kept).Proto()
     net = Net(f"{net_proto.name}_predict")
     net.AddExternalInput(*(renamed.get(name, name) for name in inputs))
-    for op in whole.op:
+    for op in all_operators(whole.op):
         if "is_test" in schema_of(op.type).parameters:
             _enter_test_mode(op)
         if device is not None:
             op.device_option.CopyFrom(device)
-        net.extend([op])
+    net.AddExternalInput(*in_order(map(access_of, whole.op)).reads)
+    net.extend(whole.op)
     net.AddExternalOutput(*(renamed.get(name, name) for name in outputs))
     return net, net.Proto().external_input[len(inputs) :]
 

@@ -197,7 +197,6 @@ def test_a_blob_that_was_optimized_away_is_never_stale():
 def test_a_change_to_a_baked_weight_is_refused():
     net, weights = block()
     ws = opreg.Workspace({**weights, "x": uniform(1, 8, 5, 5)})
-    old_view = ws.view("w")
     fused = ws.create_net(opreg.optimize(net, ws))
     with pytest.raises(opreg.Error, match="'mean' is frozen"):
         ws["mean"] = uniform(8)
@@ -205,7 +204,6 @@ def test_a_change_to_a_baked_weight_is_refused():
         ws.run(core.CreateOperator("Relu", ["w"], ["w"]))
     with pytest.raises(ValueError, match="read-only"):
         ws.view("w")[...] = 0
-    old_view[...] = 0
     np.testing.assert_array_equal(ws["w"], weights["w"])
 
     del ws["w"]
@@ -214,6 +212,37 @@ def test_a_change_to_a_baked_weight_is_refused():
         fused.run()
     ws.run(opreg.optimize(net, ws))
     np.testing.assert_allclose(ws["y"], run(net, {**weights, "x": ws["x"]}), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("how", ["shared", "viewed", "aliased"])
+def test_a_change_through_shared_memory_takes_effect(how):
+    net, weights = block()
+    ws, w = opreg.Workspace({**weights, "x": uniform(1, 8, 5, 5)}), weights["w"]
+    if how == "shared":
+        ws.share("w", w)
+    elif how == "aliased":
+        ws.run(core.CreateOperator("Alias", "w", "other"))
+    else:
+        w = ws.view("w")
+    fast = ws.create_net(opreg.optimize(net, ws, inputs=["x"]))
+    (ws.view("other") if how == "aliased" else w)[...] = weights["w"] = uniform(8, 8, 3, 3)
+    fast.run()
+    np.testing.assert_allclose(ws["y"], run(net, {**weights, "x": ws["x"]}), rtol=1e-4, atol=1e-3)
+
+
+def test_a_read_only_shared_weight_is_packed():
+    net, weights = block()
+    ws = opreg.Workspace({**weights, "x": uniform(1, 8, 5, 5)})
+    weights["w"].flags.writeable = False
+    ws.share("w", weights["w"])
+    assert "FusedConv" in [op.type for op in opreg.optimize(net, ws).op]
+
+
+def test_strings_are_folded_too():
+    net = core.Net("net")
+    net.Gather([net.Const([b"a\0", b"b"]), "x"], "y")
+    (y,) = opreg.Predictor(core.Net("init"), net).run([np.array([0])])
+    assert y.tolist() == [b"a\0"]
 
 
 def test_a_change_to_any_other_weight_takes_effect():

@@ -1,54 +1,14 @@
-"""The graph that gradient rules read and extend: values that are written once, and their nodes."""
+"""The builder that gradient rules add to, and the forms that a gradient takes."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from opreg.graph.schema import schema_of
+from opreg.graph import builder
+from opreg.graph.ir import Value
 from opreg.proto.caffe2_pb2 import OperatorDef
 
-
-class Value:
-    """One version of a blob. Arithmetic on values adds operators, with NumPy's broadcasting."""
-
-    __slots__ = ("g", "name", "overwritten_at", "updates")
-
-    def __init__(self, g: Builder, name: str | None = None) -> None:
-        self.g = g
-        self.name = name  # New values are named last of all.
-        self.overwritten_at: int | None = None  # The forward operator that replaces it.
-        self.updates: Value | None = None  # The value whose blob it must take over.
-
-    def _like(self, other: Value | float) -> Value:
-        return other if isinstance(other, Value) else self.g.fill(self, other)
-
-    def __neg__(self) -> Value:
-        return self.g.Negative(self)
-
-    def __add__(self, other: Value | float) -> Value:
-        return self.g.Add(self, self._like(other))
-
-    def __sub__(self, other: Value | float) -> Value:
-        return self.g.Sub(self, self._like(other))
-
-    def __rsub__(self, other: float) -> Value:
-        return self.g.Sub(self._like(other), self)
-
-    def __mul__(self, other: Value | float) -> Value:
-        if isinstance(other, Value):
-            return self.g.Mul(self, other)
-        return self.g.Scale(self, scale=float(other))
-
-    def __truediv__(self, other: Value | float) -> Value:
-        return self.g.Div(self, other) if isinstance(other, Value) else self * (1 / other)
-
-    def __rtruediv__(self, other: float) -> Value:
-        return self.g.Div(self._like(other), self)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
+__all__ = ["Builder", "Gradient", "Pooled", "Slice", "Value"]
 
 
 class Slice(NamedTuple):
@@ -60,63 +20,59 @@ class Slice(NamedTuple):
 
 
 @dataclass(eq=False)
-class Node:
-    type: str
-    inputs: list[Value | None]  # None for an optional one that is left out.
-    outputs: list[Value | None]
-    args: dict[str, Any]
-    origin: OperatorDef  # The forward operator that it is, or was made for.
+class Pooled:
+    """The gradient of a table that was looked up in bags: one row of `grad` for each bag.
 
-
-class Builder:
-    """Adds nodes: `g.Relu(x)`, `g.Concat(a, b, axis=0)`, `a, b = g.Split(x, outputs=2)`.
-
-    A call returns the first output, or with `outputs=` a list. That is a count, or one flag for
-    each output, false for an optional one that is not wanted. Nodes that nothing needs are dropped.
+    An optimizer can apply it as it is. For any other reader, `Builder.spread` makes it a Slice.
     """
 
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self.origin = OperatorDef()
+    reducer: str  # Sum, Mean or WeightedSum.
+    spread_by: str  # The operator that gives each index its row, from `ports` in order.
+    ports: dict[str, Value]  # Perhaps `weights`, then `grad`, `lengths` and `indices`.
+    origin: OperatorDef
+    spread: Slice | None = None
 
-    def __getattr__(self, op_type: str) -> Callable[..., Any]:
-        if not op_type[:1].isupper():
-            raise AttributeError(op_type)
-        return lambda *inputs, **args: self.call(op_type, *inputs, **args)
 
-    def call(
-        self,
-        op_type: str,
-        /,
-        *inputs: Value | None,
-        outputs: int | Sequence[bool] | None = None,
-        **args: Any,
-    ) -> Any:
-        schema = schema_of(op_type)
-        wanted = max(schema.min_outputs, 1) if outputs is None else outputs
-        flags = [True] * wanted if isinstance(wanted, int) else wanted
-        results = [Value(self) if flag else None for flag in flags]
-        given = list(inputs)
-        for i, j, required in schema.in_place_pairs(len(given), len(results)):
-            if required and (result := results[j]) is not None:
-                given[i] = result.updates = self.Copy(given[i])
-        self.nodes.append(Node(op_type, given, results, args, self.origin))
-        return results[0] if outputs is None else results
+Gradient = Value | Slice | Pooled
+
+
+class Builder(builder.Builder):
+    """Adds the nodes of a backward pass. Those that nothing needs are dropped."""
 
     def fill(self, like: Value, value: float) -> Value:
-        """Return a constant with the shape and dtype of `like`."""
-        return self.ConstantFill(like, value=float(value), like_input=1)
+        return super().fill(like, float(value))
 
-    def dense(self, gradient: Value | Slice, like: Value) -> Value:
-        if isinstance(gradient, Value):
+    def scalar(self, number: float, like: Value) -> Value:
+        return self.fill(like, number)
+
+    def arithmetic(self, op_type: str, a: Any, b: Any) -> Value:
+        if op_type == "Div" and not isinstance(b, Value):
+            op_type, b = "Mul", 1 / b
+        if op_type == "Mul" and isinstance(a, Value) != isinstance(b, Value):
+            x, factor = (a, b) if isinstance(a, Value) else (b, a)
+            return self.Scale(x, scale=float(factor))
+        return super().arithmetic(op_type, a, b)
+
+    def spread(self, gradient: Gradient) -> Value | Slice:
+        if not isinstance(gradient, Pooled):
             return gradient
-        return self.SparseToDense(gradient.indices, gradient.values, like)
+        if gradient.spread is None:
+            rows = self.call(gradient.spread_by, *gradient.ports.values())
+            self.block.nodes[-1].origin = gradient.origin
+            gradient.spread = Slice(gradient.ports["indices"], rows, flat=True)
+        return gradient.spread
 
-    def add_up(self, parts: Sequence[Value | Slice], like: Value) -> Value | Slice:
+    def dense(self, gradient: Gradient, like: Value) -> Value:
+        rows = self.spread(gradient)
+        if isinstance(rows, Value):
+            return rows
+        return self.SparseToDense(rows.indices, rows.values, like)
+
+    def add_up(self, parts: Sequence[Gradient], like: Value) -> Gradient:
         """Sum the gradients of `like`. The result is sparse if all of them are."""
         if len(parts) == 1:
             return parts[0]
-        slices = [self._flat(part, like) for part in parts if isinstance(part, Slice)]
+        slices = [self._flat(p, like) for p in map(self.spread, parts) if isinstance(p, Slice)]
         if len(slices) < len(parts):
             return self.Sum(*(self.dense(part, like) for part in parts))
         # Ids may be int32 or int64, and a half table's rows of gradient half or float32.

@@ -82,14 +82,15 @@ def _run_maker(maker: Maker, g: Builder, op: table.Op) -> table.Gradients:
         return name(gradient, wish) or None
 
     def value_of(blob: Blob) -> Value:
-        return values.setdefault(blob_name(blob), Value(g, blob_name(blob)))
+        return values.setdefault(blob_name(blob), Value(g, name=blob_name(blob)))
 
     definition = OperatorDef(
         type=op.type,
         input=[name(value, value and (value.name or "input")) for value in op.inputs],
         output=[name(value, value and (value.name or "output")) for value in op.outputs],
     )
-    for key, value in op.node.args.items():
+    nets = {key: block.origin for key, block in op.node.blocks.items()}
+    for key, value in (op.node.args | nets).items():
         fill_argument(definition.arg.add(), key, value)
     with EmptyNameScope():
         made, gradients = maker(definition, [named_gradient(j) for j in range(len(op.outputs))])

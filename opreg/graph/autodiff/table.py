@@ -20,10 +20,11 @@ from typing import Any, TypeVar
 
 from opreg._threads import imports_once
 from opreg.graph.autodiff import derivatives
-from opreg.graph.autodiff.builder import Builder, Node, Slice, Value
+from opreg.graph.autodiff.builder import Builder, Gradient, Slice, Value
+from opreg.graph.ir import Node
 from opreg.graph.schema import Port, positions, schema_of
 
-Gradients = Sequence[Value | Slice | None]  # One for each input; trailing Nones may be left out.
+Gradients = Sequence[Gradient | None]  # One for each input; trailing Nones may be left out.
 Outputs = Sequence[Value | None]
 
 
@@ -31,13 +32,11 @@ class Op:
     """The operator being differentiated, as a rule sees it."""
 
     def __init__(
-        self, g: Builder, node: Node, grads: Sequence[Value | Slice | None], needed: Sequence[bool]
+        self, g: Builder, node: Node, grads: Sequence[Gradient | None], needed: Sequence[bool]
     ) -> None:
         self.type = node.type
-        self.schema = schema_of(node.type)
-        self.inputs: list[Any] = node.inputs
-        self.outputs: list[Any] = node.outputs
-        self.node = node
+        self.schema = node.schema
+        self.node, self.inputs, self.outputs = node, node.inputs, node.outputs
         self._g, self._grads, self._needed = g, list(grads), needed
         self.unread = {j for j, grad in enumerate(grads) if grad is not None}
 
@@ -45,6 +44,11 @@ class Op:
     def args(self) -> dict[str, Any]:
         """The declared arguments that were given."""
         return self.args_for(self.type)
+
+    @property
+    def partner(self) -> str:
+        """The operator that its rule was registered with."""
+        return partners[self.type]
 
     def args_for(self, op_type: str) -> dict[str, Any]:
         """Return the given arguments that `op_type` declares too."""
@@ -65,7 +69,8 @@ class Op:
     def raw_grad(self, j: int = 0) -> Value | Slice | None:
         """Return the gradient of output `j` as it came: dense, sparse or absent."""
         self.unread.discard(j)
-        return self._grads[j]
+        grad = self._grads[j]
+        return grad and self._g.spread(grad)
 
     def grad(self, j: int = 0) -> Value:
         """Return the dense gradient of output `j`, zero if none came.
@@ -85,6 +90,7 @@ F = TypeVar("F", bound=Rule)
 
 rules: dict[str, Rule] = {}
 decompositions: dict[str, Decomposition] = {}
+partners: dict[str, str] = {}
 overrides: dict[str, Rule] = {}  # From outside opreg; these come before everything else.
 
 
@@ -96,9 +102,13 @@ def _registrar(table: dict[str, Any], names: Sequence[str]) -> Callable[[F], F]:
     return register
 
 
-def gradient(*op_types: str) -> Callable[[F], F]:
-    """Register a function that returns the gradients of an operator's inputs."""
-    return _registrar(rules, op_types)
+def gradient(*op_types: str, **partnered: str) -> Callable[[F], F]:
+    """Register a function that returns the gradients of an operator's inputs.
+
+    With `FC="FCGradient"` it serves FC, and finds "FCGradient" in `op.partner`.
+    """
+    partners.update(partnered)
+    return _registrar(rules, [*op_types, *partnered])
 
 
 def decomposition(*op_types: str) -> Callable[[F], F]:

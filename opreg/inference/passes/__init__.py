@@ -28,5 +28,5 @@ PASSES: tuple[Pass, ...] = (
     fuse_epilogues,
     fuse_depthwise,
     gather_weights,
-    reuse_buffers,  # Last, because names are no longer written once after it.
+    reuse_buffers,  # Last, because values share blobs after it.
 )

@@ -5,13 +5,14 @@ import math
 
 import numpy as np
 
+from opreg.graph.ir import Node, Value
+from opreg.graph.schema import schema_of
 from opreg.graph.tensors import Array
-from opreg.inference.passes.affine import has_constant_weights
-from opreg.inference.passes.graph import Graph, Node
+from opreg.inference.passes.affine import arithmetic_of, has_constant_weights
+from opreg.inference.passes.graph import Graph, is_channels_last
 from opreg.inference.passes.layout import is_packable_conv
 
-BLOCK = 16  # kFilterBlock in csrc/kernels/convolution/packed_conv.h.
-FUSED = ("FusedConv", "FusedFC")
+BLOCK = int(schema_of("FusedConv").traits["packed_layer"])
 
 
 def products_to_fc(graph: Graph) -> None:
@@ -25,7 +26,7 @@ def products_to_fc(graph: Graph) -> None:
             axis, transposed = -1, not node.arg("trans_b")
         else:
             continue
-        w = graph.constants.get(node.inputs[1])
+        w = node.inputs[1].array
         if axis is None or node.arg("trans_a") or w is None or not graph.is_free(node):
             continue
         if w.ndim == 2 and w.dtype == np.float32:
@@ -56,8 +57,8 @@ def pack_weights(graph: Graph) -> None:
         if not has_constant_weights(graph, node):
             continue
         (x, w), b = node.inputs[:2], node.input(2)
-        outputs, dtype = len(graph.constants[w]), graph.constants[w].dtype
-        if node.channels_last and is_packable_conv(graph, node):
+        outputs, dtype = w.shape[0], w.dtype
+        if is_channels_last(node) and is_packable_conv(graph, node):
             groups = node.arg("group")
             w = graph.derive(w, f"{groups} groups", functools.partial(pack_filter, groups=groups))
             node.become("FusedConv", winograd=None if graph.winograd else 0)
@@ -67,9 +68,9 @@ def pack_weights(graph: Graph) -> None:
             node.become("FusedFC")
         else:
             continue
-        node.set_args(finite_weights=bool(np.isfinite(graph.constants[w]).all()))
+        node.set_args(finite_weights=bool(np.isfinite(w.array).all()))
         bias = graph.bake(b) if b else np.zeros(outputs, dtype)
-        node.inputs = [x, w, graph.add_constant(b or "bias", bias)]
+        node.inputs = [x, w, graph.add_constant(b.name if b else "bias", bias)]
     graph.set_nodes(graph.nodes)
 
 
@@ -89,10 +90,10 @@ def _absorb(layer: Node, node: Node) -> bool:
         return False
     if (clamp := _clamp_of(node)) is not None:
         layer.set_args(min=clamp[0], max=clamp[1])
-    elif node.type in ("Add", "Sum") and len(node.inputs) == 2 and len(layer.inputs) == 3:
+    elif arithmetic_of(node) == "+" and len(layer.inputs) == 3:
         if node.arg("broadcast"):
             return False
-        layer.inputs += [name for name in node.inputs if name != layer.outputs[0]]
+        layer.inputs += [x for x in node.inputs if x is not layer.outputs[0]]
     else:
         return False
     layer.outputs = node.outputs
@@ -102,16 +103,15 @@ def _absorb(layer: Node, node: Node) -> bool:
 def fuse_epilogues(graph: Graph) -> None:
     """Fuse a residual Sum or Add, and Relu, ReluN or Clip, into the fused layer before them."""
     nodes: dict[Node, None] = {}  # In order.
-    layers: dict[str, Node] = {}  # By output, where that has a single reader.
+    layers: dict[Value, Node] = {}  # By output, where that has a single reader.
     for node in graph.nodes:
-        candidates = [
-            layers[name] for name in node.inputs if name in layers and graph.is_free(node)
-        ]
-        layer = next((each for each in candidates if _absorb(each, node)), node)
+        candidates = [layers[x] for x in node.inputs if x in layers]
+        is_free = bool(candidates) and graph.is_free(node)
+        layer = next((each for each in candidates if is_free and _absorb(each, node)), node)
         # The layer moves to the place of what it absorbed, by when a residual has been computed.
         nodes.pop(layer, None)
         nodes[layer] = None
-        if layer.type in FUSED and graph.is_free(layer) and graph.uses[layer.outputs[0]] == 1:
+        if layer.has("packed_layer") and graph.is_free(layer) and graph.uses[layer.outputs[0]] == 1:
             layers[layer.outputs[0]] = layer
     graph.set_nodes(nodes)
 
@@ -121,15 +121,15 @@ def _is_plain_conv(graph: Graph, node: Node) -> bool:
         node.type == "FusedConv"
         and len(node.inputs) == 3
         and graph.is_free(node)
-        and all(name in graph.constants for name in node.inputs[1:])
+        and all(x.array is not None for x in node.inputs[1:])
     )
 
 
-def _is_pointwise(graph: Graph, node: Node) -> bool:
+def _is_pointwise(node: Node) -> bool:
     window = {"kernel": 1, "stride": 1, "pad": 0}
     return (
         node.arg("group") == 1
-        and graph.constants[node.inputs[1]].shape[2:4] == (1, 1)
+        and node.inputs[1].shape[2:4] == (1, 1)
         and all(
             np.all(np.equal(node.arg(name), value))
             for name in node.args
@@ -142,15 +142,15 @@ def _is_pointwise(graph: Graph, node: Node) -> bool:
 def fuse_depthwise(graph: Graph) -> None:
     """Join a 1 x 1 convolution to a depthwise one that is its only reader."""
     nodes: dict[Node, None] = {}
-    expansions: dict[str, Node] = {}
+    expansions: dict[Value, Node] = {}
     for node in graph.nodes:
         nodes[node] = None
         if not _is_plain_conv(graph, node):
             continue
-        if _is_pointwise(graph, node) and graph.uses[node.outputs[0]] == 1:
+        if _is_pointwise(node) and graph.uses[node.outputs[0]] == 1:
             expansions[node.outputs[0]] = node
         elif expand := expansions.get(node.inputs[0]):
-            channels = {graph.constants[each.inputs[2]].size for each in (expand, node)}
+            channels = {each.inputs[2].array.size for each in (expand, node)}
             if channels == {node.arg("group")}:
                 del nodes[expand]
                 node.inputs = [expand.inputs[0], *node.inputs[1:], *expand.inputs[1:]]

@@ -1,84 +1,20 @@
-"""A net in the form that passes work on, in which nearly every name is written once."""
-
-from __future__ import annotations
+"""A net as the passes see it: the IR, with its weights as constants and a count of readers."""
 
 import itertools
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from opreg import _native
-from opreg.graph.arguments import decode, make_argument, raw_value
+from opreg.graph.builder import Builder
 from opreg.graph.dataflow import all_operators
-from opreg.graph.schema import Effect, Schema, is_operator, schema_of
+from opreg.graph.ir import Block, Node, Reader, Value
+from opreg.graph.schema import Effect, is_operator, schema_of
 from opreg.graph.tensors import Array
-from opreg.proto.caffe2_pb2 import Argument, NetDef, OperatorDef
-
-
-@dataclass(eq=False)
-class Node:
-    type: str
-    inputs: list[str]
-    outputs: list[str]
-    args: dict[str, Argument]
-    source: OperatorDef  # Gives the name, the device and the engine.
-
-    @classmethod
-    def of(cls, op: OperatorDef) -> Node:
-        return cls(op.type, op.input[:], op.output[:], {each.name: each for each in op.arg}, op)
-
-    @property
-    def schema(self) -> Schema:
-        return schema_of(self.type)
-
-    @property
-    def effects(self) -> Effect:
-        effects = self.schema.effects
-        return effects & ~Effect.RANDOM if self.arg("is_test") else effects
-
-    @property
-    def channels_last(self) -> bool:
-        return str(self.arg("order")).upper() == "NHWC"
-
-    def input(self, i: int) -> str:
-        """Return the name of an input, which is empty if it was left out."""
-        return self.inputs[i] if i < len(self.inputs) else ""
-
-    def arg(self, name: str) -> Any:
-        """Return a declared argument's value, or its default, or None."""
-        if name not in self.schema.parameters:
-            return None
-        if name in self.args:
-            return decode(raw_value(self.args[name]))
-        return self.schema.parameters[name].default
-
-    def become(self, op_type: str, **args: Any) -> None:
-        """Change the type, keep the arguments that the new one declares, and set `args`."""
-        self.type = op_type
-        self.args = {name: arg for name, arg in self.args.items() if name in self.schema.parameters}
-        self.set_args(**args)
-
-    def set_args(self, **args: Any) -> None:
-        """Set arguments, and remove those that are None."""
-        for name, value in args.items():
-            self.args.pop(name, None)
-            if value is not None:
-                self.args[name] = make_argument(name, value)
-
-    def to_proto(self) -> OperatorDef:
-        op = OperatorDef(type=self.type, input=self.inputs, output=self.outputs)
-        op.arg.extend(self.args.values())
-        if self.source.name:
-            op.name = self.source.name
-        if self.source.HasField("device_option"):
-            op.device_option.CopyFrom(self.source.device_option)
-        if self.source.engine and self.source.type == self.type:
-            op.engine = self.source.engine
-        return op
+from opreg.proto.caffe2_pb2 import NetDef
 
 
 def aligned_copy(value: Array) -> Array:
@@ -88,18 +24,21 @@ def aligned_copy(value: Array) -> Array:
     return copy
 
 
+def is_channels_last(node: Node) -> bool:
+    return str(node.arg("order")).upper() == "NHWC"
+
+
 def is_transparent(net: NetDef) -> bool:
     """Whether the net names every blob that it touches. Load and Python operators need not."""
-    return all(
-        is_operator(op.type) and (op.type in ("If", "While") or schema_of(op.type).kernels)
-        for op in all_operators(net.op)
-    )
+    schemas = (is_operator(op.type) and schema_of(op.type) for op in all_operators(net.op))
+    return all(s and (s.kernels or s.traits.keys() & {"branches", "loop"}) for s in schemas)
 
 
-def _pinned_names(node: Node) -> Iterable[str]:
-    """Return the blobs whose names, or whose memory, are part of what the operator does."""
-    if not node.schema.kernels or node.type == "Alias" or node.effects & ~Effect.RANDOM:
-        return [name for op in all_operators([node.source]) for name in (*op.input, *op.output)]
+def _pinned(node: Node) -> Iterable[Value | None]:
+    """Return the values whose names, or whose memory, are part of what the operator does."""
+    if node.blocks or node.has("aliases") or node.effects & ~Effect.RANDOM:
+        access = node.access
+        return access.reads | access.writes
     if node.effects:
         return node.outputs  # The name of the output selects the random numbers.
     pairs = node.schema.in_place_pairs(len(node.inputs), len(node.outputs))
@@ -107,11 +46,11 @@ def _pinned_names(node: Node) -> Iterable[str]:
 
 
 class Graph:
-    """The operators of a transparent net, and the weights that they read.
+    """The nodes of a transparent net, and the weights that they read.
 
-    A name in `variables` may be written many times, or hold state from one run to the next: passes
-    leave alone every operator that touches one. Any other name is written at most once, so its
-    reader may move later without seeing another value.
+    A blob that holds state from one run to the next, or is pinned, is a variable: passes leave
+    alone every node that touches one. Any other value gets a blob to itself, so its reader may move
+    later without seeing another value.
 
     `fed` names the blobs that are set anew before each run. The graph takes `weights` over, and
     lets go of each as soon as nothing reads it.
@@ -125,85 +64,87 @@ class Graph:
         keep: Collection[str],
         winograd: bool = True,
     ) -> None:
-        self._net = net
-        self.winograd = winograd
-        self.nodes = [Node.of(op) for op in net.op]
-        self.keep = set(keep)
-        self.baked: set[str] = set()  # The constants that others were computed from.
-        self.added: set[str] = set()  # By `add_constant`.
-        self._derived: dict[tuple[str, str], str] = {}
-        self._suffix, self._names = f"@{os.urandom(4).hex()}.", itertools.count()
+        self._net, self._g, self.winograd = net, Builder(), winograd
+        self.baked: set[str] = set()  # The weights that other constants were computed from.
+        self.added: set[Value] = set()  # By `add_constant`.
+        self.constants: dict[Any, None] = {}  # Values, in order.
+        self._derived: dict[tuple[Value, str], Value] = {}
+        self._suffix, self._numbers = f"@{os.urandom(4).hex()}.", itertools.count()
 
-        written: set[str] = set()
-        read_first: set[str] = set()
-        for node in self.nodes:
-            read_first.update(name for name in node.inputs if name not in written)
-            written.update(node.outputs)
-        state = (read_first & written) - (set(fed) - self.keep)
-        self.variables = state.union(*map(_pinned_names, self.nodes)) - {""}
-        self.constants = weights
-        for name in {*fed, *written, *self.variables}:
-            weights.pop(name, None)
-        self._write_names_once(read_first)
-        self.set_nodes(self.nodes)
-
-    def _write_names_once(self, read_first: set[str]) -> None:
-        """Give a new name to every version of a blob but the last."""
-        writes_left = Counter(name for node in self.nodes for name in node.outputs)
-        current: dict[str, str] = {}
-        for node in self.nodes:
-            node.inputs = [current.get(name, name) for name in node.inputs]
-            for j, name in enumerate(node.outputs):
-                if name and name not in self.variables:
-                    writes_left[name] -= 1
-                    renamed = writes_left[name] or name in read_first
-                    node.outputs[j] = current[name] = self.new_name(name) if renamed else name
+        reader = Reader(self._g)
+        block = reader.block(net.op)
+        self.keep = set(map(reader.read, keep))
+        access = block.access
+        read_first, written = ({v.name for v in each} for each in (access.reads, access.writes))
+        variables = (read_first & written) - (set(fed) - set(keep))
+        variables.update(v.name for node in block.nodes for v in _pinned(node) if v)
+        self.weights = weights.keys() - {*fed, *written, *variables}
+        for name in filter(self.weights.__contains__, weights):
+            self.constants[reader.read(name).hold(weights[name])] = None
+        weights.clear()
+        for value in reader.values:
+            value.is_variable = value.name in variables
+            is_last = reader.current.get(value.name) is value and value.name not in read_first
+            if value in access.writes and not (value.is_variable or is_last):
+                self.rename(value)
+        self.set_nodes(block.nodes)
 
     def set_nodes(self, nodes: Iterable[Node]) -> None:
-        """Replace the operators. Every pass ends with this, which counts the readers again."""
+        """Replace the nodes. Every pass ends with this, which counts the readers again."""
         self.nodes = list(nodes)
-        self.uses = Counter(name for node in self.nodes for name in node.inputs if name)
+        self.uses = Counter(x for node in self.nodes for x in node.inputs if x)
         self.uses.update(self.keep)
-        for name in self.constants.keys() - self.uses.keys():
-            del self.constants[name]
+        for constant in self.constants:
+            constant.array = constant.array if self.uses[constant] else None
+        self.constants = {each: None for each in self.constants if each.array is not None}
 
     def new_name(self, hint: str) -> str:
         """Return a name that no other net has, even one that another process optimized."""
-        return f"{hint.partition('@')[0]}{self._suffix}{next(self._names)}"
+        return f"{hint.partition('@')[0]}{self._suffix}{next(self._numbers)}"
+
+    def rename(self, value: Value) -> None:
+        value.name = self.new_name(value.name)
+
+    def new_value(self, hint: str) -> Value:
+        return Value(self._g, name=self.new_name(hint))
 
     def is_free(self, node: Node) -> bool:
-        """Whether the operator is a function of values that never change, on the usual kernels."""
-        if node.effects or not self.variables.isdisjoint((*node.inputs, *node.outputs)):
+        """Whether the node is a function of values that never change, on the usual kernels."""
+        if node.effects or any(v and v.is_variable for v in (*node.inputs, *node.outputs)):
             return False
-        own = node.source.device_option
+        own = node.origin.device_option
         device = (own if own.HasField("device_type") else self._net.device_option).device_type
-        asked = {(device, engine) for engine in ("", *node.source.engine.split(","))}
+        asked = {(device, engine) for engine in ("", *node.origin.engine.split(","))}
         return bool(node.schema.kernels) and node.schema.kernels & asked <= {(0, "")}
 
-    def bake(self, name: str) -> Array:
-        """Return a constant in order to compute from it, in place of one reader."""
-        self.baked.add(name)
-        self.uses[name] -= 1
-        return self.constants[name] if self.uses[name] else self.constants.pop(name)
+    def bake(self, constant: Value) -> Array:
+        """Return a constant's array in order to compute from it, in place of one reader."""
+        array = constant.array
+        assert array is not None
+        if constant.name in self.weights:
+            self.baked.add(constant.name)
+        self.uses[constant] -= 1
+        constant.array = array if self.uses[constant] else None
+        return array
 
-    def add_constant(self, hint: str, value: Array) -> str:
-        """Return the name of a new constant that has one reader."""
-        name = self.new_name(hint)
-        self.constants[name], self.uses[name] = aligned_copy(value), 1
-        self.added.add(name)
-        return name
+    def add_constant(self, hint: str, array: Array) -> Value:
+        """Return a new constant that has one reader."""
+        constant = self.new_value(hint).hold(aligned_copy(array))
+        self.constants[constant], self.uses[constant] = None, 1
+        self.added.add(constant)
+        return constant
 
-    def derive(self, name: str, how: str, compute: Callable[[Array], Array]) -> str:
+    def derive(self, constant: Value, how: str, compute: Callable[[Array], Array]) -> Value:
         """Bake a constant into a new one, which all who ask with the same `how` share."""
-        value, known = self.bake(name), self._derived.get((name, how), "")
-        if known in self.constants:
+        array, known = self.bake(constant), self._derived.get((constant, how))
+        if known and known.array is not None:
             self.uses[known] += 1
         else:
-            known = self._derived[name, how] = self.add_constant(name, compute(value))
+            known = self._derived[constant, how] = self.add_constant(constant.name, compute(array))
         return known
 
     def to_proto(self) -> NetDef:
-        net = NetDef(name=self._net.name, op=[node.to_proto() for node in self.nodes])
+        net = NetDef(name=self._net.name, op=Block(self.nodes).to_ops(lambda value: value.name))
         if self._net.HasField("device_option"):
             net.device_option.CopyFrom(self._net.device_option)
         return net

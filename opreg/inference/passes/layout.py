@@ -2,26 +2,14 @@
 
 import numpy as np
 
+from opreg.graph.ir import Node, Value
 from opreg.inference.passes.affine import (
-    ARITHMETIC,
-    CONVOLUTIONS,
     Channels,
+    arithmetic_of,
     has_constant_weights,
     per_channel_operand,
 )
-from opreg.inference.passes.graph import Graph, Node
-
-# One input, of which each element alone gives an element of the same type.
-POINTWISE = frozenset({
-    "Abs", "Clip", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "LeakyRelu", "Log", "Mish",
-    "Negative", "Relu", "ReluN", "Scale", "Selu", "Sigmoid", "Softplus", "Softsign", "Sqr", "Sqrt",
-    "Swish", "Tanh", "ThresholdedRelu",
-})  # fmt: skip
-# Input 0 and output 0 are images in the layout that `order` names; nothing else depends on it.
-_ORDERED = frozenset({
-    "AffineChannel", "AveragePool", "AveragePool2D", "ChannelShuffle", "GroupNorm", "InstanceNorm",
-    "LpPool", "LRN", "MaxPool", "MaxPool2D", "PadImage", "PRelu", "ResizeNearest", "SpatialBN",
-})  # fmt: skip
+from opreg.inference.passes.graph import Graph, is_channels_last
 
 
 def _moved(axis: int, rank: int) -> int:
@@ -30,19 +18,19 @@ def _moved(axis: int, rank: int) -> int:
 
 
 def is_packable_conv(graph: Graph, node: Node) -> bool:
-    if node.type not in CONVOLUTIONS or not has_constant_weights(graph, node):
+    if not node.has("convolution") or not has_constant_weights(graph, node):
         return False
-    w = graph.constants[node.inputs[1]]
-    return w.ndim in (3, 4) and w.dtype == np.float32
+    w: Value = node.inputs[1]
+    return w.rank in (3, 4) and w.dtype == np.float32
 
 
 class _Layout:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.nodes: list[Node] = []
-        self.twins: dict[str, str] = {}  # The channels-last form of a value.
-        self.ranks: dict[str, int] = {}  # Of the twins.
-        self.born_last: set[str] = set()  # The values whose twin came first.
+        self.twins: dict[Value, Value] = {}  # The channels-last form of a value.
+        self.ranks: dict[Value, int] = {}  # Of the twins.
+        self.born_last: set[Value] = set()  # The values whose twin came first.
 
     def visit(self, node: Node) -> None:
         if not self.graph.is_free(node) or not (self._convolve(node) or self._follow(node)):
@@ -50,19 +38,19 @@ class _Layout:
             return
         # Each result is also converted back. Where nothing reads that, it is dead code.
         plain = node.outputs[0]
-        node.outputs[0] = self.twins[plain] = self.graph.new_name(plain)
+        node.outputs[0] = self.twins[plain] = self.graph.new_value(plain.name)
         self.ranks[node.outputs[0]] = next(filter(None, map(self.ranks.get, node.inputs)))
         self.born_last.add(plain)
-        self.nodes += [node, Node("NHWC2NCHW", node.outputs[:1], [plain], {}, node.source)]
+        self.nodes += [node, Node("NHWC2NCHW", node.outputs[:1], [plain], {}, node.origin)]
 
     def _convolve(self, node: Node) -> bool:
         if node.arg("order") != "NCHW" or not is_packable_conv(self.graph, node):
             return False
         x, w = node.inputs[:2]
         if x not in self.twins:
-            self.twins[x] = self.graph.new_name(x)
-            self.ranks[self.twins[x]] = self.graph.constants[w].ndim
-            self.nodes.append(Node("NCHW2NHWC", [x], [self.twins[x]], {}, node.source))
+            self.twins[x] = self.graph.new_value(x.name)
+            self.ranks[self.twins[x]] = w.rank
+            self.nodes.append(Node("NCHW2NHWC", [x], [self.twins[x]], {}, node.origin))
         self._move_image_and_filter(node)
         return True
 
@@ -78,17 +66,17 @@ class _Layout:
             return False
         if node.type == "ConvTranspose":
             return self._follow_transposed(node)
-        if node.type in _ORDERED:
+        if node.has("ordered"):
             return self._follow_ordered(node)
-        if node.type in ARITHMETIC and self._follow_constant(node):
+        if arithmetic_of(node) and self._follow_constant(node):
             return True
-        if not all(name in self.twins for name in node.inputs):
+        if not all(x in self.twins for x in node.inputs):
             return False
-        rank, *others = {self.ranks[self.twins[name]] for name in node.inputs}
+        rank, *others = {self.ranks[self.twins[x]] for x in node.inputs}
         if others:
             return False
         if node.type == "Concat":
-            axis = node.arg("axis") if "axis" in node.args else 3 if node.channels_last else 1
+            axis = node.arg("axis") if "axis" in node.args else 3 if is_channels_last(node) else 1
             if node.arg("add_axis") or not -rank <= axis < rank:
                 return False
             node.set_args(axis=_moved(axis, rank), order=None)
@@ -97,16 +85,16 @@ class _Layout:
             if not (axes and node.arg("keepdims") and all(-rank <= axis < rank for axis in axes)):
                 return False
             node.set_args(axes=sorted(_moved(axis, rank) for axis in axes))
-        elif node.type in (*ARITHMETIC, "Sum", "Max", "Min"):
+        elif node.has("elementwise"):
             if node.arg("broadcast"):
                 return False
-        elif node.type not in POINTWISE or len(node.inputs) != 1:
+        elif not node.has("pointwise") or len(node.inputs) != 1:
             return False
-        node.inputs = [self.twins[name] for name in node.inputs]
+        node.inputs = [self.twins[x] for x in node.inputs]
         return True
 
     def _follow_transposed(self, node: Node) -> bool:
-        x, w = node.inputs[0], self.graph.constants.get(node.inputs[1])
+        x, w = node.inputs[0], node.inputs[1].array
         if node.arg("order") != "NCHW" or x not in self.born_last or w is None:
             return False
         if w.ndim != self.ranks[self.twins[x]]:
@@ -115,12 +103,12 @@ class _Layout:
         return True
 
     def _follow_ordered(self, node: Node) -> bool:
-        others = [self.graph.constants.get(name) for name in node.inputs[1:]]
+        others = [x and x.array for x in node.inputs[1:]]
         if (
             node.arg("order") != "NCHW"
             or node.arg("axes")
             or any(value is None or value.ndim > 1 for value in others)
-            or any(self.graph.uses[name] for name in node.outputs[1:])
+            or any(self.graph.uses[y] for y in node.outputs[1:])
         ):
             return False
         node.inputs[0] = self.twins[node.inputs[0]]
@@ -128,11 +116,12 @@ class _Layout:
         return True
 
     def _follow_constant(self, node: Node) -> bool:
-        x = next(name for name in node.inputs if name in self.born_last)
+        x = next(x for x in node.inputs if x in self.born_last)
         channels = Channels(self.ranks[self.twins[x]], 1)
-        if (i := per_channel_operand(self.graph, node, x, channels)) is None:
+        if (i := per_channel_operand(node, x, channels)) is None:
             return False
-        node.inputs[i] = self.graph.derive(node.inputs[i], "flat", np.ravel)
+        shape = (*[1] * (channels.rank - 1), -1)
+        node.inputs[i] = self.graph.derive(node.inputs[i], str(shape), lambda c: c.reshape(shape))
         node.inputs[1 - i] = self.twins[x]
         node.set_args(broadcast=None, axis=None)
         return True

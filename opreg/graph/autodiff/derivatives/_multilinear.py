@@ -18,8 +18,10 @@ _FIRST_ORDER_ARGS = ("no_bias", "no_gradient_to_input")
 @dataclass(frozen=True)
 class Multilinear:
     forward: str
+    backward: str
     operands: Sequence[str]  # The inputs that the operator and its gradient start with.
     results: Sequence[str]  # The operands, and perhaps "bias", by the gradient's outputs.
+    derivative: str = ""  # The operator's derivative along directions, if it has a position.
 
     def _partial(
         self, g: Builder, op: Op, values: dict[str, Value], directions: list[Value], by: str | int
@@ -31,11 +33,11 @@ class Multilinear:
         args = {name: value for name, value in op.args.items() if name not in _FIRST_ORDER_ARGS}
         operands = [values[name] for name in self.operands]
         if by == "dY":
-            name = self.forward + ("Derivative" if directions else "")
+            name = self.derivative if directions else self.forward
             return g.call(name, *operands, *directions, **args)
         wanted = [name == by for name in self.results]
         inputs = [*operands, values["dY"], *directions]
-        found = g.call(self.forward + "Gradient", *inputs, outputs=wanted, **args)
+        found = g.call(self.backward, *inputs, outputs=wanted, **args)
         return found[wanted.index(True)]
 
     def through_derivative(self, g: Builder, op: Op) -> Gradients:

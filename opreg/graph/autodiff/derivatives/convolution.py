@@ -4,11 +4,19 @@ from opreg.graph.autodiff.builder import Builder
 from opreg.graph.autodiff.derivatives._multilinear import Multilinear, over_channels
 from opreg.graph.autodiff.table import Gradients, Op, gradient
 
-_NAMES = ("Conv", "Conv1D", "Conv2D", "Conv3D", "ConvTranspose")
-_FORMS = {name: Multilinear(name, ("X", "filter"), ("filter", "bias", "X")) for name in _NAMES}
-_FORMS["DeformConv"] = Multilinear(
-    "DeformConv", ("X", "position", "filter"), ("position", "filter", "bias", "X")
-)
+_PLAIN = ("X", "filter"), ("filter", "bias", "X")
+_DEFORMED = ("X", "position", "filter"), ("position", "filter", "bias", "X")
+_FORMS = {
+    form.forward: form
+    for form in (
+        Multilinear("Conv", "ConvGradient", *_PLAIN),
+        Multilinear("Conv1D", "Conv1DGradient", *_PLAIN),
+        Multilinear("Conv2D", "Conv2DGradient", *_PLAIN),
+        Multilinear("Conv3D", "Conv3DGradient", *_PLAIN),
+        Multilinear("ConvTranspose", "ConvTransposeGradient", *_PLAIN),
+        Multilinear("DeformConv", "DeformConvGradient", *_DEFORMED, "DeformConvDerivative"),
+    )
+}
 
 
 @gradient(*_FORMS)
@@ -20,14 +28,14 @@ def convolution(g: Builder, op: Op) -> Gradients:
     wanted.append(op.needs(0) and not op.arg("no_gradient_to_input"))
     args = op.args if has_bias else op.args | {"no_bias": 1}
     *others, dx = g.call(
-        op.type + "Gradient", *op.inputs[:count], op.grad(), outputs=wanted, **args
+        _FORMS[op.type].backward, *op.inputs[:count], op.grad(), outputs=wanted, **args
     )
     return [dx, *others]
 
 
-@gradient(*(name + "Gradient" for name in _FORMS))
+@gradient(**{form.backward: name for name, form in _FORMS.items()})
 def convolution_gradient(g: Builder, op: Op) -> Gradients:
-    return _FORMS[op.type.removesuffix("Gradient")].through_gradient(g, op)
+    return _FORMS[op.partner].through_gradient(g, op)
 
 
 @gradient("ConvFilterGradient")

@@ -249,10 +249,10 @@ def mean_gradient(g: Builder, op: Op) -> Gradients:
     return [g.Mean(*(op.grad(j) for j in range(len(op.outputs))))]
 
 
-@gradient("Max", "Min")
+@gradient(Max="MaxGradient", Min="MinGradient")
 def extremum(g: Builder, op: Op) -> Gradients:
     inputs = [op.outputs[0], op.grad(), *op.inputs]
-    return list(g.call(op.type + "Gradient", *inputs, outputs=len(op.inputs)))
+    return list(g.call(op.partner, *inputs, outputs=len(op.inputs)))
 
 
 @decomposition("MaxGradient", "MinGradient")

@@ -4,25 +4,47 @@ All are linear in their data, so the family differentiates into itself: reducing
 each other's gradients, as are gathering and scattering.
 """
 
-from itertools import product
-
 from opreg.errors import Error
-from opreg.graph.autodiff.builder import Builder, Slice, Value
+from opreg.graph.autodiff.builder import Builder, Gradient, Pooled, Slice, Value
 from opreg.graph.autodiff.table import Gradients, Op, Outputs, decomposition, gradient
 from opreg.graph.schema import schema_of
 from opreg.proto.caffe2_pb2 import TensorProto
 
-_STEMS = [
-    "".join(parts)
-    for parts in product(("", "Sparse"), ("Lengths", "SortedSegment", "UnsortedSegment"))
-]
+# Each reduction, and the operator that Caffe2 has for spreading its gradient over the entries.
+_SPREADS = {
+    "LengthsSum": "LengthsIndicesInGradientSumGradient",
+    "LengthsMean": "LengthsIndicesInGradientMeanGradient",
+    "LengthsWeightedSum": "LengthsWeightedSumGradient",
+    "SparseLengthsSum": "SparseLengthsIndicesInGradientSumGradient",
+    "SparseLengthsMean": "SparseLengthsIndicesInGradientMeanGradient",
+    "SparseLengthsWeightedSum": "SparseLengthsIndicesInGradientWeightedSumGradient",
+    "SortedSegmentSum": "SortedSegmentSumGradient",
+    "SortedSegmentMean": "SortedSegmentMeanGradient",
+    "SortedSegmentWeightedSum": "SortedSegmentWeightedSumGradient",
+    "UnsortedSegmentSum": "UnsortedSegmentSumGradient",
+    "UnsortedSegmentMean": "UnsortedSegmentMeanGradient",
+    "UnsortedSegmentWeightedSum": "UnsortedSegmentWeightedSumGradient",
+    "SparseSortedSegmentSum": "SortedSegmentSumGradient",
+    "SparseSortedSegmentMean": "SortedSegmentMeanGradient",
+    "SparseSortedSegmentWeightedSum": "SortedSegmentWeightedSumGradient",
+    "SparseUnsortedSegmentSum": "UnsortedSegmentSumGradient",
+    "SparseUnsortedSegmentMean": "UnsortedSegmentMeanGradient",
+    "SparseUnsortedSegmentWeightedSum": "UnsortedSegmentWeightedSumGradient",
+}
+# The lookups whose gradient an optimizer can take unspread, and how each pools.
+_REDUCERS = {
+    "SparseLengthsSum": "Sum",
+    "SparseLengthsMean": "Mean",
+    "SparseLengthsWeightedSum": "WeightedSum",
+}
+# The spreads that give the gradient of the weights too.
+_SPREADS_WITH_WEIGHTS = {
+    "LengthsWeightedSum": "LengthsWeightedSumWithMainInputGradient",
+    "SparseLengthsWeightedSum": "SparseLengthsIndicesInGradientWeightedSumWithMainInputGradient",
+}
 
 
-def _ports(op: Op) -> dict[str, Value]:
-    return {port.name: value for port, value in zip(op.schema.inputs, op.inputs, strict=True)}
-
-
-def _by_port(op: Op, gradients: dict[str, Value | Slice]) -> Gradients:
+def _by_port(op: Op, gradients: dict[str, Gradient]) -> Gradients:
     return [gradients.get(port.name) for port in op.schema.inputs]
 
 
@@ -42,32 +64,23 @@ def _row_products(g: Builder, a: Value, b: Value, weights: Value) -> Value:
     return g.LengthsWeightedSumWithMainInputGradient(weights, a, singles, b, outputs=2)[1]
 
 
-def _spread_type(reduction: str) -> str:
-    """Return the gradient operator that Caffe2 uses for a reduction."""
-    if "Segment" in reduction:
-        return reduction.removeprefix("Sparse") + "Gradient"
-    if reduction == "LengthsWeightedSum":
-        return "LengthsWeightedSumGradient"
-    return reduction.replace("Lengths", "LengthsIndicesInGradient") + "Gradient"
-
-
-@gradient(*(stem + reducer for stem in _STEMS for reducer in ("Sum", "Mean", "WeightedSum")))
+@gradient(**_SPREADS)
 def reduction(g: Builder, op: Op) -> Gradients:
-    ports = _ports(op)
-    data, indices = ports["DATA"], ports.get("INDICES")
-    ports |= {"dY": op.grad(), "INDICES": indices or data}
-    on_weights = "WEIGHTS" in ports and op.arg("grad_on_weights") and op.needs(1)
-    spread = _spread_type(op.type)
-    if on_weights and "LENGTHS" in ports:
-        spread = spread.removesuffix("Gradient") + "WithMainInputGradient"
-    schema = schema_of(spread)
-    results = g.call(
-        spread, *(ports[port.name] for port in schema.inputs), outputs=len(schema.outputs)
-    )
+    ports, dy = op.node.ports(), op.grad()
+    data, indices, weights = ports["DATA"], ports.get("INDICES"), ports.get("WEIGHTS")
+    on_weights = weights and op.arg("grad_on_weights") and op.needs(1)
+    if op.type in _REDUCERS and not on_weights:
+        parts = {"grad": dy, "lengths": ports["LENGTHS"], "indices": ports["INDICES"]}
+        parts = {"weights": weights, **parts} if weights else parts
+        return [Pooled(_REDUCERS[op.type], op.partner, parts, g.origin)]
+    ports |= {"dY": dy, "INDICES": indices or data}
+    spread = schema_of(_SPREADS_WITH_WEIGHTS.get(op.type, op.partner) if on_weights else op.partner)
+    operands = (ports[port.name] for port in spread.inputs)
+    results = g.call(spread.name, *operands, outputs=len(spread.outputs))
     if on_weights and "LENGTHS" not in ports:
         entries = g.Gather(data, indices) if indices else data
-        dy = _rows(g, ports["dY"], ports["SEGMENT_IDS"])
-        results = [*results, _row_products(g, dy, entries, ports["WEIGHTS"])]
+        rows = _rows(g, dy, ports["SEGMENT_IDS"])
+        results.append(_row_products(g, rows, entries, ports["WEIGHTS"]))
     return [Slice(indices, results[0], flat=True) if indices else results[0], *results[1:]]
 
 
@@ -78,28 +91,53 @@ def positional_sum(g: Builder, op: Op) -> Outputs:
     return [g.SparseLengthsWeightedSum(data, each, indices, lengths, **op.args)]
 
 
+def _segment_ids(g: Builder, ports: dict[str, Value]) -> Value:
+    return ports.get("SEGMENT_IDS") or g.LengthsToSegmentIds(ports["LENGTHS"])
+
+
 @gradient(
-    *(f"{stem}{reducer}Gradient" for stem in _STEMS for reducer in ("Sum", "Mean", "WeightedSum")),
+    "LengthsSumGradient",
+    "SortedSegmentSumGradient",
+    "UnsortedSegmentSumGradient",
+    "SparseLengthsSumGradient",
+    "SparseSortedSegmentSumGradient",
+    "SparseUnsortedSegmentSumGradient",
+    "LengthsWeightedSumGradient",
+    "SortedSegmentWeightedSumGradient",
+    "UnsortedSegmentWeightedSumGradient",
+    "SparseLengthsWeightedSumGradient",
+    "SparseSortedSegmentWeightedSumGradient",
+    "SparseUnsortedSegmentWeightedSumGradient",
     "LengthsIndicesInGradientSumGradient",
-    "LengthsIndicesInGradientMeanGradient",
     "SparseLengthsIndicesInGradientSumGradient",
-    "SparseLengthsIndicesInGradientMeanGradient",
     "SparseLengthsIndicesInGradientWeightedSumGradient",
 )
 def spread(g: Builder, op: Op) -> Gradients:
-    ports, incoming = _ports(op), op.grad()
-    dy, weights = ports["dY"], ports.get("WEIGHTS")
-    ids = ports.get("SEGMENT_IDS") or g.LengthsToSegmentIds(ports["LENGTHS"])
-    found: dict[str, Value | Slice] = {}
+    ports, incoming = op.node.ports(), op.grad()
+    dy, weights, ids = ports["dY"], ports.get("WEIGHTS"), _segment_ids(g, ports)
+    found: dict[str, Gradient] = {}
     if weights:
         found["WEIGHTS"] = _row_products(g, incoming, _rows(g, dy, ids), weights)
-        singles = _singles(g, weights)
-        incoming = g.LengthsWeightedSumGradient(weights, incoming, singles)
-    elif "Mean" in op.type:
-        # An equal share of its segment's mean for each entry, which the sum below puts together.
-        incoming = g.UnsortedSegmentMeanGradient(g.UnsortedSegmentMean(incoming, ids), ids)
-    found["dY"] = g.SparseToDense(ids, incoming, dy)
-    return _by_port(op, found)
+        incoming = g.LengthsWeightedSumGradient(weights, incoming, _singles(g, weights))
+    return _by_port(op, found | {"dY": g.SparseToDense(ids, incoming, dy)})
+
+
+@gradient(
+    "LengthsMeanGradient",
+    "SortedSegmentMeanGradient",
+    "UnsortedSegmentMeanGradient",
+    "SparseLengthsMeanGradient",
+    "SparseSortedSegmentMeanGradient",
+    "SparseUnsortedSegmentMeanGradient",
+    "LengthsIndicesInGradientMeanGradient",
+    "SparseLengthsIndicesInGradientMeanGradient",
+)
+def spread_mean(g: Builder, op: Op) -> Gradients:
+    ports = op.node.ports()
+    ids = _segment_ids(g, ports)
+    # An equal share of its segment's mean for each entry, which the sum puts together.
+    shares = g.UnsortedSegmentMeanGradient(g.UnsortedSegmentMean(op.grad(), ids), ids)
+    return _by_port(op, {"dY": g.SparseToDense(ids, shares, ports["dY"])})
 
 
 @gradient(
@@ -107,10 +145,10 @@ def spread(g: Builder, op: Op) -> Gradients:
     "SparseLengthsIndicesInGradientWeightedSumWithMainInputGradient",
 )
 def spread_with_weight_gradient(g: Builder, op: Op) -> Gradients:
-    ports = _ports(op)
+    ports = op.node.ports()
     weights, dy, lengths, data = op.inputs[:4]
     indices = ports.get("INDICES")
-    found: dict[str, Value | Slice] = {}
+    found: dict[str, Gradient] = {}
     terms = []
     if op.has_grad(0):
         found["WEIGHTS"] = _row_products(g, op.grad(0), g.LengthsSumGradient(dy, lengths), weights)
@@ -151,7 +189,8 @@ def gather_gradient(g: Builder, op: Op) -> Gradients:
 
 @gradient("SparseToDense")
 def sparse_to_dense(g: Builder, op: Op) -> Gradients:
-    return [None, g.Gather(op.grad(), op.inputs[0])]
+    rows = g.Gather(op.grad(), op.inputs[0])
+    return [None, g.CastLike(rows, op.inputs[1]) if op.arg("widen") else rows]
 
 
 @gradient("ScatterAdd")

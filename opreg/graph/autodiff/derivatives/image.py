@@ -4,7 +4,9 @@ from opreg.graph.autodiff.builder import Builder
 from opreg.graph.autodiff.derivatives._multilinear import Multilinear
 from opreg.graph.autodiff.table import Gradients, Op, gradient
 
-_SAMPLER = Multilinear("GridSample", ("X", "position"), ("X", "position"))
+_SAMPLER = Multilinear(
+    "GridSample", "GridSampleGradient", ("X", "position"), ("X", "position"), "GridSampleDerivative"
+)
 
 
 @gradient("GridSample")

@@ -10,26 +10,25 @@ def _total(g: Builder, terms: list[Value]) -> Value | None:
     return g.Sum(*terms) if len(terms) > 1 else next(iter(terms), None)
 
 
-@gradient("FC", "FCTransposed")
+@gradient(FC="FCGradient", FCTransposed="FCTransposedGradient")
 def fc(g: Builder, op: Op) -> Gradients:
     # Caffe2 has no way to leave out dW or db.
     count = 3 if op.needs(0) else 2
-    dw, db, *dx = g.call(op.type + "Gradient", *op.inputs[:2], op.grad(), outputs=count, **op.args)
+    dw, db, *dx = g.call(op.partner, *op.inputs[:2], op.grad(), outputs=count, **op.args)
     return [dx[0] if dx else None, dw, db][: len(op.inputs)]
 
 
-@gradient("FCGradient", "FCTransposedGradient")
+@gradient(FCGradient="FC", FCTransposedGradient="FCTransposed")
 def fc_gradient(g: Builder, op: Op) -> Gradients:
     x, w, dy = op.inputs
-    forward = op.type.removesuffix("Gradient")
     gw, gb, gx = (op.grad(j) if op.has_grad(j) else None for j in range(3))
     to_x, to_w, to_dy = None, None, []
     if gw is not None:
         to_x = g.call(op.type, x, gw, dy, outputs=[False, False, True], **op.args)[2]
-        to_dy.append(g.call(forward, x, gw, **op.args))
+        to_dy.append(g.call(op.partner, x, gw, **op.args))
     if gx is not None:
         to_w = g.call(op.type, gx, w, dy, **op.args)
-        to_dy.append(g.call(forward, gx, w, **op.args))
+        to_dy.append(g.call(op.partner, gx, w, **op.args))
     if gb is not None:
         to_dy.append(g.fill(dy, 0) + gb)
     return [to_x, to_w, _total(g, to_dy)]

@@ -39,13 +39,13 @@ def affine_channel(g: Builder, op: Op) -> Gradients:
     return list(g.AffineChannelGradient(op.grad(), x, scale, outputs=count, **op.args))
 
 
-@gradient("AffineChannelGradient", "ElementwiseLinearGradient")
+@gradient(AffineChannelGradient="AffineChannel", ElementwiseLinearGradient="ElementwiseLinear")
 def affine_gradient(g: Builder, op: Op) -> Gradients:
     dy, *data, scale = (each for each in op.inputs if each is not None)
     learnable = {"is_learnable": 1} if op.type == "AffineChannelGradient" else {}
 
     def affine(*inputs: Value) -> Value:
-        return g.call(op.type.removesuffix("Gradient"), *inputs, **op.args, **learnable)
+        return g.call(op.partner, *inputs, **op.args, **learnable)
 
     d_dy = affine(op.grad(0), scale)
     _, d_scale = g.call(op.type, dy, op.grad(0), scale, outputs=2, **op.args)

@@ -4,17 +4,21 @@ from opreg.graph.autodiff.builder import Builder, Value
 from opreg.graph.autodiff.derivatives._multilinear import is_channels_last
 from opreg.graph.autodiff.table import Gradients, Op, Outputs, decomposition, gradient
 
-_RANKS = ("", "1D", "2D", "3D")
 
-
-@gradient(*(f"MaxPool{rank}Gradient" for rank in _RANKS))
+@gradient("MaxPoolGradient", "MaxPool1DGradient", "MaxPool2DGradient", "MaxPool3DGradient")
 def max_pool_gradient(g: Builder, op: Op) -> Gradients:
     return [None, None, g.MaxPoolGradientGradient(*op.inputs[:2], op.grad(), **op.args)]
 
 
-@gradient("SumPoolGradient", *(f"AveragePool{rank}Gradient" for rank in _RANKS))
+@gradient(
+    SumPoolGradient="SumPool",
+    AveragePoolGradient="AveragePool",
+    AveragePool1DGradient="AveragePool1D",
+    AveragePool2DGradient="AveragePool2D",
+    AveragePool3DGradient="AveragePool3D",
+)
 def linear_pool_gradient(g: Builder, op: Op) -> Gradients:
-    return [None, None, g.call(op.type.removesuffix("Gradient"), op.grad(), **op.args)]
+    return [None, None, g.call(op.partner, op.grad(), **op.args)]
 
 
 def _odd_power(g: Builder, x: Value, exponent: float) -> Value:

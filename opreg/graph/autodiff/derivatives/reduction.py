@@ -13,13 +13,12 @@ class _Axes:
     def __init__(self, g: Builder, op: Op, x: Value, axes_input: Sequence[Value]) -> None:
         self._g, self._x, self._axes, self._args = g, x, axes_input, op.args_for("ReduceSum")
 
-    def spread(self, y: Value, statistic: str = "Sum") -> Any:
-        """Repeat `y`, or with "Mean" share it out, over the elements that were reduced."""
-        name = f"Reduce{statistic}Gradient"
-        return self._g.call(name, y, self._x, y, *self._axes, **self._args)
+    def spread(self, y: Value, by: str = "ReduceSumGradient") -> Any:
+        """Repeat `y`, or share it out, over the elements that were reduced."""
+        return self._g.call(by, y, self._x, y, *self._axes, **self._args)
 
-    def reduce(self, terms: Value, statistic: str = "Sum") -> Any:
-        return self._g.call(f"Reduce{statistic}", terms, *self._axes, **self._args)
+    def reduce(self, terms: Value, by: str = "ReduceSum") -> Any:
+        return self._g.call(by, terms, *self._axes, **self._args)
 
 
 @gradient("ReduceSumGradient")
@@ -62,7 +61,7 @@ def product(g: Builder, op: Op) -> Gradients:
     count = over_other_zeros(ones)
     lone = g.Where(g.EQ(count, ones), over_other_zeros(x), zeros)
     nonzero = g.Where(is_zero, ones, x)
-    rest = axes.spread(op.grad() * axes.reduce(nonzero, "Prod")) / nonzero
+    rest = axes.spread(op.grad() * axes.reduce(nonzero, "ReduceProd")) / nonzero
     return [rest * g.Where(g.EQ(count, zeros), ones, lone)]
 
 
@@ -72,7 +71,7 @@ def soft_maximum(g: Builder, op: Op) -> Gradients:
     x = op.inputs[0]
     axes = _Axes(g, op, x, op.inputs[1:])
     omega = op.arg("omega") if op.type == "Mellowmax" else 1
-    peak = g.StopGradient(axes.reduce(x, "Max" if omega > 0 else "Min"))
+    peak = g.StopGradient(axes.reduce(x, "ReduceMax" if omega > 0 else "ReduceMin"))
     excess = x - axes.spread(peak)
     weights = g.Exp(excess if omega == 1 else excess * omega)
     return [axes.spread(op.grad()) * (weights / axes.spread(axes.reduce(weights)))]
@@ -83,20 +82,25 @@ def moments_gradient(g: Builder, op: Op) -> Outputs:
     dmean, dvariance, x, mean, *axes_input = op.inputs
     axes = _Axes(g, op, x, axes_input)
     centred = x - axes.spread(mean)
-    return [axes.spread(dmean, "Mean") + 2 * centred * axes.spread(dvariance, "Mean")]
+    to_mean, to_variance = (axes.spread(d, "ReduceMeanGradient") for d in (dmean, dvariance))
+    return [to_mean + 2 * centred * to_variance]
 
 
-@gradient("ReduceFrontSumGradient", "ReduceBackSumGradient")
+@gradient(ReduceFrontSumGradient="ReduceFrontSum", ReduceBackSumGradient="ReduceBackSum")
 def end_sum_gradient(g: Builder, op: Op) -> Gradients:
-    return [g.call(op.type.removesuffix("Gradient"), op.grad(), *op.inputs[2:], **op.args)]
+    return [g.call(op.partner, op.grad(), *op.inputs[2:], **op.args)]
 
 
-@gradient(*(f"Reduce{end}{kind}Gradient" for end in ("Front", "Back") for kind in ("Mean", "Max")))
+@gradient(
+    ReduceFrontMeanGradient="ReduceFrontSum",
+    ReduceFrontMaxGradient="ReduceFrontSum",
+    ReduceBackMeanGradient="ReduceBackSum",
+    ReduceBackMaxGradient="ReduceBackSum",
+)
 def end_weighted_gradient(g: Builder, op: Op) -> Gradients:
     dy, *others = op.inputs
     slopes = g.call(op.type, g.fill(dy, 1), *others, **op.args)
-    total = "ReduceFrontSum" if "Front" in op.type else "ReduceBackSum"
-    return [g.call(total, op.grad() * slopes, **op.args)]
+    return [g.call(op.partner, op.grad() * slopes, **op.args)]
 
 
 @gradient("ColwiseMaxGradient", "RowwiseMaxGradient")

@@ -72,7 +72,6 @@ def pad(g: Builder, op: Op) -> Gradients:
     return [dx, None, None, g.ResizeLike(g.SumElements(op.grad() * border), op.inputs[3])]
 
 
-@gradient("PadGradient", "PadImageGradient")
+@gradient(PadGradient="Pad", PadImageGradient="PadImage")
 def pad_gradient(g: Builder, op: Op) -> Gradients:
-    forward = getattr(g, op.type.removesuffix("Gradient"))
-    return [forward(op.grad(), *op.inputs[1:], **op.args | {"value": 0.0})]
+    return [g.call(op.partner, op.grad(), *op.inputs[1:], **op.args | {"value": 0.0})]

@@ -20,12 +20,15 @@ def log_softmax_gradient(g: Builder, op: Op) -> Outputs:
     return [dy - g.Exp(y) * _lane_sum(g, op, dy)]
 
 
-@gradient("SoftmaxWithLoss", "SpatialSoftmaxWithLoss")
+@gradient(
+    SoftmaxWithLoss="SoftmaxWithLossGradient",
+    SpatialSoftmaxWithLoss="SpatialSoftmaxWithLossGradient",
+)
 def softmax_with_loss(g: Builder, op: Op) -> Gradients:
     p, parts = op.outputs[0], []
     if op.has_grad(1):
         given = [each for each in op.inputs if each is not None]
-        parts.append(g.call(op.type + "Gradient", *given, p, op.grad(1), **op.args))
+        parts.append(g.call(op.partner, *given, p, op.grad(1), **op.args))
     if op.has_grad(0):
         lanes = (
             op.args_for("SoftmaxGradient") if op.type == "SoftmaxWithLoss" else {"single_axis": 1}
