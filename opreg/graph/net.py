@@ -281,8 +281,9 @@ class Net:
     def AppendNet(self, net: Net, device_option: caffe2_pb2.DeviceOption | None = None) -> Net:
         other = NetDef()
         other.CopyFrom(net.Proto())
-        for op in () if device_option is None else other.op:
-            op.device_option.CopyFrom(device_option)
+        if device_option is not None:
+            for op in other.op:
+                op.device_option.CopyFrom(device_option)
         self.AddExternalInput(*(x for x in other.external_input if not self.BlobIsDefined(x)))
         self.extend(other.op)
         self.AddExternalOutput(*other.external_output)

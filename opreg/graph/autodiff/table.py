@@ -70,7 +70,7 @@ class Op:
         """Return the gradient of output `j` as it came: dense, sparse or absent."""
         self.unread.discard(j)
         grad = self._grads[j]
-        return grad and self._g.spread(grad)
+        return None if grad is None else self._g.spread(grad)
 
     def grad(self, j: int = 0) -> Value:
         """Return the dense gradient of output `j`, zero if none came.

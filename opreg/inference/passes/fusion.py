@@ -68,9 +68,9 @@ def pack_weights(graph: Graph) -> None:
             node.become("FusedFC")
         else:
             continue
-        node.set_args(finite_weights=bool(np.isfinite(w.array).all()))
         bias = graph.bake(b) if b else np.zeros(outputs, dtype)
         node.inputs = [x, w, graph.add_constant(b.name if b else "bias", bias)]
+        node.set_args(finite_weights=bool(np.isfinite(node.inputs[1].array).all()))
     graph.set_nodes(graph.nodes)
 
 
