@@ -3,18 +3,37 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_TOOLS := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,)
+BUILD_DIR = build/$(shell $(BIN)/python -c 'import sys; print(sys.implementation.cache_tag)')
 CPP_FILES = $(shell find csrc examples tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+QUICK_TESTS := tests/graph tests/inference tests/io tests/runtime/test_executor.py \
+  tests/runtime/test_workspace.py tests/train/test_training.py tests/test_everyday_use.py \
+  tests/ops/test_defaults.py --ignore tests/io/test_reader_fuzzing.py \
+  --ignore tests/graph/test_growth.py
 
-.PHONY: demo test build lint format generated bench fuzz sanitize clean
+.PHONY: demo test quick build debug hooks lint format generated bench fuzz sanitize clean
 
 demo: build
 	$(BIN)/opreg demo
 
-test: $(VENV)/.dev build
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+# PyTorch is imported first, because its tests would skip themselves if it were broken.
+test: $(VENV)/.torch build
+	$(BIN)/python -c "import opreg.torch"
+	$(BIN)/pytest -q -rs -n auto --maxprocesses 8
+
+quick: $(VENV)/.dev build
+	$(BIN)/pytest -q -x $(QUICK_TESTS)
 
 build: $(VENV)/.installed
 	$(BIN)/python setup.py -q build_ext --inplace
+	@ln -sf $(BUILD_DIR)/compile_commands.json .
+
+# It stays installed until the next `make build`, which most targets run.
+debug: $(VENV)/.installed
+	OPREG_BUILD_DIR=$(BUILD_DIR)-debug CMAKE_ARGS="$(CMAKE_ARGS) -DCMAKE_BUILD_TYPE=Debug" \
+	  $(BIN)/python setup.py -q build_ext --inplace
+
+hooks: $(VENV)/.dev
+	$(BIN)/pre-commit install
 
 lint: $(VENV)/.dev build
 	$(BIN)/ruff check
@@ -46,7 +65,7 @@ sanitize: $(VENV)/.dev build
 	PYTHON=$(BIN)/python tools/sanitize thread
 
 clean:
-	rm -rf build dist opreg/*.so opreg/include opreg/cmake
+	rm -rf build dist opreg/*.so opreg/include opreg/cmake compile_commands.json
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -57,4 +76,9 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.installed
 	$(BIN)/pip install -q --no-build-isolation -e ".[dev]"
+	touch $@
+
+# Apart from the other tools, since it is large and only the tests need it.
+$(VENV)/.torch: $(VENV)/.dev
+	$(BIN)/pip install -q torch==2.13.0
 	touch $@
