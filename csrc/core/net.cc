@@ -44,7 +44,7 @@ Net::Net(NetSpec spec, Workspace& workspace, bool single_use)
   const std::vector<const Schema*> schemas = validate();
   for (size_t index = 0; index < schemas.size(); ++index) {
     try {
-      steps_.emplace_back(*schemas[index], spec_.ops[index], workspace, single_use);
+      operators_.emplace_back(*schemas[index], spec_.ops[index], workspace, single_use);
     } catch (...) {
       discard_unwritten_blobs();
       rethrow_at(index, "");
@@ -82,39 +82,39 @@ std::vector<const Schema*> Net::validate() {
   return schemas;
 }
 
-void Net::run_steps(size_t begin, size_t end) {
+void Net::run_operators(size_t begin, size_t end) {
   OPREG_CHECK(!running_, "net '", spec_.name, "' cannot run inside itself");
   struct Running {
     bool& flag;
     ~Running() { flag = false; }
   } running{running_ = true};
   int64_t work = work_since_poll + 16;
-  auto step = steps_.begin() + begin;
-  for (size_t index = begin;; ++index, ++step) {
+  auto op = operators_.begin() + begin;
+  for (size_t index = begin;; ++index, ++op) {
     if (OPREG_UNLIKELY(work > kWorkBetweenPolls)) {
       work = work_since_poll = 0;
       poll_interrupt(workspace_);
     }
     if (index == end) break;
     try {
-      step->run();
+      op->run();
     } catch (...) {
       workspace_.finish_stream();
-      rethrow_at(index, step->describe_inputs());
+      rethrow_at(index, op->describe_inputs());
     }
-    work += step->cost();
+    work += op->cost();
   }
   work_since_poll = work;
   if (OPREG_UNLIKELY(workspace_.has_started_stream())) workspace_.finish_stream();
 }
 
-void Net::run() { run_steps(0, steps_.size()); }
+void Net::run() { run_operators(0, operators_.size()); }
 
 std::vector<double> Net::run_timed() {
-  std::vector<double> seconds(steps_.size());
-  for (size_t index = 0; index < steps_.size(); ++index) {
+  std::vector<double> seconds(operators_.size());
+  for (size_t index = 0; index < operators_.size(); ++index) {
     const Clock::time_point start = Clock::now();
-    run_steps(index, index + 1);
+    run_operators(index, index + 1);
     seconds[index] = std::chrono::duration<double>(Clock::now() - start).count();
   }
   return seconds;

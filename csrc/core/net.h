@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "core/step.h"
+#include "core/bound_operator.h"
 
 namespace opreg {
 
@@ -22,13 +22,13 @@ class Net {
 
  private:
   std::vector<const Schema*> validate();
-  void run_steps(size_t begin, size_t end);
+  void run_operators(size_t begin, size_t end);
   // Rethrows the current exception, naming the operator if it is an error of opreg's.
   [[noreturn]] void rethrow_at(size_t index, const std::string& inputs) const;
 
   NetSpec spec_;
   Workspace& workspace_;
-  std::deque<Step> steps_;
+  std::deque<BoundOperator> operators_;
   std::vector<std::string> created_blobs_;
   bool running_ = false;
 };

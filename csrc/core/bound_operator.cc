@@ -1,4 +1,4 @@
-#include "core/step.h"
+#include "core/bound_operator.h"
 
 #include "core/convert.h"
 #include "core/validate.h"
@@ -19,7 +19,8 @@ uint64_t hash_name(const std::string& name) {
 
 }  // namespace
 
-Step::Step(const Schema& schema, const OperatorSpec& spec, Workspace& workspace, bool single_use)
+BoundOperator::BoundOperator(const Schema& schema, const OperatorSpec& spec, Workspace& workspace,
+                             bool single_use)
     : RunContext(schema, spec),
       single_use_(single_use),
       states_(spec.outputs.size()),
@@ -40,7 +41,7 @@ Step::Step(const Schema& schema, const OperatorSpec& spec, Workspace& workspace,
   if (schema->procedure) procedure_ = schema->procedure(*this, workspace);
 }
 
-void Step::pair_in_place() {
+void BoundOperator::pair_in_place() {
   for (int j = 0; j < output_count_; ++j) {
     OutputState& state = states_[j];
     for (int i = 0; i < input_count_; ++i) {
@@ -54,7 +55,7 @@ void Step::pair_in_place() {
   }
 }
 
-bool Step::plan_holds() const {
+bool BoundOperator::plan_holds() const {
   if (!reusable_plan_ || planned_isa_ != active_isa()) return false;
   for (int i = 0; i < input_count_; ++i) {
     if (ports_[i].blob && ports_[i].blob->tensor.info() != ports_[i].planned) return false;
@@ -62,7 +63,7 @@ bool Step::plan_holds() const {
   return true;
 }
 
-void Step::replan() {
+void BoundOperator::replan() {
   reusable_plan_ = direct_ = false;
   std::vector<PlanContext::Input> inputs(input_count_);
   off_cpu_ = !spec().device.is_cpu();
@@ -107,16 +108,16 @@ void Step::replan() {
   direct_ = direct;
 }
 
-DType Step::kernel_dtype(DType dtype) const {
+DType BoundOperator::kernel_dtype(DType dtype) const {
   return widened_.contains(dtype) ? widened(dtype) : dtype;
 }
 
-void Step::stage_input(int i, Tensor tensor) {
+void BoundOperator::stage_input(int i, Tensor tensor) {
   staged_inputs_.resize(input_count_);
   tensors_[i] = &(staged_inputs_[i] = std::move(tensor));
 }
 
-void Step::widen_inputs() {
+void BoundOperator::widen_inputs() {
   for (int i = 0; i < input_count_; ++i) {
     if (!inputs_[i] || !widened_.contains(input(i).dtype())) continue;
     stage_input(i, converted(input(i), {widened(input(i).dtype()), input(i).shape()}));
@@ -125,7 +126,7 @@ void Step::widen_inputs() {
 
 // Gives a copy to each input that would see output `j` change under it. Indices that were checked
 // and then overwritten would send the kernel out of bounds.
-void Step::isolate_readers(int j) {
+void BoundOperator::isolate_readers(int j) {
   const Blob* blob = output_port(j).blob.get();
   for (int i = 0; i < input_count_; ++i) {
     if (!inputs_[i] || !input(i).overlaps(blob->tensor)) continue;
@@ -135,7 +136,7 @@ void Step::isolate_readers(int j) {
   }
 }
 
-Tensor Step::new_output(int j, const Shape& shape) {
+Tensor BoundOperator::new_output(int j, const Shape& shape) {
   const Port& port = output_port(j);
   const DType dtype = kernel_dtype(port.planned.dtype);
   if (!device_.is_cpu()) return allocate_on_device(dtype, shape);
@@ -143,7 +144,7 @@ Tensor Step::new_output(int j, const Shape& shape) {
   return reuse ? port.blob->tensor.recycled(dtype, shape) : Tensor(dtype, shape);
 }
 
-void Step::prepare_output(int j) {
+void BoundOperator::prepare_output(int j) {
   const Port& port = output_port(j);
   OutputState& state = states_[j];
   if (port.blob->frozen) fail_frozen(spec().outputs[j]);
@@ -160,7 +161,7 @@ void Step::prepare_output(int j) {
   outputs_[j] = &state.staged;
 }
 
-void Step::commit_output(int j) {
+void BoundOperator::commit_output(int j) {
   if (off_cpu_) return commit_across_devices(j);
   const Port& port = output_port(j);
   Tensor &staged = states_[j].staged, &present = port.blob->tensor;
@@ -173,7 +174,7 @@ void Step::commit_output(int j) {
   }
 }
 
-void Step::unstage() {
+void BoundOperator::unstage() {
   staged_inputs_.clear();
   for (OutputState& state : states_) state.staged = {};
   for (size_t p = 0; p < ports_.size(); ++p) {
@@ -181,17 +182,17 @@ void Step::unstage() {
   }
 }
 
-void Step::run_procedure() {
+void BoundOperator::run_procedure() {
   workspace_.finish_stream();
   bool off_cpu = !spec().device.is_cpu();
   for (const Port& port : ports_) off_cpu |= port.blob && !port.blob->tensor.info().device.is_cpu();
   off_cpu ? run_procedure_across_devices() : procedure_->run();
 }
 
-void Step::prepare_and_run() {
+void BoundOperator::prepare_and_run() {
   struct Unstage {
-    Step* step;
-    ~Unstage() { step->unstage(); }
+    BoundOperator* op;
+    ~Unstage() { op->unstage(); }
   } unstage{this};
   try {
     if (procedure_ ? schema()->planner.call != nullptr : !plan_holds()) replan();
@@ -213,7 +214,7 @@ void Step::prepare_and_run() {
   }
 }
 
-std::string Step::describe_inputs() const {
+std::string BoundOperator::describe_inputs() const {
   constexpr int kShown = 12;
   std::string text;
   for (int i = 0; i < std::min(input_count_, kShown); ++i) {
@@ -224,7 +225,7 @@ std::string Step::describe_inputs() const {
   return input_count_ > kShown ? text + ", ..." : text;
 }
 
-RandomStream Step::next_stream() {
+RandomStream BoundOperator::next_stream() {
   const std::string& name = spec().outputs.empty() ? spec().type : spec().outputs[0];
   const std::optional<uint64_t>& seed = spec().seed;
   const bool accumulates = schema()->accumulates_noise;
@@ -236,20 +237,20 @@ RandomStream Step::next_stream() {
   return RandomStream{mix_bits(key)}.fork(draw);
 }
 
-// Every RunContext is a Step.
+// Every RunContext is a BoundOperator.
 
 RandomStream RunContext::random() {
   OPREG_CHECK(schema()->effects & static_cast<uint8_t>(Effect::Random),
               "the operator draws random numbers but does not declare Effect::Random");
-  return static_cast<Step*>(this)->next_stream();
+  return static_cast<BoundOperator*>(this)->next_stream();
 }
 
 Tensor& RunContext::allocate_output(int j, const Shape& shape) {
-  auto& step = *static_cast<Step*>(this);
-  OPREG_CHECK(has_output(j) && step.states_[j].deferred, "output ", j,
+  auto& op = *static_cast<BoundOperator*>(this);
+  OPREG_CHECK(has_output(j) && op.states_[j].deferred, "output ", j,
               " was not deferred by the plan");
   output(j) = {};
-  return output(j) = step.new_output(j, shape);
+  return output(j) = op.new_output(j, shape);
 }
 
 void RunContext::set_output(int j, Tensor tensor) {

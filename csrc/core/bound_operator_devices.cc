@@ -1,9 +1,9 @@
-// The part of a step that is reached only when its operator or a tensor is off the CPU.
+// The part of a bound operator that is reached only when it or a tensor is off the CPU.
 #include <algorithm>
 
 #include "core/backend.h"
+#include "core/bound_operator.h"
 #include "core/convert.h"
-#include "core/step.h"
 
 namespace opreg {
 namespace {
@@ -34,7 +34,7 @@ std::optional<KernelChoice> device_kernel(const PlanContext& c) {
 
 }  // namespace
 
-void Step::replan_with_values() {
+void BoundOperator::replan_with_values() {
   for (const int64_t most : {kSmallInput, INT64_MAX}) {
     for (int i = 0; i < input_count_; ++i) {
       if (inputs_[i] && input(i).size() <= most) move_input(i, {});
@@ -47,7 +47,7 @@ void Step::replan_with_values() {
   }
 }
 
-KernelChoice Step::choose_device(const PlanContext& c) {
+KernelChoice BoundOperator::choose_device(const PlanContext& c) {
   const Device asked = spec().device;
   placement_ = &backend_for(asked).placement(schema());
   home_ = placement_->kind == Placement::Kind::Host ? Device{} : asked;
@@ -65,17 +65,17 @@ KernelChoice Step::choose_device(const PlanContext& c) {
   return choose_kernel(schema(), DeviceType::CPU, spec().engine, c.dispatch());
 }
 
-bool Step::may_stay(const Tensor& present) const {
+bool BoundOperator::may_stay(const Tensor& present) const {
   return !placement_ || !placement_->moves || present.info().device == home_;
 }
 
-void Step::move_input(int i, Device device) {
+void BoundOperator::move_input(int i, Device device) {
   if (input(i).info().device == device) return;
   workspace_.wait_for_stream();
   stage_input(i, to_device(input(i), device));
 }
 
-void Step::move_inputs() {
+void BoundOperator::move_inputs() {
   const auto& ports = schema()->inputs;
   for (int i = 0; i < input_count_; ++i) {
     if (!inputs_[i]) continue;
@@ -92,12 +92,12 @@ void Step::move_inputs() {
   }
 }
 
-Tensor Step::allocate_on_device(DType dtype, const Shape& shape) {
+Tensor BoundOperator::allocate_on_device(DType dtype, const Shape& shape) {
   return allocate_tensor({dtype, device_, shape}, &workspace_.stream(device_));
 }
 
 // An update in place goes back into the memory that it came from, wherever that is.
-void Step::commit_across_devices(int j) {
+void BoundOperator::commit_across_devices(int j) {
   const Port& port = output_port(j);
   Tensor result = std::move(states_[j].staged), &present = port.blob->tensor;
   if (widened_.contains(port.planned.dtype) && result.dtype() != port.planned.dtype) {
@@ -118,7 +118,7 @@ void Step::commit_across_devices(int j) {
 
 // A procedure finds its blobs on the host, as copies. The operators of nested nets see to
 // themselves.
-void Step::run_procedure_across_devices() {
+void BoundOperator::run_procedure_across_devices() {
   if (schema()->family == "control") return procedure_->run();
   std::map<Blob*, Tensor> originals;
   try {
@@ -157,10 +157,10 @@ void Step::run_procedure_across_devices() {
 }
 
 Stream& stream_of(RunContext& c) {
-  auto& step = static_cast<Step&>(c);
-  return step.workspace_.stream(step.device_);
+  auto& op = static_cast<BoundOperator&>(c);
+  return op.workspace_.stream(op.device_);
 }
 
-void fetch_input(RunContext& c, int i) { static_cast<Step&>(c).move_input(i, {}); }
+void fetch_input(RunContext& c, int i) { static_cast<BoundOperator&>(c).move_input(i, {}); }
 
 }  // namespace opreg

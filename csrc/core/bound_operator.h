@@ -13,12 +13,13 @@ struct Placement;
 // The kernel usually works straight on the blobs' tensors. An output that needs another shape or
 // buffer is staged instead, and replaces the blob's tensor only once the kernel has succeeded, so
 // a refused run leaves every blob as it was.
-class Step : public RunContext {
+class BoundOperator : public RunContext {
  public:
-  // `spec` has been validated, and outlives the step. With `single_use`, a seeded operator draws
+  // `spec` has been validated, and outlives this. With `single_use`, a seeded operator draws
   // the same numbers as any other single use with that seed.
-  Step(const Schema& schema, const OperatorSpec& spec, Workspace& workspace, bool single_use);
-  Step(const Step&) = delete;
+  BoundOperator(const Schema& schema, const OperatorSpec& spec, Workspace& workspace,
+                bool single_use);
+  BoundOperator(const BoundOperator&) = delete;
 
   void run() {
     if (OPREG_UNLIKELY(!is_ready())) return prepare_and_run();
@@ -78,7 +79,7 @@ class Step : public RunContext {
   Tensor new_output(int j, const Shape& shape);
   void run_procedure();
 
-  // In step_devices.cc.
+  // In bound_operator_devices.cc.
   void replan_with_values();
   KernelChoice choose_device(const PlanContext& c);
   bool may_stay(const Tensor& present) const;
