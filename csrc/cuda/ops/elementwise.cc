@@ -47,16 +47,16 @@ void run_on_device(RunContext& c, const Map& map, Tensor& result) {
 }
 
 bool accepts_program(const PlanContext& c, const void* plan) {
-  const auto& steps = static_cast<const Program*>(plan)->steps();
-  return std::all_of(steps.begin(), steps.end(), [&](const Program::Step& step) {
-    return step.output >= 0 && !step.work.reduces() &&
-           can_run(step.work.source(), step.dtype, c.num_inputs());
+  const auto& stages = static_cast<const Program*>(plan)->stages();
+  return std::all_of(stages.begin(), stages.end(), [&](const Program::Stage& stage) {
+    return stage.output >= 0 && !stage.work.reduces() &&
+           can_run(stage.work.source(), stage.dtype, c.num_inputs());
   });
 }
 
 void run_maps(RunContext& c, const Program& program) {
-  for (const Program::Step& step : program.steps()) {
-    run_on_device(c, step.work.source(), c.output(step.output));
+  for (const Program::Stage& stage : program.stages()) {
+    run_on_device(c, stage.work.source(), c.output(stage.output));
   }
 }
 

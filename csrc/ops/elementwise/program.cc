@@ -90,11 +90,11 @@ Program::Program(PlanContext& c, Reduction work, DType dtype) : Program(c) {
   write(c, 0, dtype == DType::Undefined ? c.input(0).dtype : dtype, shape, std::move(work));
 }
 
-// Slots hold the inputs, then what the kernel supplies, then each step's result.
+// Slots hold the inputs, then what the kernel supplies, then each stage's result.
 Operand Program::temporary(Reduction work) {
-  const Operand result(input_count_ + 1 + static_cast<int>(steps_.size()),
+  const Operand result(input_count_ + 1 + static_cast<int>(stages_.size()),
                        work.source().result_type(), work.shape());
-  steps_.push_back({std::move(work), result.dtype, -1, temporary_bytes_});
+  stages_.push_back({std::move(work), result.dtype, -1, temporary_bytes_});
   temporary_bytes_ += round_up(result.shape.size() * element_size(result.dtype), 64);
   call_ = {};
   return result;
@@ -103,22 +103,23 @@ Operand Program::temporary(Reduction work) {
 void Program::write(PlanContext& c, int output, DType dtype, const Shape& shape, Reduction work) {
   if (!c.has_output(output)) return;
   c.set_output(output, dtype, shape);
-  const bool alone = steps_.empty() && output == 0 && !work.reduces();
+  const bool alone = stages_.empty() && output == 0 && !work.reduces();
   call_ = alone ? work.source().as_call(dtype) : Map::Call{};
-  steps_.push_back({std::move(work), dtype, output, 0});
+  stages_.push_back({std::move(work), dtype, output, 0});
 }
 
 void Program::run_steps(RunContext& c, const void* supplied) const {
-  const Scratch<char> memory(temporary_bytes_ + (input_count_ + 1 + steps_.size()) * sizeof(void*));
+  const Scratch<char> memory(temporary_bytes_ +
+                             (input_count_ + 1 + stages_.size()) * sizeof(void*));
   const auto slots = reinterpret_cast<const void**>(memory.data() + temporary_bytes_);
   int filled = 0;
   for (; filled < input_count_; ++filled) {
     slots[filled] = c.has_input(filled) ? c.input(filled).raw() : nullptr;
   }
   slots[filled++] = supplied;
-  for (const Step& step : steps_) {
-    void* out = step.output < 0 ? memory.data() + step.offset : c.output(step.output).raw();
-    step.work.run(step.dtype, out, slots);
+  for (const Stage& stage : stages_) {
+    void* out = stage.output < 0 ? memory.data() + stage.offset : c.output(stage.output).raw();
+    stage.work.run(stage.dtype, out, slots);
     slots[filled++] = out;
   }
 }

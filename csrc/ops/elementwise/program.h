@@ -54,13 +54,13 @@ class Program {
               c.input(call_.slots[2]).raw(), call_.count, call_.parameters);
   }
 
-  struct Step {
+  struct Stage {
     Reduction work;
     DType dtype;
     int output;      // -1 for a temporary.
     int64_t offset;  // Of a temporary, in bytes.
   };
-  const std::vector<Step>& steps() const { return steps_; }
+  const std::vector<Stage>& stages() const { return stages_; }
 
  private:
   void run_steps(RunContext& c, const void* supplied) const;
@@ -68,7 +68,7 @@ class Program {
   Map::Call call_;  // All there is to a small operator.
   int input_count_;
   int64_t temporary_bytes_ = 0;
-  std::vector<Step> steps_;
+  std::vector<Stage> stages_;
 };
 
 void run_program(RunContext& c, const Program& program);
