@@ -10,6 +10,7 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -fno-math-errno $<$<BOOL:${OPREG_WERROR}>:-Werror>)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # At -O2, GCC leaves scalar any loop whose length it does not know.
@@ -17,6 +18,15 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
 elseif(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
   # `a & b ? x : y` is how vector masks are combined.
   add_compile_options(-Wno-bitwise-conditional-parentheses)
+endif()
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+  # ccache skips whatever uses a precompiled header, unless it has these.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
+  if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+    add_compile_options("SHELL:-Xclang -fno-pch-timestamp")
+  endif()
 endif()
 
 include(tools/Sanitizers.cmake)
@@ -32,6 +42,16 @@ target_link_libraries(opreg PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_precompile_headers(opreg PRIVATE csrc/core/operator.h)
 opreg_target_sources(opreg ${sources})
 
+set(plugin ${PROJECT_BINARY_DIR}/plugin)
+file(GLOB_RECURSE plugin_inputs CONFIGURE_DEPENDS
+     csrc/*.h csrc/cuda/* examples/custom_operator/src/*)
+add_custom_command(
+  OUTPUT ${plugin}/abi.cc
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUT=${plugin}
+          -P ${PROJECT_SOURCE_DIR}/tools/PluginHeaders.cmake
+  DEPENDS tools/PluginHeaders.cmake ${plugin_inputs})
+target_sources(opreg PRIVATE ${plugin}/abi.cc)
+
 file(GLOB bindings CONFIGURE_DEPENDS csrc/python/*.cc)
 opreg_reuse_plain_objects(bindings)
 Python_add_library(_native MODULE WITH_SOABI ${bindings})
@@ -41,6 +61,6 @@ set_target_properties(_native PROPERTIES CXX_VISIBILITY_PRESET hidden LINKER_LAN
                       INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
 
 install(TARGETS opreg _native LIBRARY DESTINATION .)
-install(DIRECTORY csrc/core csrc/kernels csrc/ops DESTINATION include/opreg
-        FILES_MATCHING PATTERN "*.h")
+install(CODE [[file(REMOVE_RECURSE "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/include/opreg")]])
+install(DIRECTORY ${plugin}/include DESTINATION .)
 install(DIRECTORY cmake/ DESTINATION cmake)

@@ -12,22 +12,18 @@
 #include "core/parallel.h"
 #include "core/schema.h"
 
-// Raised with any change to these headers that built plug-ins would not survive. It is part of a
-// symbol that every declaration uses, so a stale plug-in fails to load before any of it runs.
-#ifndef OPREG_ABI
-#define OPREG_ABI 1
+// Only plug-ins find it. It keeps one that was built with other headers from loading.
+#if __has_include(<opreg/abi.h>)
+#include <opreg/abi.h>
 #endif
 
 namespace opreg {
-inline namespace OPREG_PASTE(abi_, OPREG_ABI) {
 
 // Both take effect once the library has loaded, all together or not at all.
 // The operator's family is the name of the folder that `file` is in.
 Schema& declare(std::string_view name, const char* file = __builtin_FILE());
 // Adds kernels, for another device or engine, to an operator that is declared elsewhere.
 Schema& extend(std::string_view name);
-
-}  // namespace OPREG_PASTE(abi_,OPREG_ABI)
 
 // Output 0 is like input 0.
 void plan_like_input(PlanContext& c);

@@ -9,12 +9,12 @@
 #include <condition_variable>
 #include <csignal>
 #include <exception>
-#include <fstream>
 #include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "core/cpu_quota.h"
 #include "core/error.h"
 
 namespace opreg {
@@ -28,10 +28,7 @@ int usable_cpus() {
 #ifdef __linux__
   cpu_set_t mask;
   if (sched_getaffinity(0, sizeof mask, &mask) == 0) cpus = CPU_COUNT(&mask);
-  int64_t quota = 0, period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && quota > 0 && period > 0) {
-    cpus = std::min(cpus, ceil_div(quota, period));
-  }
+  cpus = std::min(cpus, cpu_quota().value_or(cpus));
 #endif
   return static_cast<int>(std::clamp<int64_t>(cpus, 1, kMaxThreads));
 }
@@ -164,17 +161,52 @@ Pool* pool = [] {
 
 std::atomic<int> thread_count{usable_cpus()};
 
+thread_local struct {
+  BorrowedThreads::Run run = nullptr;
+  int threads = 0;  // None are borrowed.
+} borrowed;
+
+struct BorrowedLoop {
+  static void work(void* data) {
+    auto& loop = *static_cast<BorrowedLoop*>(data);
+    const BorrowedThreads alone(nullptr, 1);
+    for (int64_t i; (i = loop.next.fetch_add(1, std::memory_order_relaxed)) < loop.count;) {
+      try {
+        loop.call(loop.task, i);
+      } catch (...) {
+        if (!loop.failed.exchange(true)) loop.error = std::current_exception();
+      }
+    }
+  }
+
+  int64_t count;
+  Call call;
+  const void* task;
+  std::atomic<int64_t> next{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr error = nullptr;
+};
+
 }  // namespace
 
 bool eager_splitting_ = false;
 
-int num_threads() { return thread_count.load(std::memory_order_relaxed); }
+int num_threads() {
+  return borrowed.threads > 0 ? borrowed.threads : thread_count.load(std::memory_order_relaxed);
+}
 
 void set_num_threads(int count) {
   OPREG_CHECK(count >= 1 && count <= kMaxThreads, "the number of threads must be from 1 to ",
               kMaxThreads, ", got ", count);
   thread_count = count;
 }
+
+BorrowedThreads::BorrowedThreads(Run run, int threads)
+    : outer_run_(borrowed.run), outer_threads_(borrowed.threads) {
+  borrowed = {run, std::clamp(threads, 1, kMaxThreads)};
+}
+
+BorrowedThreads::~BorrowedThreads() { borrowed = {outer_run_, outer_threads_}; }
 
 void set_eager_splitting(bool enabled) { eager_splitting_ = enabled; }
 
@@ -186,6 +218,12 @@ int64_t task_count(int64_t count, int64_t grain) {
 void run_tasks(int64_t count, Call call, const void* task) {
   const int threads = num_threads();
   const bool worth_it = threads > 1 && count > 1 && count <= UINT32_MAX;
+  if (worth_it && borrowed.run) {
+    BorrowedLoop loop{count, call, task};
+    borrowed.run(BorrowedLoop::work, &loop, threads);
+    if (loop.error) std::rethrow_exception(loop.error);
+    return;
+  }
   if (worth_it && pool->try_run(threads, static_cast<uint32_t>(count), call, task)) return;
   for (int64_t i = 0; i < count; ++i) call(task, i);
 }

@@ -14,6 +14,24 @@ inline constexpr int kMaxThreads = 1024;
 int num_threads();
 void set_num_threads(int count);
 
+// While one lives, this thread's loops run on a host program's threads in place of the pool, so
+// that two sets of spinning workers do not compete for the cores. `run(work, data, threads)` calls
+// `work(data)` on each of that many threads, the caller among them, and returns when all have.
+// With a null `run`, loops use the pool with that many threads.
+class BorrowedThreads {
+ public:
+  using Run = void (*)(void (*work)(void*), void* data, int threads);
+
+  BorrowedThreads(Run run, int threads);
+  ~BorrowedThreads();
+  BorrowedThreads(const BorrowedThreads&) = delete;
+  BorrowedThreads& operator=(const BorrowedThreads&) = delete;
+
+ private:
+  Run outer_run_;
+  int outer_threads_;
+};
+
 // The least number of items worth a task, if each costs about `work` passes over one float.
 inline int64_t grain_for(int64_t work) {
   constexpr int64_t kTaskWork = 1 << 15;

@@ -101,8 +101,6 @@ void publish(Pending batch) {
 
 }  // namespace
 
-inline namespace OPREG_PASTE(abi_, OPREG_ABI) {
-
 Schema& declare(std::string_view name, const char* file) {
   std::string_view folder = file;
   folder = folder.substr(0, folder.find_last_of('/'));
@@ -110,8 +108,6 @@ Schema& declare(std::string_view name, const char* file) {
 }
 
 Schema& extend(std::string_view name) { return pending().extended.emplace_back(name, ""); }
-
-}  // namespace OPREG_PASTE(abi_,OPREG_ABI)
 
 const Schema* find_schema(std::string_view name) {
   const std::lock_guard lock(registry().mutex);
@@ -142,8 +138,8 @@ void load_library(const std::string& path) {
     const std::string reason = dlerror();
     const size_t symbol = std::min(reason.find("undefined symbol"), reason.find("ymbol not found"));
     OPREG_CHECK(reason.find("5opreg", symbol) == std::string::npos, "cannot load '", path,
-                "': it was built for another ABI than this opreg's, version ", OPREG_ABI,
-                ". Rebuild it against the installed opreg (", reason, ")");
+                "': it was built for another ABI than this opreg's. ",
+                "Rebuild it against the installed opreg (", reason, ")");
     OPREG_FAIL("cannot load '", path, "': ", reason);
   }
   // A library declares its operators only the first time it opens, so a refusal is remembered.
