@@ -293,6 +293,8 @@ def InferShapesAndTypes(
     """
     inputs: dict[str, Known]
     if blob_dimensions is None:
+        if blob_types:
+            raise Error("blob_types needs blob_dimensions; the workspace's blobs have their types")
         workspace = current_workspace()
         inputs = {name: workspace.tensor(name) for name in workspace}
     else:

@@ -20,7 +20,7 @@ Backend* find_backend(DeviceType type) { return backends[static_cast<int>(type)]
 
 Backend& backend_for(Device device) {
   Backend* backend = find_backend(device.type);
-  OPREG_CHECK(backend, "cannot use ", device, ": opreg was built without CUDA");
+  OPREG_CHECK(backend, "cannot use ", device, ": opreg's CUDA library is not loaded");
   OPREG_CHECK(device.id < backend->device_count(), "cannot use ", device, ": there are ",
               backend->device_count(), " CUDA devices");
   return *backend;

@@ -38,6 +38,7 @@ struct Placement {
 class Backend {
  public:
   virtual ~Backend() = default;
+  // Fails, with the reason, if there is none.
   virtual int device_count() = 0;
   virtual int version() = 0;
   virtual std::shared_ptr<Stream> create_stream(int id) = 0;
@@ -45,8 +46,10 @@ class Backend {
   virtual std::shared_ptr<void> allocate(int id, size_t bytes, Stream* stream) = 0;
   // To, from or within device `id`. The source is idle, and the copy is complete on return.
   virtual void copy(int id, void* to, const void* from, size_t bytes) = 0;
-  // Waits for all work on the device, other libraries' too.
-  virtual void synchronize(int id) = 0;
+  // The result is held for as long as another library can reach some of our tensors' memory. Its
+  // streams are unknown, so meanwhile each run and copy first waits for the whole device, and so
+  // does letting go.
+  virtual std::shared_ptr<void> begin_sharing(int id) = 0;
   virtual const Placement& placement(const Schema& schema) = 0;
 };
 

@@ -170,16 +170,17 @@ void BoundOperator::commit_output(int j) {
     present = converted(staged, in_place ? present.reshaped(staged.shape())
                                          : present.recycled(port.planned.dtype, staged.shape()));
   } else {
-    present = std::move(staged);
+    std::swap(present, staged);
   }
 }
 
+// The tensors that outputs replaced go last. Dropping the host's memory may let the host fork.
 void BoundOperator::unstage() {
-  staged_inputs_.clear();
-  for (OutputState& state : states_) state.staged = {};
   for (size_t p = 0; p < ports_.size(); ++p) {
     tensors_[p] = ports_[p].blob ? &ports_[p].blob->tensor : nullptr;
   }
+  staged_inputs_.clear();
+  for (OutputState& state : states_) state.staged = {};
 }
 
 void BoundOperator::run_procedure() {

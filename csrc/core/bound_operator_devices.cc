@@ -119,7 +119,9 @@ void BoundOperator::commit_across_devices(int j) {
 // A procedure finds its blobs on the host, as copies. The operators of nested nets see to
 // themselves.
 void BoundOperator::run_procedure_across_devices() {
-  if (schema()->family == "control") return procedure_->run();
+  for (const Argument& arg : spec().args) {
+    if (arg.net) return procedure_->run();
+  }
   std::map<Blob*, Tensor> originals;
   try {
     for (const Port& port : ports_) {

@@ -15,7 +15,20 @@ void (*interrupt_check)() = nullptr;
 
 // Reading the clock costs as much as a small operator, so it waits for this much work.
 constexpr int64_t kWorkBetweenPolls = 1 << 16;
-thread_local int64_t work_since_poll = 0;
+
+// A link in the list of the nets that a thread is inside. A flag on the net would stay set in a
+// forked child, where the thread that was to clear it is gone.
+struct Running {
+  const Net* net;
+  const Running* outer;
+  const Running*& head;
+  ~Running() { head = outer; }
+};
+
+thread_local struct ThreadState {
+  const Running* innermost = nullptr;
+  int64_t work_since_poll = 0;
+} thread_state;
 
 void poll_interrupt(Workspace& workspace) {
   thread_local Clock::time_point next_check;
@@ -83,16 +96,17 @@ std::vector<const Schema*> Net::validate() {
 }
 
 void Net::run_operators(size_t begin, size_t end) {
-  OPREG_CHECK(!running_, "net '", spec_.name, "' cannot run inside itself");
-  struct Running {
-    bool& flag;
-    ~Running() { flag = false; }
-  } running{running_ = true};
-  int64_t work = work_since_poll + 16;
+  ThreadState& thread = thread_state;
+  for (const Running* each = thread.innermost; each; each = each->outer) {
+    OPREG_CHECK(each->net != this, "net '", spec_.name, "' cannot run inside itself");
+  }
+  const Running running{this, thread.innermost, thread.innermost};
+  thread.innermost = &running;
+  int64_t work = thread.work_since_poll + 16;
   auto op = operators_.begin() + begin;
   for (size_t index = begin;; ++index, ++op) {
     if (OPREG_UNLIKELY(work > kWorkBetweenPolls)) {
-      work = work_since_poll = 0;
+      work = thread.work_since_poll = 0;
       poll_interrupt(workspace_);
     }
     if (index == end) break;
@@ -104,7 +118,7 @@ void Net::run_operators(size_t begin, size_t end) {
     }
     work += op->cost();
   }
-  work_since_poll = work;
+  thread.work_since_poll = work;
   if (OPREG_UNLIKELY(workspace_.has_started_stream())) workspace_.finish_stream();
 }
 

@@ -30,7 +30,6 @@ class Net {
   Workspace& workspace_;
   std::deque<BoundOperator> operators_;
   std::vector<std::string> created_blobs_;
-  bool running_ = false;
 };
 
 // Output types and shapes from those of the inputs. Those that cannot be known come back deferred.

@@ -16,12 +16,17 @@ int forks = [] {
   return 0;
 }();
 
+uint64_t system_seed() {
+  static std::random_device* entropy = new std::random_device;
+  return uint64_t{(*entropy)()} << 32 | (*entropy)();
+}
+
+// A miss searches no more names than this for the nearest, since callers may expect to miss.
+constexpr size_t kMostSearched = 2000;
+
 }  // namespace
 
-Workspace::Workspace() : forks_seen_(forks) {
-  static std::random_device* entropy = new std::random_device;
-  random.seed = uint64_t{(*entropy)()} << 32 | (*entropy)();
-}
+Workspace::Workspace() : forks_seen_(forks) { random.seed = system_seed(); }
 
 const std::shared_ptr<Blob>& Workspace::blob(const std::string& name) {
   std::shared_ptr<Blob>& slot = blobs_[name];
@@ -55,7 +60,7 @@ std::vector<std::string> Workspace::names() const {
 const Tensor& Workspace::get(const std::string& name) const {
   const auto found = blobs_.find(name);
   OPREG_CHECK(found != blobs_.end() && found->second->exists(), "the workspace has no blob '", name,
-              "'", suggestion(name, names()));
+              "'", blobs_.size() > kMostSearched ? "" : suggestion(name, names()));
   OPREG_CHECK(found->second->tensor.defined(), "blob '", name, "' has no value yet");
   return found->second->tensor;
 }
@@ -96,10 +101,11 @@ void Workspace::finish_stream() {
   if (started_) std::exchange(started_, nullptr)->finish();
 }
 
-std::recursive_mutex& Workspace::mutex() {
+std::recursive_timed_mutex& Workspace::mutex() {
   if (forks_seen_ != forks) {
-    new (&mutex_) std::recursive_mutex;
+    new (&mutex_) std::recursive_timed_mutex;
     waiting = 0;
+    if (!random.chosen) random.seed = system_seed();
     forks_seen_ = forks;
   }
   return mutex_;

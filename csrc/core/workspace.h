@@ -26,6 +26,7 @@ struct Blob {
 struct RandomState {
   uint64_t seed = 0;
   std::map<std::string, uint64_t> draws;  // How many streams were taken, by output blob.
+  bool chosen = false;  // Or else the seed came from the system, and a forked child takes another.
 };
 
 // Not synchronized: whoever uses a workspace from several threads holds `mutex()` meanwhile.
@@ -57,7 +58,7 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
 
   // Recursive, because an operator written in Python may use the workspace that it runs in. A
   // forked child gets a new one, since the thread that held the old one is gone.
-  std::recursive_mutex& mutex();
+  std::recursive_timed_mutex& mutex();
   // How many threads wait for `mutex()`. It is not fair, so a long run must make room for them.
   std::atomic<int> waiting{0};
 
@@ -65,7 +66,7 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   Blob& writable_blob(const std::string& name);
 
   std::unordered_map<std::string, std::shared_ptr<Blob>> blobs_;
-  std::recursive_mutex mutex_;
+  std::recursive_timed_mutex mutex_;
   int forks_seen_;
   std::vector<std::pair<Device, std::shared_ptr<Stream>>> streams_;
   Stream* started_ = nullptr;

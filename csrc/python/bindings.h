@@ -3,17 +3,16 @@
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
-#include <unistd.h>
-
-#include <exception>
 
 #include "core/context.h"
+#include "python/gil.h"
 
 namespace opreg::python {
 
 namespace py = pybind11;
 
 void bind_tensor(py::module_& module);
+void bind_dlpack(py::class_<Tensor>& tensor);
 void bind_registry(py::module_& module);
 void bind_workspace(py::module_& module);
 
@@ -31,52 +30,6 @@ std::shared_ptr<void> keep_alive(py::object object);
 
 // The CUDA device of that number, or the CPU for -1.
 Device numbered_device(int number);
-
-py::tuple dlpack_device(const Tensor& tensor);
-py::capsule to_dlpack(const Tensor& tensor);
-Tensor from_dlpack(py::capsule capsule);
-
-// Once the interpreter is exiting, CPython ends a thread that asks for the GIL by unwinding it,
-// which would run destructors that need the GIL. Such a thread sleeps here instead.
-template <class F>
-void sleep_if_unwound(const F& take_gil) {
-  struct Sleeper {
-    bool unwinding = true;
-    ~Sleeper() {
-      while (unwinding) pause();
-    }
-  } sleeper;
-  take_gil();
-  sleeper.unwinding = false;
-}
-
-template <class F>
-void without_gil(const F& work) {
-  PyThreadState* state = PyEval_SaveThread();
-  std::exception_ptr error;
-  try {
-    work();
-  } catch (...) {
-    error = std::current_exception();
-  }
-  sleep_if_unwound([&] { PyEval_RestoreThread(state); });
-  if (error) std::rethrow_exception(error);
-}
-
-template <class F>
-void with_gil(const F& work) {
-  std::exception_ptr error;
-  sleep_if_unwound([&] {
-    const PyGILState_STATE state = PyGILState_Ensure();
-    try {
-      work();
-    } catch (const std::exception&) {
-      error = std::current_exception();
-    }
-    PyGILState_Release(state);
-  });
-  if (error) std::rethrow_exception(error);
-}
 
 extern PyObject* error_type;
 

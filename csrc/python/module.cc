@@ -1,5 +1,6 @@
 // The extension module, opreg._native: errors, warnings and process-wide settings.
 #include "core/backend.h"
+#include "core/cpu_quota.h"
 #include "core/net.h"
 #include "core/parallel.h"
 #include "python/bindings.h"
@@ -33,19 +34,19 @@ void install_hooks(py::module_& module) {
   set_warning_handler([](const std::string& message) {
     with_gil([&] { py::module_::import("opreg.errors").attr("warn")(to_text(message)); });
   });
-  set_interrupt_check([] {
-    with_gil([] {
-      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    });
-  });
+  set_interrupt_check([] { with_gil(check_interrupt); });
+}
+
+Backend& cuda_backend() {
+  Backend* backend = find_backend(DeviceType::CUDA);
+  OPREG_CHECK(backend, "the library has no CUDA backend");
+  return *backend;
 }
 
 void bind_settings(py::module_& module) {
-  module.def("cuda_status", []() -> py::object {
-    Backend* backend = find_backend(DeviceType::CUDA);
-    if (!backend) return py::none();
-    return py::make_tuple(backend->device_count(), backend->version());
-  });
+  module.def("cuda_version", [] { return cuda_backend().version(); });
+  module.def("cuda_device_count", [] { return cuda_backend().device_count(); });
+  module.def("cpu_quota", cpu_quota);
   module.def("num_threads", num_threads);
   module.def("set_num_threads", set_num_threads);
   module.def("set_eager_splitting", set_eager_splitting);
@@ -70,6 +71,7 @@ void bind_settings(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   install_hooks(module);
   commit_declarations();
+  make_forks_wait_for_work();  // After the registry's handler, so that it runs before that one.
   bind_settings(module);
   bind_tensor(module);
   bind_workspace(module);

@@ -99,9 +99,9 @@ py::object to_array(const Tensor& tensor, bool share) {
 }
 
 void bind_tensor(py::module_& module) {
-  py::class_<Tensor>(module, "Tensor")
-      .def_static("from_array", from_array)
-      .def_static("from_dlpack", from_dlpack)
+  py::class_<Tensor> type(module, "Tensor");
+  bind_dlpack(type);
+  type.def_static("from_array", from_array)
       .def_static("from_object",
                   [](py::object object) {
                     return Tensor(std::make_shared<PythonObject>(std::move(object)));
@@ -116,12 +116,6 @@ void bind_tensor(py::module_& module) {
       .def("to", [](const Tensor& t, int device) { return to_device(t, numbered_device(device)); })
       .def("clone", &Tensor::clone)
       .def("view", [](const Tensor& tensor) { return to_array(tensor, true); })
-      .def("__dlpack__",
-           [](const Tensor& tensor, const py::kwargs& options) {
-             const bool copy = options.contains("copy") && py::bool_(options["copy"]);
-             return to_dlpack(copy ? tensor.clone() : tensor);
-           })
-      .def("__dlpack_device__", dlpack_device)
       .def("__repr__", [](const Tensor& t) {
         return concat({"<opreg ", t.object() ? t.object()->type_name() : to_string(t.info()), ">"});
       });

@@ -10,18 +10,21 @@
 namespace opreg::python {
 namespace {
 
-using Lock = std::unique_lock<std::recursive_mutex>;
-
-void wait_for(Workspace& workspace, Lock& lock) {
-  ++workspace.waiting;
-  lock.lock();
-  --workspace.waiting;
-}
+using Lock = std::unique_lock<std::recursive_timed_mutex>;
 
 // The holder of the lock may need the GIL, so nobody waits for the lock while holding the GIL.
 Lock lock(Workspace& workspace) {
   Lock held(workspace.mutex(), std::try_to_lock);
-  if (!held) without_gil([&] { wait_for(workspace, held); });
+  const auto wait = [&] {
+    ++workspace.waiting;
+    // By the system's clock, since ThreadSanitizer does not see a lock taken by the steady one.
+    held.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(50));
+    --workspace.waiting;
+  };
+  while (!held) {
+    without_gil(wait, Doing::Nothing);
+    if (!held) check_interrupt();
+  }
   return held;
 }
 
@@ -38,10 +41,11 @@ using Name = const std::string&;
 
 void feed_host(Workspace& workspace, Name name, const Tensor& from) {
   Tensor& to = workspace.allocate(name, from.dtype(), from.shape());
-  if (from.dtype() != DType::Bool)
-    return copy_elements(from.dtype(), to.raw(), from.raw(), from.size());
-  convert_elements(DType::Bool, to.raw(), DType::UInt8, from.raw(),
-                   from.size());  // Only 0 and 1.
+  if (from.dtype() == DType::Bool) {  // So that it holds only 0 and 1.
+    convert_elements(DType::Bool, to.raw(), DType::UInt8, from.raw(), from.size());
+  } else {
+    copy_elements(from.dtype(), to.raw(), from.raw(), from.size());
+  }
 }
 
 void feed(Workspace& workspace, Name name, py::handle array, int number) {
@@ -86,7 +90,7 @@ py::tuple random_state(Workspace& workspace) {
 
 void set_random_state(Workspace& workspace, uint64_t seed,
                       const std::map<std::string, uint64_t>& draws) {
-  workspace.random = {seed, draws};
+  workspace.random = {seed, draws, true};
 }
 
 void run_once(Workspace& workspace, py::handle spec) {
@@ -110,10 +114,12 @@ BoundNet create_net(Workspace& workspace, py::handle spec) {
 
 // Other threads get their turn between iterations. Unlocking alone would not give it to them,
 // since this thread has the lock again long before they wake.
-void run_net(BoundNet& bound, int64_t iterations) {
+void run_net(BoundNet& bound, int64_t iterations, py::handle check) {
   using namespace std::chrono;
   Workspace& workspace = *bound.workspace;
-  std::recursive_mutex& mutex = workspace.mutex();
+  OPREG_CHECK(iterations >= 0, "a net cannot run ", iterations, " times");
+  std::recursive_timed_mutex& mutex = workspace.mutex();
+  const InterruptCheck checking(check);
   without_gil([&] {
     steady_clock::time_point next_pause;
     for (int64_t i = 0; i < iterations; ++i) {
@@ -122,7 +128,7 @@ void run_net(BoundNet& bound, int64_t iterations) {
         next_pause = steady_clock::now() + milliseconds(2);
       }
       Lock held(mutex, std::try_to_lock);
-      if (!held) wait_for(workspace, held);
+      if (!held) with_gil([&] { held = lock(workspace); });
       bound.net->run();
     }
   });

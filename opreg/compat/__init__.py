@@ -3,7 +3,6 @@
 import importlib
 import sys
 from collections.abc import Sequence
-from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -17,17 +16,22 @@ _PACKAGES = {
 } - set(MODULES) | EMPTY_PACKAGES
 
 
-class _Importer(MetaPathFinder, Loader):
+class _Importer:
+    """A finder and a loader. Their base classes are slow to import."""
+
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if fullname in MODULES or fullname in _PACKAGES:
-            return ModuleSpec(fullname, self, is_package=True)
+            return ModuleSpec(fullname, self, is_package=True)  # type: ignore[arg-type]
         parent = fullname.rpartition(".")[0]
         if parent in MODULES or parent in _PACKAGES:
             # Without `name=`, since `from caffe2.python import x` would then replace the message.
             raise ModuleNotFoundError(f"opreg has no counterpart of Caffe2's module {fullname}")
         return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Have Python make an ordinary module."""
 
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ in MODULES:

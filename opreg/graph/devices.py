@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from opreg import _native
-from opreg.errors import Error, warn
+from opreg.errors import Error
 from opreg.graph import schema
 from opreg.proto.caffe2_pb2 import PROTO_CUDA, DeviceOption
 
@@ -20,6 +20,7 @@ _default = CPU
 class Cuda(NamedTuple):
     device_count: int = 0
     version: int = 0
+    problem: str = ""  # Why there is no device.
 
 
 def library_path() -> str | None:
@@ -30,23 +31,35 @@ def library_path() -> str | None:
 @functools.cache
 def cuda() -> Cuda:
     if (path := library_path()) is None:
-        return Cuda()
+        return Cuda(problem="opreg was built without CUDA")
+    version = 0
     try:
         _native.load_library(os.path.abspath(path))
         schema.forget_schemas()
-        status = _native.cuda_status()
+        version = _native.cuda_version()
+        return Cuda(_native.cuda_device_count(), version)
     except Error as error:
-        warn(f"CUDA is not available: {error}")
-        return Cuda()
-    return Cuda() if status is None else Cuda(*status)
+        return Cuda(0, version, str(error))
+
+
+def why_no_device(number: int = 0) -> str | None:
+    """Return why that CUDA device cannot be used, as a clause, or None if it can."""
+    count, _, problem = cuda()
+    return None if 0 <= number < count else problem or f"there are {count} CUDA devices"
 
 
 def number_of(option: DeviceOption | None) -> int:
     """Return the device that an option asks for, or the CPU if that device is not here."""
     if option is None or not option.HasField("device_type"):
         return _default
-    is_here = option.device_type == PROTO_CUDA and 0 <= option.device_id < cuda().device_count
+    is_here = option.device_type == PROTO_CUDA and not why_no_device(option.device_id)
     return option.device_id if is_here else CPU
+
+
+def describe_absent(option: DeviceOption) -> str:
+    if option.device_type != PROTO_CUDA:
+        return f"the device type {option.device_type} is not available"
+    return f"{why_no_device(option.device_id)}, so cuda:{option.device_id} is not available"
 
 
 def default_number() -> int:

@@ -1,4 +1,4 @@
-"""Building a PlanDef: nets, and the steps that say how often and in what order they run."""
+"""Building and checking a PlanDef: nets, and steps that say how often and in what order."""
 
 from __future__ import annotations
 
@@ -8,21 +8,43 @@ from typing import Any
 from opreg.errors import Error
 from opreg.graph.blobs import Blob, ScopedName, blob_name
 from opreg.graph.net import Net
+from opreg.graph.schema import is_operator
 from opreg.proto import caffe2_pb2
 
+MAX_CONCURRENCY = 1024
+MAX_DEPTH = 96  # Protobuf copies and parses messages only to a depth of 100.
+_TOO_DEEP = f"steps are nested more than {MAX_DEPTH} deep, which is the limit"
 
-class ExecutionStep:
+
+class _NetHolder:
+    def __init__(self) -> None:
+        self._nets: dict[str, Net] = {}
+
+    def _hold(self, nets: Iterable[Net]) -> None:
+        for net in nets:
+            known = self._nets.setdefault(net.Name(), net)
+            if known is not net and known.Proto() != net.Proto():
+                raise Error(f"two different nets of '{self}' are named '{net.Name()}'")
+
+    def Nets(self) -> list[Net]:
+        """Return every net that it uses, through its substeps too."""
+        return list(self._nets.values())
+
+    def get_all_attributes(self, name: str) -> list[Any]:
+        return [value for net in self.Nets() for value in net.get_attributes(name)]
+
+
+class ExecutionStep(_NetHolder):
     """Either nets or other steps, run in turn `num_iter` times, or until a blob says to stop."""
 
     def __init__(
         self, name: str, nets: Net | Iterable[Net] | None = None, num_iter: int | None = None
     ) -> None:
+        super().__init__()
         self._step = caffe2_pb2.ExecutionStep(name=name or "step", num_iter=num_iter)
-        self._nets: dict[str, Net] = {}
         self._substeps: list[ExecutionStep] = []
-        self._is_used = False
-        listed: Any = [nets] if isinstance(nets, Net) else nets
-        for net in listed or ():
+        self._is_used, self._depth = False, 1
+        for net in [nets] if isinstance(nets, Net) else nets or ():
             self.AddNet(net)
 
     def __str__(self) -> str:
@@ -40,10 +62,6 @@ class ExecutionStep:
     def HasSubsteps(self) -> bool:
         return bool(self._step.substep)
 
-    def Nets(self) -> list[Net]:
-        """Return every net that it uses, through its substeps too."""
-        return list(self._nets.values())
-
     def get_net(self, name: str) -> Net:
         return self._nets[name]
 
@@ -58,17 +76,21 @@ class ExecutionStep:
     def AddNet(self, net: Net) -> ExecutionStep:
         if self.HasSubsteps():
             raise Error(f"step '{self}' has substeps, so it cannot have nets")
-        self._changing().network.append(net.Name())
-        self._nets[net.Name()] = net
+        step = self._changing()
+        self._hold([net])
+        step.network.append(net.Name())
         return self
 
     def AddSubstep(self, substep: ExecutionStep) -> ExecutionStep:
         if self.HasNets():
             raise Error(f"step '{self}' has nets, so it cannot have substeps")
-        self._changing().substep.append(substep.Proto())
-        substep._is_used = True
+        if substep._depth >= MAX_DEPTH:
+            raise Error(_TOO_DEEP)
+        step = self._changing()
+        self._hold(substep.Nets())
+        step.substep.append(substep.Proto())
+        substep._is_used, self._depth = True, max(self._depth, substep._depth + 1)
         self._substeps.append(substep)
-        self._nets.update(substep._nets)
         return self
 
     def SetIter(self, num_iter: int) -> None:
@@ -98,21 +120,18 @@ class ExecutionStep:
         """Run a net every `report_interval` seconds while this step runs, and at its end."""
         self._changing().report_net = report_net.Name()
         self._step.report_interval = report_interval
-        self._nets[report_net.Name()] = report_net
-
-    def get_all_attributes(self, name: str) -> list[Any]:
-        return [value for net in self.Nets() for value in net.get_attributes(name)]
+        self._hold([report_net])
 
 
 Steps = ExecutionStep | Net | Iterable["Steps"]
 
 
-class Plan:
+class Plan(_NetHolder):
     """Steps to run in order with `workspace.RunPlan`. Nets are copied as their steps are added."""
 
     def __init__(self, name_or_step: str | ExecutionStep) -> None:
+        super().__init__()
         self._plan = caffe2_pb2.PlanDef(name=str(name_or_step))
-        self._nets: dict[str, Net] = {}
         self._steps: list[ExecutionStep] = []
         if isinstance(name_or_step, ExecutionStep):
             self.AddStep(name_or_step)
@@ -123,26 +142,20 @@ class Plan:
     def Proto(self) -> caffe2_pb2.PlanDef:
         return self._plan
 
-    def Nets(self) -> list[Net]:
-        return list(self._nets.values())
-
     def Steps(self) -> list[ExecutionStep]:
         return self._steps
 
     def AddNets(self, nets: Iterable[Net]) -> None:
         for net in nets:
             if net.Name() not in self._nets:
-                self._nets[net.Name()] = net
                 self._plan.network.append(net.Proto())
+            self._hold([net])
 
     def AddStep(self, step: ExecutionStep) -> None:
+        self.AddNets(step.Nets())
         step._is_used = True
         self._steps.append(step)
         self._plan.execution_step.append(step.Proto())
-        self.AddNets(step.Nets())
-
-    def get_all_attributes(self, name: str) -> list[Any]:
-        return [value for net in self.Nets() for value in net.get_attributes(name)]
 
 
 def execution_step(
@@ -171,9 +184,9 @@ def execution_step(
             run_every_ms=run_every_ms,
         )
     )
-    if report_net is not None:
-        if report_interval is None:
-            raise Error("a report_net needs a report_interval, in seconds")
+    if (report_net is None) != (report_interval is None):
+        raise Error("a report_net and a report_interval, in seconds, each need the other")
+    if report_net is not None and report_interval is not None:
         step.SetReportNet(report_net, report_interval)
     if isinstance(steps_or_nets, (ExecutionStep, Net)):
         steps_or_nets = [steps_or_nets]
@@ -198,3 +211,39 @@ def to_execution_step(step_or_nets: Steps, default_name: str | None = None) -> E
     if isinstance(step_or_nets, ExecutionStep):
         return step_or_nets
     return execution_step(default_name or "step", step_or_nets)
+
+
+def check_plan(plan: caffe2_pb2.PlanDef) -> None:
+    """Refuse a plan for all that can be known before any of it runs."""
+    nets = {net.name for net in plan.network}
+    if len(nets) < len(plan.network):
+        raise Error(f"two nets of plan '{plan.name}' have the same name")
+    types = {op.type for net in plan.network for op in net.op}
+    if missing := sorted(name for name in types if not is_operator(name)):
+        raise Error(f"the plan uses operators that opreg lacks: {', '.join(missing)}")
+    steps = list(plan.execution_step)
+    for _ in range(MAX_DEPTH):
+        for step in steps:
+            _check_step(step, nets)
+        steps = [substep for step in steps for substep in step.substep]
+    if steps:
+        raise Error(_TOO_DEEP)
+
+
+def _check_step(step: caffe2_pb2.ExecutionStep, nets: set[str]) -> None:
+    def expect(holds: object, problem: str) -> None:
+        if not holds:
+            raise Error(f"step '{step.name}' {problem}")
+
+    expect(not (step.network and step.substep), "has both nets and substeps")
+    expect(not step.criteria_network, "has a criteria_network; use should_stop_blob")
+    expect(not step.create_workspace, "asks for a child workspace, which opreg does not have")
+    for name in [*step.network, *filter(None, [step.report_net])]:
+        expect(name in nets, f"runs the net '{name}', which the plan lacks")
+    expect(step.num_iter >= 0, f"has a negative num_iter, {step.num_iter}")
+    expect(not step.only_once or step.num_iter <= 1, f"has only_once and num_iter {step.num_iter}")
+    expect(not step.report_net or step.report_interval > 0, "needs a positive report_interval")
+    timed = step.HasField("run_every_ms")
+    expect(not timed or step.run_every_ms > 0, "needs a positive run_every_ms")
+    threads = max(step.num_concurrent_instances, step.concurrent_substeps * len(step.substep))
+    expect(threads <= MAX_CONCURRENCY, f"needs {threads} threads; the limit is {MAX_CONCURRENCY}")

@@ -30,10 +30,10 @@ class NetSpec(NamedTuple):
 
 
 class Lowering:
-    """Lowers one net, and notes whether it asks for a device or an engine that is not here."""
+    """Lowers one net, and notes a device or an engine that it asks for and that is not here."""
 
     def __init__(self) -> None:
-        self.falls_back = False
+        self.fallback = ""
         self._depth = 0
 
     def net(self, net: NetDef) -> NetSpec:
@@ -55,10 +55,12 @@ class Lowering:
         own = op.device_option
         device = own if net_device is None or own.HasField("device_type") else net_device
         number = devices.number_of(device)
-        self.falls_back |= number == devices.CPU and device.device_type != 0
+        if number == devices.CPU and device.device_type != 0:
+            self.fallback = devices.describe_absent(device)
         if is_operator(op.type) and op.engine:
             engines = {engine for _, engine in schema_of(op.type).kernels}
-            self.falls_back |= engines.isdisjoint(op.engine.split(","))
+            if engines.isdisjoint(op.engine.split(",")) and not self.fallback:
+                self.fallback = f"the engine '{op.engine}' is not available"
         seed = None
         if own.HasField("random_seed"):
             seed = own.random_seed

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -20,6 +20,7 @@ from opreg.proto.caffe2_pb2 import PROTO_CUDA, DeviceOption, NetDef, OperatorDef
 
 Runnable = Net | NetDef | OperatorDef | Iterable[OperatorDef]
 
+_DLPACK_CUDA = 2
 _owners: WeakValueDictionary[_native.Workspace, Workspace] = WeakValueDictionary()
 
 
@@ -44,12 +45,27 @@ class CreatedNet:
         self.operator_types = [op.type for op in spec.ops]
         self._native = native
 
-    def run(self, iterations: int = 1) -> None:
-        self._native.run(iterations)
+    def run(self, iterations: int = 1, *, check: Callable[[], None] | None = None) -> None:
+        """Run the net. `check` is called now and then between operators, and raises to stop it."""
+        self._native.run(iterations, check)
 
     def profile(self) -> list[float]:
         """Run once, and return the seconds that each operator took."""
         return self._native.run_timed()
+
+
+def _from_dlpack(value: Any) -> _native.Tensor:
+    if not hasattr(value, "__dlpack__"):
+        raise Error(f"cannot share a {type(value).__name__}: it is not an array or a DLPack tensor")
+    if hasattr(value, "__dlpack_device__"):
+        kind, number = value.__dlpack_device__()
+        if kind == _DLPACK_CUDA and (why := devices.why_no_device(number)):
+            raise Error(f"cannot share a tensor on cuda:{number}: {why}")
+    try:
+        capsule = value.__dlpack__(max_version=(1, 0), copy=False)
+    except TypeError:  # It is from before DLPack 1.0.
+        capsule = value.__dlpack__()
+    return _native.Tensor.from_dlpack(capsule)
 
 
 class Workspace(MutableMapping[Any, Any]):
@@ -173,11 +189,7 @@ class Workspace(MutableMapping[Any, Any]):
         In-place operators and Load then update that memory. Other writes give the blob new memory.
         """
         if not isinstance(value, (np.ndarray, _native.Tensor)):
-            if not hasattr(value, "__dlpack__"):
-                raise Error(
-                    f"cannot share a {type(value).__name__}: it is not an array or a DLPack tensor"
-                )
-            value = _native.Tensor.from_dlpack(value.__dlpack__())
+            value = _from_dlpack(value)
             value = value.view() if value.device == devices.CPU else value
         if isinstance(value, np.ndarray):
             self._native.set(blob_name(blob), _native.Tensor.from_array(value))
@@ -263,7 +275,7 @@ class Workspace(MutableMapping[Any, Any]):
             raise Error(f"expected a net or operators, got {type(runnable).__name__}")
         else:
             spec = lowering.ops("", [runnable] if isinstance(runnable, OperatorDef) else runnable)
-        if lowering.falls_back and not self.warned_of_fallback:
+        if lowering.fallback and not self.warned_of_fallback:
             self.warned_of_fallback = True
-            warn("a device or engine that the net asks for is not available; running on the CPU")
+            warn(f"{lowering.fallback}; running on the CPU")
         return spec

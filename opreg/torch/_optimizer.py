@@ -197,8 +197,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
 
 def _check_parameter(param: Any) -> None:
-    if param.is_cuda and not devices.cuda().device_count:
-        raise Error(f"a parameter is on {param.device}, but opreg was built without CUDA")
+    if param.is_cuda and (why := devices.why_no_device(param.device.index)):
+        raise Error(f"a parameter is on {param.device}, but {why}")
     if not (param.is_cpu or param.is_cuda) or param.dtype not in _DTYPES:
         raise Error(
             "a parameter must be float32, float16 or bfloat16 and on the CPU or CUDA, "

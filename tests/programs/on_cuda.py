@@ -1,5 +1,6 @@
 """Tests that need a CUDA device. test_cuda.py runs them on the emulated one, .ci/gpu on a GPU."""
 
+import ctypes
 import itertools
 import unittest
 import warnings
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 import opreg
 from opreg import brew, core, model_helper, optimizer, testing, workspace
+from opreg.graph import devices
 from opreg.graph.schema import schema_of
 from opreg.testing import hypothesis_test_util as hu
 from opreg.testing.cases import Draw, Mode
@@ -344,6 +346,29 @@ def test_dlpack_shares_device_memory():
     second.share("x", Foreign())
     second.run(op("Abs", "x", "x"))
     assert is_on_gpu(second, "x") and np.array_equal(first["x"], abs(X))
+
+
+def test_dlpack_copies_to_the_device_that_is_asked_for():
+    tensor = fed({"x": X}).tensor("x")
+    assert np.array_equal(np.from_dlpack(tensor, device="cpu"), X)
+    with pytest.raises(BufferError, match="needs a copy"):
+        np.from_dlpack(tensor, device="cpu", copy=False)
+
+
+@pytest.mark.skipif(workspace.GetCUDAVersion() > 0, reason="needs the emulation's other stream")
+@pytest.mark.parametrize("read", ["Abs", None])
+def test_another_librarys_writes_are_waited_for(read):
+    ws = fed({"x": X})
+    capsule = ws.tensor("x").__dlpack__()
+    prototype = ctypes.PYFUNCTYPE(
+        ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p
+    )
+    data = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")[0]
+    clear = ctypes.CDLL(devices.library_path()).opreg_clear_elsewhere
+    clear(ctypes.c_void_p(data), ctypes.c_size_t(X.nbytes))
+    if read:
+        ws.run(op(read, "x", "y"))
+    assert not ws["y" if read else "x"].any()
 
 
 @pytest.mark.skipif(workspace.NumGpuDevices() < 2, reason="needs two devices")

@@ -11,6 +11,7 @@ from paths import ROOT
 
 import opreg
 from opreg import core, workspace
+from opreg.graph import devices
 
 
 def test_on_the_emulated_device(tmp_path):
@@ -40,9 +41,19 @@ def test_without_a_gpu_the_cpu_stands_in():
     assert workspace.FetchBlob("y").tolist() == [1, 2]
 
 
-def test_a_library_that_does_not_load_is_a_warning(tmp_path):
-    code = "from opreg import workspace; print(workspace.NumGpuDevices())"
+def test_a_library_that_does_not_load_is_the_reason_given(tmp_path):
+    code = "from opreg.graph import devices; print(devices.why_no_device())"
     env = os.environ | {"OPREG_CUDA_LIBRARY": str(tmp_path / "absent.so")}
     result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
-    assert result.stdout == "0\n"
-    assert "CUDA is not available: cannot load" in result.stderr
+    assert result.stdout.startswith("cannot load")
+
+
+def test_a_tensor_on_an_absent_device_is_refused_with_the_reason():
+    class Foreign:
+        __dlpack__ = None
+
+        def __dlpack_device__(self):
+            return 2, 200
+
+    with pytest.raises(opreg.Error, match=f"cuda:200: {devices.why_no_device(200)}"):
+        opreg.Workspace().share("x", Foreign())

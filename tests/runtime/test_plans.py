@@ -1,9 +1,12 @@
+import threading
+
 import numpy as np
 import pytest
 
 import opreg
 from opreg import core, workspace
 from opreg.core import Plan, execution_step
+from opreg.graph.plans import MAX_DEPTH
 from opreg.io import load_net, load_plan, save_net
 
 
@@ -69,6 +72,7 @@ def test_an_error_stops_the_other_threads():
     [
         ({"network": ["absent"]}, "the net 'absent', which the plan lacks"),
         ({"num_iter": -1}, "negative"),
+        ({"only_once": True, "num_iter": 2}, "only_once"),
         ({"create_workspace": True}, "child workspace"),
         ({"num_concurrent_instances": 10**6}, "limit"),
     ],
@@ -93,3 +97,69 @@ def test_a_step_cannot_change_once_it_is_copied():
     Plan(step)
     with pytest.raises(opreg.Error, match="cannot change"):
         step.SetIter(2)
+
+
+def test_a_thread_that_cannot_start_stops_the_others(monkeypatch):
+    started, start = [], threading.Thread.start
+
+    def start_two(thread):
+        if len(started) == 2:
+            raise RuntimeError("can't start new thread")
+        started.append(thread)
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_two)
+    with pytest.raises(opreg.Error, match="refused the plan a thread"):
+        workspace.RunPlan(execution_step("s", counter("a"), 10**12, num_concurrent_instances=5))
+    at_the_end = counts("a")
+    for thread in started:
+        thread.join()
+    assert counts("a") == at_the_end
+
+
+def test_steps_nest_up_to_a_limit():
+    step = execution_step("s", counter("a"))
+    for _ in range(MAX_DEPTH - 1):
+        step = execution_step("s", step)
+    workspace.RunPlan(Plan(step).Proto().SerializeToString())
+    assert counts("a") == [1]
+    with pytest.raises(opreg.Error, match=f"more than {MAX_DEPTH} deep"):
+        execution_step("s", step)
+    plan = Plan("by_hand").Proto()
+    inner = plan.execution_step.add()
+    for _ in range(2000):
+        inner = inner.substep.add()
+    with pytest.raises(opreg.Error, match=f"more than {MAX_DEPTH} deep"):
+        workspace.RunPlan(plan)
+
+
+def test_two_nets_of_one_name_are_refused():
+    first, second = counter("a"), counter("b")
+    second.Proto().name = first.Name()
+    with pytest.raises(opreg.Error, match="two different nets"):
+        execution_step("s", [first, second])
+    plan = Plan(execution_step("s", first))
+    with pytest.raises(opreg.Error, match="two different nets"):
+        plan.AddStep(execution_step("t", second))
+
+
+def test_the_setters_build_what_execution_step_does():
+    net, report = counter("a"), counter("b")
+    net.add_attribute("tag", 1)
+    inner, step = execution_step("inner", net), core.ExecutionStep("s")
+    step.AddSubstep(inner).SetIter(1)
+    step.SetShouldStopBlob("done")
+    step.SetOnlyOnce(True)
+    step.SetConcurrentSubsteps(True)
+    step.SetNumConcurrentInstances(2)
+    step.SetCreateWorkspace(True)
+    step.RunEveryMillis(5)
+    step.SetReportNet(report, 3)
+    expected = execution_step("s", inner, 1, report, 3, True, "done", True, 2, True, 5)
+    assert step.Proto() == expected.Proto()
+    assert (step.Name(), step.Substeps(), step.get_net(net.Name())) == ("s", [inner], net)
+    plan = Plan(step)
+    assert (plan.Steps(), plan.Nets()) == ([step], [net, report])
+    assert plan.get_all_attributes("tag") == [1]
+    with core.NameScope("outer"):
+        assert core.scoped_execution_step("s", net).Name() == "outer/s"

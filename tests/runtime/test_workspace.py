@@ -1,6 +1,7 @@
 """Feeding, fetching and sharing blobs."""
 
 import gc
+import os
 import threading
 
 import ml_dtypes
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import opreg
-from opreg import core, workspace
+from opreg import core, utils, workspace
 from opreg.graph.tensors import DTYPE_NAMES, numpy_dtype
 
 BASE = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
@@ -77,6 +78,41 @@ def test_a_workspace_is_a_mapping():
     assert (list(ws), len(ws), "b" in ws, ws.get("b")) == (["weights"], 1, False, None)
     with pytest.raises(KeyError, match="did you mean 'weights'"):
         ws["wieghts"]
+
+
+def test_a_blob_may_be_declared_without_a_value():
+    ws = opreg.Workspace({"a": 1})
+    ws.declare("b")
+    assert (list(ws), ws.declared(), ws.is_declared("b")) == (["a"], ["a", "b"], True)
+    assert (ws.get("b", 2), ws.pop("b", 3), ws.setdefault("b", 4), ws.pop("b")) == (2, 3, 4, 4)
+    ws.discard("b")
+    ws.discard("a")
+    assert ws.declared() == []
+
+
+def test_a_miss_does_not_search_a_large_workspace():
+    ws = opreg.Workspace({f"blob{i}": 0 for i in range(3000)})
+    with pytest.raises(KeyError, match=r"no blob 'blob'$"):
+        ws["blob"]
+
+
+@pytest.mark.parametrize("keys", [[b"a\0\0", b"a\0", b"\0"], [["a\0"], ["\0"]], "a\0"])
+def test_strings_keep_their_trailing_zeros(keys):
+    expected = np.vectorize(os.fsencode, [object])(np.array(keys, object)).tolist()
+    ws, net = opreg.Workspace({"fed": keys}), core.Net("net")
+    net.Const(keys, "constant")
+    ws.run(net)
+    stored = utils.Caffe2TensorToNumpyArray(utils.NumpyArrayToCaffe2Tensor(keys))
+    for array in ws["fed"], ws["constant"], opreg.ops.Copy(keys), stored:
+        assert array.tolist() == expected
+
+
+def test_a_check_can_stop_a_run_and_a_negative_count_is_refused():
+    net = opreg.Workspace().create_net(core.CreateOperator("Iter", [], "count"))
+    with pytest.raises(ZeroDivisionError):
+        net.run(10**12, check=lambda: 1 / 0)
+    with pytest.raises(opreg.Error, match="-1 times"):
+        net.run(-1)
 
 
 def test_fetched_arrays_are_copies_and_views_outlive_their_blob():

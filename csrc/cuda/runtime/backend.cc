@@ -1,5 +1,6 @@
 #include "cuda/runtime/backend.h"
 
+#include <atomic>
 #include <deque>
 
 #include "core/registry.h"
@@ -34,12 +35,29 @@ class CudaBackend : public Backend {
   }
 
   void copy(int id, void* to, const void* from, size_t bytes) override {
+    // A copy between devices may read or write memory that either of them shares.
+    for (int each = 0; each < device_count(); ++each) wait_for_other_libraries(each);
     const Queue queue = runtime::this_threads_queue(id);
     runtime::copy(queue, to, from, bytes);
     runtime::wait(queue);
   }
 
-  void synchronize(int id) override { runtime::wait_for_device(id); }
+  std::shared_ptr<void> begin_sharing(int id) override {
+    std::atomic<int>& sharers = devices()[id].sharers;
+    ++sharers;
+    return {&sharers, [id](std::atomic<int>* count) {
+              try {
+                runtime::wait_for_device(id);
+              } catch (const Error&) {
+                // A deleter cannot fail. A device that has failed refuses the next call too.
+              }
+              --*count;
+            }};
+  }
+
+  void wait_for_other_libraries(int id) {
+    if (devices()[id].sharers > 0) runtime::wait_for_device(id);
+  }
 
   const Placement& placement(const Schema& schema) override {
     const auto found = placements.find(schema->name);
@@ -51,17 +69,18 @@ class CudaBackend : public Backend {
     explicit DeviceState(int id) : allocator(id) {}
     Allocator allocator;
     std::vector<CudaStream*> spare;
+    std::atomic<int> sharers{0};
   };
 
   std::deque<DeviceState>& devices() {
-    std::call_once(counted_, [&] {
-      const int count = runtime::device_count();
-      for (int id = 0; id < count; ++id) devices_.emplace_back(id);
-    });
+    // Not call_once, which hangs in some C libraries after its function has thrown.
+    [[maybe_unused]] static const size_t count = [&] {
+      for (int id = 0, found = runtime::device_count(); id < found; ++id) devices_.emplace_back(id);
+      return devices_.size();
+    }();
     return devices_;
   }
 
-  std::once_flag counted_;
   std::deque<DeviceState> devices_;
   std::mutex mutex_;
   const Placement usual_ = {};
@@ -76,6 +95,11 @@ CudaBackend& backend() {
 [[maybe_unused]] const bool registered = (register_backend(DeviceType::CUDA, backend()), true);
 
 }  // namespace
+
+void CudaStream::start() {
+  backend().wait_for_other_libraries(queue_.device);
+  allocator_.mark_drained(this, true);
+}
 
 void CudaStream::wait() {
   runtime::wait(queue_);
@@ -94,9 +118,11 @@ void CudaStream::transfer(void* to, const void* from, size_t bytes) {
 
 void CudaStream::copy(Tensor& to, const Tensor& from) {
   if (from.size() == 0 || to.raw() == from.raw()) return;
+  const Device source = from.info().device;
+  if (!source.is_cpu() && source.id != queue_.device) backend().wait_for_other_libraries(source.id);
   runtime::copy(queue_, to.raw(), from.raw(), from.bytes());
   // Memory that is not this device's could be freed and reused before the copy ran.
-  if (from.info().device != to.info().device) wait();
+  if (source != to.info().device) wait();
 }
 
 void place(std::string_view name, Placement placement) {

@@ -12,7 +12,7 @@ class CudaStream : public Stream {
  public:
   CudaStream(Queue queue, Allocator& allocator) : queue_(queue), allocator_(allocator) {}
 
-  void start() override { allocator_.mark_drained(this, true); }
+  void start() override;
   void wait() override;
   void finish() override;
 

@@ -1,5 +1,7 @@
 // The runtime layer on a GPU. No other file calls CUDA.
+#include <cuda.h>
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
 #include <cub/device/device_radix_sort.cuh>
 
@@ -15,16 +17,31 @@ void check(cudaError_t status, const char* action) {
   OPREG_FAIL("CUDA could not ", action, ": ", cudaGetErrorString(status));
 }
 
-// The current device is PyTorch's too, so it is put back.
+// The runtime has loaded the driver by the time that a device is used.
+template <class Function>
+Function* from_driver(const char* name) {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  void* function = driver ? dlsym(driver, name) : nullptr;
+  OPREG_CHECK(function, "the CUDA driver has no ", name);
+  return reinterpret_cast<Function*>(function);
+}
+
+// The thread's context is PyTorch's too, so it is put back. cudaSetDevice cannot do that: a thread
+// that has no context reports device 0, and selecting a device makes a context on it.
 template <class Call>
 void on_device(int device, const char* action, const Call& call) {
-  int before = 0;
-  check(cudaGetDevice(&before), "find the current device");
-  if (before != device) check(cudaSetDevice(device), "select a device");
+  static const auto get_context = from_driver<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  static const auto set_context = from_driver<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  CUcontext before = nullptr;
+  OPREG_CHECK(get_context(&before) == CUDA_SUCCESS, "CUDA could not find the thread's context");
+  check(cudaSetDevice(device), "select a device");
   const cudaError_t status = call();
-  if (before != device) check(cudaSetDevice(before), "select a device");
+  const CUresult restored = set_context(before);
   check(status, action);
+  OPREG_CHECK(restored == CUDA_SUCCESS, "CUDA could not restore the thread's context");
 }
+
+std::string dotted(int version) { return concat({version / 1000, ".", version % 1000 / 10}); }
 
 cudaStream_t stream(Queue queue) { return static_cast<cudaStream_t>(queue.handle); }
 
@@ -42,9 +59,14 @@ void radix_sort(Queue queue, Pairs to, Pairs from, int count, int bits, void* sp
 int device_count() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
-  const bool absent = status == cudaErrorNoDevice || status == cudaErrorInsufficientDriver ||
-                      status == cudaErrorStubLibrary;
-  if (absent) return 0;
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorStubLibrary) {
+    int supported = 0;
+    static_cast<void>(cudaDriverGetVersion(&supported));
+    OPREG_CHECK(supported > 0 && status != cudaErrorStubLibrary, "no NVIDIA driver is installed");
+    OPREG_FAIL("the NVIDIA driver is too old: it supports CUDA ", dotted(supported),
+               ", and opreg was built with ", dotted(CUDART_VERSION));
+  }
+  OPREG_CHECK(status != cudaErrorNoDevice, "the NVIDIA driver finds no GPU");
   check(status, "count the devices");
   return count;
 }

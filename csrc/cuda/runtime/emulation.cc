@@ -132,4 +132,7 @@ void launch_items(Queue queue, int64_t count, std::function<void(int64_t)> item)
   });
 }
 
+// For tests, as another library would: clears memory on a stream of its own, and does not wait.
+extern "C" void opreg_clear_elsewhere(void* to, size_t bytes) { clear(create_queue(0), to, bytes); }
+
 }  // namespace opreg::cuda::runtime

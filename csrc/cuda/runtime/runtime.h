@@ -19,7 +19,7 @@ struct Pairs {
 
 namespace runtime {
 
-// Zero if there is no driver.
+// Fails, with the reason, if there is none.
 int device_count();
 int version();
 
