@@ -3,8 +3,8 @@
 from opreg import ops
 from opreg.errors import Error, OpregWarning
 from opreg.inference.optimizing import optimize
+from opreg.inference.predictor import Predictor
 from opreg.io.checkpoint import operators as _io  # noqa: F401  (The three register operators.)
-from opreg.io.models import Predictor
 from opreg.runtime import python_net_operator as _python  # noqa: F401
 from opreg.runtime.eager import vjp
 from opreg.runtime.numpy_operator import register_operator

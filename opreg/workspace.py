@@ -20,11 +20,11 @@ from opreg.graph.schema import operator_names as RegisteredOperators
 from opreg.graph.scope import CurrentDeviceScope
 from opreg.graph.scope import CurrentNameScope as GetNameScope
 from opreg.graph.shapes import Known, TensorType, infer_types
+from opreg.inference.predictor import Predictor
 from opreg.io.checkpoint.blobs import deserialize_blob, serialize_blob
 from opreg.io.checkpoint.restoring import install
 from opreg.io.files import FilePath, about, make_folders
-from opreg.io.messages import load_operator, load_plan
-from opreg.io.models import Predictor, load_net
+from opreg.io.messages import load_net, load_operator, load_plan
 from opreg.proto.caffe2_pb2 import (
     PROTO_CUDA,
     DeviceOption,

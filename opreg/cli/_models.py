@@ -2,14 +2,15 @@
 
 import argparse
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import TypeVar
 
-from opreg.cli import _onnx
 from opreg.errors import Error, warn
 from opreg.graph.shapes import Known, TensorType
+from opreg.graph.signature import declared_inputs
 from opreg.graph.tensors import DTYPE_NAMES, Array, data_type_of
-from opreg.io.models import Model, Predictor, load_model
+from opreg.inference.predictor import Predictor
+from opreg.io.models import Parts, load_parts
 from opreg.io.summary import Summary, summarize
 from opreg.io.weights import load_array
 from opreg.runtime.settings import set_num_threads
@@ -66,6 +67,9 @@ def add_running(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, metavar="N", help="how many threads to use")
     parser.add_argument("--no-optimize", action="store_true", help="run the net as it is written")
     parser.add_argument(
+        "--free-axes", action="store_true", help="let inputs have other sizes than ONNX declares"
+    )
+    parser.add_argument(
         "--allow-external",
         action="store_true",
         help="let the model use operators that read or write files",
@@ -79,17 +83,17 @@ def _input(text: str) -> tuple[str, str]:
     return name, path
 
 
-def _shape(text: str) -> tuple[str, TensorType]:
+def _shape(text: str) -> tuple[str, tuple[tuple[int, ...], str | None]]:
     match = re.fullmatch(r"(.+)=(\d{1,18}(?:[,x]\d{1,18})*)?(?::(\w+))?", text, re.ASCII)
     if not match or (match[3] or "float32") not in DTYPE_NAMES.values():
         raise argparse.ArgumentTypeError(
             f"expected such as data=1,3,8,8 or i=4:int64, got {text!r}"
         )
     dims = tuple(map(int, re.findall(r"\d+", match[2] or "")))
-    return match[1], TensorType(data_type_of(match[3] or "float32"), dims)
+    return match[1], (dims, match[3])
 
 
-def _by_name(model: Model, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+def _by_name(model: Parts, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
     named: dict[str, T] = {}
     for name, value in pairs:
         if name in named:
@@ -99,12 +103,8 @@ def _by_name(model: Model, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
     return named
 
 
-def read_model(files: Sequence[str]) -> Model:
-    return _onnx.load(files[0]) if _onnx.is_onnx(files) else load_model(*files)
-
-
-def open_model(args: argparse.Namespace) -> Model:
-    model = read_model(args.files)
+def open_model(args: argparse.Namespace) -> Parts:
+    model = load_parts(*args.files)
     net = model.predict_net
     if not net.op:
         raise Error("the predict net is empty: it has no operators")
@@ -116,18 +116,38 @@ def open_model(args: argparse.Namespace) -> Model:
     return model
 
 
-def input_arrays(model: Model, args: argparse.Namespace) -> dict[str, Array]:
+def input_arrays(model: Parts, args: argparse.Namespace) -> dict[str, Array]:
     return {name: load_array(path) for name, path in _by_name(model, args.input).items()}
 
 
-def input_types(model: Model, args: argparse.Namespace) -> dict[str, TensorType]:
+def input_types(model: Parts, args: argparse.Namespace) -> dict[str, TensorType]:
     """Return the types of the inputs that have no value: from --shape, or as ONNX declares them."""
     given = _by_name(model, [*args.input, *args.shape])
-    declared = _onnx.declared_types(model) if _onnx.is_onnx(args.files) else {}
-    return {name: each for name, each in declared.items() if name not in given} | dict(args.shape)
+    declared = declared_inputs(model.predict_net)
+    types = {
+        name: TensorType(data_type_of(dtype), tuple(1 if n is None else n for n in shape or ()))
+        for name, (dtype, shape, has_default) in declared.items()
+        if not has_default and name not in given
+    }
+    for name, (dims, dtype) in args.shape:
+        usual = declared[name].dtype if name in declared else "float32"
+        types[name] = TensorType(data_type_of(dtype or usual), dims)
+    return types
 
 
-def open_summary(model: Model, args: argparse.Namespace) -> Summary:
+def complete_types(
+    model: Parts, types: dict[str, TensorType], arrays: Collection[str], option: str
+) -> dict[str, TensorType]:
+    """Add the placeholders' types for the inputs that have neither a type nor a value."""
+    if set(model.inputs([*arrays, *types])) <= {*arrays, *types}:
+        return types
+    blobs = [blob for blob in summarize(model, types).inputs if blob.name not in arrays]
+    if missing := [blob.name for blob in blobs if blob.type is None]:
+        raise Error(f"the model needs {' '.join(map(option.format, missing))}")
+    return {blob.name: blob.type for blob in blobs if blob.type}
+
+
+def open_summary(model: Parts, args: argparse.Namespace) -> Summary:
     given: dict[str, Known] = dict(input_types(model, args))
     values = Workspace(input_arrays(model, args))
     given.update((name, values.tensor(name)) for name in values)
@@ -138,11 +158,15 @@ def open_summary(model: Model, args: argparse.Namespace) -> Summary:
     return summary
 
 
-def open_predictor(model: Model, args: argparse.Namespace, fed: Collection[str]) -> Predictor:
+def open_predictor(model: Parts, args: argparse.Namespace, fed: Collection[str]) -> Predictor:
     if args.threads is not None:
         if not 0 < args.threads < 2**31:
             raise Error(f"--threads must be positive, got {args.threads}")
         set_num_threads(args.threads)
     return Predictor(
-        *model, inputs=list(fed), optimize=not args.no_optimize, allow_external=args.allow_external
+        model,
+        inputs=list(fed),
+        optimize=not args.no_optimize,
+        free_axes=args.free_axes,
+        allow_external=args.allow_external,
     )

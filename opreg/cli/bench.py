@@ -19,8 +19,7 @@ from opreg.errors import Error
 from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import Array, is_float, numpy_dtype
 from opreg.io.files import atomic_write
-from opreg.io.models import Model
-from opreg.io.summary import summarize
+from opreg.io.models import Parts
 from opreg.proto.caffe2_pb2 import OperatorDef
 from opreg.runtime.settings import get_instruction_set, get_num_threads
 
@@ -76,14 +75,11 @@ def run(args: argparse.Namespace) -> None:
         _print(report)
 
 
-def _inputs(model: Model, args: argparse.Namespace) -> dict[str, Array]:
+def _inputs(model: Parts, args: argparse.Namespace) -> dict[str, Array]:
     inputs = _models.input_arrays(model, args)
-    types: dict[str, Any] = _models.input_types(model, args)
-    if set(model.inputs([*inputs, *types])) - {*inputs, *types}:
-        blobs = summarize(model, types).inputs
-        types = {blob.name: blob.type for blob in blobs if blob.name not in inputs}
-    if missing := [name for name, known in types.items() if known is None]:
-        raise Error(f"the model needs {' '.join(f'--shape {name}=DIMS' for name in missing)}")
+    types = _models.complete_types(
+        model, _models.input_types(model, args), inputs, "--shape {}=DIMS"
+    )
     return inputs | {name: _made_up(name, known) for name, known in types.items()}
 
 

@@ -16,19 +16,22 @@ is binary.
 import argparse
 import os
 from contextlib import nullcontext
-from typing import Any
+from importlib.util import find_spec
 
-from opreg.cli import _models, _onnx
-from opreg.errors import Error
-from opreg.graph.shapes import TensorType
+from opreg.cli import _models
+from opreg.errors import Error, warn
+from opreg.graph.dataflow import blobs_needed
 from opreg.io.checkpoint.format import write_checkpoint
+from opreg.io.db.records import BACKENDS
 from opreg.io.exported import Keys
+from opreg.io.files import is_stream, printable, require
+from opreg.io.formats import Format
 from opreg.io.messages import load_net_or_plan, save_net, saving_net
-from opreg.io.models import Model, blobs_needed, holds_weights, weights_to_net
-from opreg.io.summary import summarize
+from opreg.io.models import Parts, format_of, holds_weights, load_parts
 from opreg.io.weights import WRITABLE_FORMATS, format_for, load_blobs, only_arrays, save_weights
 from opreg.proto.caffe2_pb2 import NetDef
-from opreg.runtime.workspace import RandomState, Workspace
+
+_ROUNDING = 1e-2  # Even in float16, rounding explains no larger share of an output's magnitude.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not args.targets and not _onnx.is_onnx(args.files):
+    if not args.targets and list(map(format_of, args.files)) != [Format.ONNX]:
         args.misuse("-o is required, unless the source is an ONNX model")
     stem = os.path.splitext(args.files[0])[0]
     targets = args.targets or [f"{stem}_init_net.pb", f"{stem}_predict_net.pb"]
@@ -73,18 +76,38 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace, target: str) -> None:
+    """Write the model, and say how near ONNX Runtime comes to opreg on the arrays."""
+    require("onnx", "an ONNX model", extra="onnx")
+    from opreg.onnx.exporter.comparison import compare
+    from opreg.onnx.exporter.model import export_model, weights_of
+
     model = _models.open_model(args)
     arrays, types = _models.input_arrays(model, args), _models.input_types(model, args)
     if not arrays and not types:
-        types = _placeholders(model)
-    _onnx.export(model, arrays, types, target, args.allow_external)
-
-
-def _placeholders(model: Model) -> dict[str, TensorType]:
-    inputs = summarize(model, {}).inputs
-    if missing := [blob.name for blob in inputs if blob.type is None]:
-        raise Error(f"export needs {' '.join(f'--input {name}=FILE.npy' for name in missing)}")
-    return {blob.name: blob.type for blob in inputs if blob.type}
+        types = _models.complete_types(model, {}, (), "--input {}=FILE.npy")
+    # Once, since fills may be random. The predict net may have operators that are not exported.
+    weights = weights_of(
+        Parts(model.init_net, weights=model.weights).initialize(args.allow_external)
+    )
+    graph = export_model(weights, model.predict_net, {**types, **arrays}, target).graph
+    if is_stream(target):  # It cannot be read back, and may be where we would print.
+        return
+    is_split = any(tensor.external_data for tensor in graph.initializer)
+    print(f"Wrote {target}" + f" and {target}.data" * is_split)
+    if types or find_spec("onnxruntime") is None:
+        lacking = "--input for every input" if types else "the onnxruntime package"
+        print(f"Not compared with ONNX Runtime, which needs {lacking}")
+        return
+    try:
+        differences = compare(target, model.predict_net, weights, arrays)
+    except Error as error:
+        warn(str(error))
+        return
+    for output, largest, scale in differences:
+        name, size = printable(output), f"{largest:.3g}, in values up to {scale:.3g}"
+        print(f"{name}: largest difference from ONNX Runtime {size}")
+        if largest > _ROUNDING * scale:
+            warn(f"'{name}' differs from ONNX Runtime's by over {_ROUNDING:.0%} of its magnitude")
 
 
 def _convert(args: argparse.Namespace, target: str, *others: str) -> None:
@@ -92,49 +115,32 @@ def _convert(args: argparse.Namespace, target: str, *others: str) -> None:
         raise Error("-o takes one file, or an init net or weights and then a predict net")
     if others and os.path.realpath(others[0]) == os.path.realpath(target):
         raise Error(f"the two targets are the same file, {target!r}")
-    form = args.to or format_for(target)
+    form, source, random_state = args.to or format_for(target), args.files[0], None
     text = None if form is None else form == "text"
-    if others or len(args.files) > 1 or _onnx.is_onnx(args.files):
+    if others or len(args.files) > 1 or format_of(source) is Format.ONNX:
         if not others and form not in WRITABLE_FORMATS:
             raise Error("a model is two nets, so -o needs two files, or one of a weight format")
-        model = _models.read_model(args.files)
-        # Neither file is replaced unless both can be written.
-        with saving_net(model.predict_net, others[0]) if others else nullcontext():
-            if form in WRITABLE_FORMATS:
-                _save_blobs(_blobs_of(model.init_net, args.allow_external), target, form)
-            else:
-                save_net(model.init_net, target, text)
-    elif holds_weights(args.files[0]):
-        stored = load_blobs(args.files[0])
-        _save_blobs(stored.blobs, target, form, stored.random_state)
+        model = load_parts(*args.files)
+    elif holds_weights(source):
+        blobs, _, random_state = load_blobs(source)
+        model = Parts(weights=blobs)
     else:
-        message = load_net_or_plan(args.files[0])
+        message = load_net_or_plan(source)
         if form not in WRITABLE_FORMATS:
-            save_net(message, target, text)
-        elif isinstance(message, NetDef) and not blobs_needed(message.op):
-            _save_blobs(_blobs_of(message, args.allow_external), target, form)
+            return save_net(message, target, text)
+        if not isinstance(message, NetDef) or blobs_needed(message.op):
+            raise Error(f"{source!r} is not an init net, so it holds no weights")
+        model = Parts(message)
+
+    if form not in BACKENDS:
+        model.weights.pop(Keys.META_NET_DEF, None)
+    # Neither file is replaced unless both can be written.
+    with saving_net(model.predict_net, others[0]) if others else nullcontext():
+        if form not in WRITABLE_FORMATS:
+            return save_net(model.to_model().init_net, target, text)
+        made = Parts(model.init_net, weights=model.weights).initialize(args.allow_external)
+        blobs = {name: made.view(name) for name in made}
+        if form in BACKENDS:
+            write_checkpoint(target, form, blobs, random_state)
         else:
-            raise Error(f"{args.files[0]!r} is not an init net, so it holds no weights")
-
-
-def _save_blobs(
-    blobs: dict[str, Any], target: str, form: str | None, random_state: RandomState | None = None
-) -> None:
-    if form in ("minidb", "lmdb"):
-        write_checkpoint(target, form, blobs, random_state)
-        return
-    blobs.pop(Keys.META_NET_DEF, None)
-    if form in WRITABLE_FORMATS:
-        save_weights(only_arrays(blobs), target, form)
-    else:
-        save_net(
-            weights_to_net(only_arrays(blobs)), target, None if form is None else form == "text"
-        )
-
-
-def _blobs_of(init_net: NetDef, allow_external: bool) -> dict[str, Any]:
-    """Run the init net, and return what it makes."""
-    Model(init_net, NetDef()).check(allow_external)
-    workspace = Workspace()
-    workspace.run(init_net)
-    return {name: workspace.view(name) for name in workspace}
+            save_weights(only_arrays(blobs), target, form)

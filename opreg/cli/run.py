@@ -26,8 +26,8 @@ def run(args: argparse.Namespace) -> None:
     inputs = _models.input_arrays(model, args)
     unfed = [name for name in model.inputs(inputs) if name not in inputs]
     flags = " ".join(f"--input {name}=FILE.npy" for name in unfed)
-    if set(unfed) - {name for op in model.init_net.op for name in op.output}:
-        hint = "" if model.init_net.op or len(unfed) == 1 else ", or else its init net or weights"
+    if set(unfed) - model.provided():
+        hint = "" if model.provided() or len(unfed) == 1 else ", or else its init net or weights"
         raise Error(f"the model needs {flags}{hint}")
     if unfed:
         warn(f"without {flags}, the model runs on what its init net puts there")

@@ -86,9 +86,14 @@ def access_of(op: OperatorDef) -> Access[str]:
     return operator_access(op.type, op.input, op.output, nets)
 
 
+def blobs_needed(ops: Iterable[OperatorDef]) -> list[str]:
+    """Return the blobs that are read before they are written."""
+    return list(in_order(map(access_of, ops)).reads)
+
+
 def net_inputs(net: NetDef) -> list[str]:
     """Return the declared inputs, then any other blob that is read before it is written."""
-    return list(dict.fromkeys(net.external_input) | in_order(map(access_of, net.op)).reads)
+    return list(dict.fromkeys([*net.external_input, *blobs_needed(net.op)]))
 
 
 def net_outputs(net: NetDef) -> list[str]:

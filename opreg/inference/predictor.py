@@ -1,30 +1,27 @@
-"""Serving a model: an init net that makes the weights, and a predict net that uses them."""
+"""Serving a model from any number of threads."""
 
 import contextlib
 import ctypes
 import threading
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+import types
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
 
 from opreg._threads import new_lock
 from opreg.errors import Error
 from opreg.graph.blobs import Blobs, as_list, blob_name
-from opreg.graph.dataflow import all_operators, net_inputs, net_outputs, written_blobs
+from opreg.graph.dataflow import all_operators, blobs_needed, net_inputs, net_outputs, written_blobs
 from opreg.graph.shapes import Known, TensorType, infer_operator
 from opreg.graph.signature import declared_inputs
 from opreg.inference.optimizing import check_net, rewrite
 from opreg.inference.passes.graph import is_transparent
+from opreg.io.messages import NetSource
+from opreg.io.models import Parts, load_parts
 from opreg.proto.caffe2_pb2 import NetDef
 from opreg.runtime.workspace import Workspace
 
-
-def _make_weights(init_net: NetDef) -> Workspace:
-    weights = Workspace()
-    # A net holds two more copies of its arguments while it runs, so plain fills run one by one.
-    one_by_one = all(op.type.startswith(("GivenTensor", "ConstantFill")) for op in init_net.op)
-    for part in init_net.op if one_by_one else [init_net]:
-        weights.run(part)
-    return weights
+Inputs = Sequence[Any] | Mapping[Any, Any]
+T = TypeVar("T")
 
 
 def _release_free_memory() -> None:
@@ -34,7 +31,7 @@ def _release_free_memory() -> None:
 
 
 class _Session:
-    """One thread's blobs. The weights are shared with the others, unless the net changes them."""
+    """A built net and its blobs. It shares the weights, but for those that the net changes."""
 
     def __init__(self, net: NetDef, weights: Workspace) -> None:
         self.weights, self.workspace = weights, Workspace()
@@ -53,11 +50,16 @@ class _Session:
         self.workspace.share(name, tensor.clone() if name in self._private else tensor)
 
 
-class Predictor:
-    """Runs the init net once, and the predict net on each call.
+class _PoolOfEachThread(threading.local):
+    def __init__(self) -> None:
+        self.idle: list[_Session] = []
 
-    Threads may call `run` at the same time, and share one copy of the weights. A workspace in
-    place of the init net holds them already, and is taken over.
+
+class Predictor:
+    """A model ready to run. It takes what `load_model` does: paths, bytes, NetDefs or Nets.
+
+    Threads may call `run` at the same time, and share one copy of the weights. A model is data:
+    operators that touch files or run Python are refused without `allow_external`.
 
     The net is optimized for the given `inputs`, or else for those of the first call: an init net
     may fill placeholders for them, so only then is it known which blobs are weights.
@@ -68,53 +70,66 @@ class Predictor:
 
     def __init__(
         self,
-        init_net: NetDef | Workspace,
-        predict_net: NetDef,
+        init_net: NetSource | Parts,
+        predict_net: NetSource | None = None,
         *,
         inputs: Blobs = None,
         outputs: Blobs = None,
         optimize: bool = True,
         winograd: bool = True,
         free_axes: bool = False,
+        allow_external: bool = False,
     ) -> None:
-        if not predict_net.op:
+        sources = [init_net] if predict_net is None else [init_net, predict_net]
+        parts = init_net if isinstance(init_net, Parts) else load_parts(*sources)
+        if not parts.predict_net.op:
             raise Error("the predict net is empty: it has no operators")
-        self._written = NetDef.FromString(predict_net.SerializeToString())
-        self._weights = _make_weights(init_net) if isinstance(init_net, NetDef) else init_net
-        self._readable = net_inputs(predict_net)
+        net = self._written = NetDef.FromString(parts.predict_net.SerializeToString())
+        weights = self._weights = parts.initialize(allow_external)
+        self._readable = net_inputs(net)
         self._feedable = set(self._readable)
-        used = {name for op in all_operators(predict_net.op) for name in op.input}
-        self._required = [x for x in self._readable if x in used and x not in self._weights]
+        needed = set(blobs_needed(net.op))
+        self._required = [x for x in self._readable if x in needed and x not in weights]
         self.inputs = self._required if inputs is None else list(map(blob_name, as_list(inputs)))
-        self.outputs = list(map(blob_name, as_list(outputs) or net_outputs(predict_net)))
-        self._types: dict[str, Known] = {}
-        for name in self._weights:
-            tensor = self._weights.tensor(name)
-            self._types[name] = TensorType(tensor.data_type, tensor.shape)
-        self._declared, self._free_axes = declared_inputs(predict_net), free_axes
+        self.outputs = list(map(blob_name, as_list(outputs) or net_outputs(net)))
+        transparent = is_transparent(net)
+        check_net(
+            net, set(self.outputs) - set(weights) if transparent else (), weights.warned_of_fallback
+        )
+        if transparent:  # A training checkpoint holds much that the net never reads.
+            for name in set(weights).difference(self._readable, self.outputs, written_blobs(net)):
+                del weights[name]
+        self._types: dict[str, Known] = {
+            name: TensorType(weights.tensor(name).data_type, weights.tensor(name).shape)
+            for name in weights
+        }
+        self._declared, self._free_axes = declared_inputs(net), free_axes
+        self._should_optimize, self._winograd = optimize and transparent, winograd
+        self._net: NetDef | None = None
         self._baked: set[str] = set()
-        self._winograd, self._served = winograd, False
-        self._lock, self._sessions = new_lock(), threading.local()
-        transparent = is_transparent(predict_net)
-        keep = set(self.outputs) - set(self._weights) if transparent else ()
-        check_net(predict_net, keep, self._weights.warned_of_fallback)
-        self._net = None if optimize and transparent else self._written
+        self._lock, self._is_begun = new_lock(), False
+        self._pool: Any = types.SimpleNamespace(idle=[])
         if inputs is not None:
             self._check_names(dict.fromkeys(self.inputs))
             self._prepare(self.inputs)
 
     def _prepare(self, fed: Collection[str]) -> NetDef:
         with self._lock:
-            if self._net is None:
-                self._net, self._baked, _ = rewrite(
-                    self._written,
-                    self._weights,
-                    fed,
-                    self.outputs,
-                    winograd=self._winograd,
-                    consume=True,
+            if self._net is not None:
+                return self._net
+            net = self._written
+            if written_blobs(net).intersection(self._weights).difference(fed):
+                self._pool = _PoolOfEachThread()  # State goes from one call to the thread's next.
+            if self._should_optimize:
+                if self._is_begun:
+                    raise Error("optimizing used up the weights, but did not finish; load it again")
+                self._is_begun = True
+                net, self._baked, _ = rewrite(
+                    net, self._weights, fed, self.outputs, winograd=self._winograd, consume=True
                 )
-            return self._net
+            _release_free_memory()
+            self._net = net
+            return net
 
     @property
     def net(self) -> NetDef:
@@ -129,7 +144,7 @@ class Predictor:
             if name not in names:
                 raise Error(f"the input '{name}' is missing; the model takes {self._required}")
 
-    def _name_inputs(self, values: Sequence[Any] | Mapping[Any, Any]) -> dict[str, Any]:
+    def _name_inputs(self, values: Inputs) -> dict[str, Any]:
         if isinstance(values, Mapping):
             return {blob_name(name): value for name, value in values.items()}
         if not isinstance(values, Sequence):  # An array would be taken for a list of its rows.
@@ -140,20 +155,21 @@ class Predictor:
             raise Error(f"the model takes the inputs {self.inputs}, got {len(values)} values")
         return dict(zip(names, values, strict=False))
 
-    def _feed(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> _Session:
-        named = self._name_inputs(inputs)
+    def _borrow(self, named: Mapping[str, Any]) -> _Session:
+        """Return the session that was last given back, or a new one if all are in use."""
         self._check_names(named)
-        session: _Session | None = getattr(self._sessions, "mine", None)
-        if session is None:
-            session = self._sessions.mine = _Session(self._prepare(named), self._weights)
-            if not self._served:
-                self._served = True
-                _release_free_memory()
+        net = self._net or self._prepare(named)
         if not self._baked.isdisjoint(named):
             raise Error(
                 f"cannot feed '{min(self._baked.intersection(named))}': it was taken for a "
                 "weight, and built into the optimized net. Name it in Predictor's `inputs`"
             )
+        try:
+            return self._pool.idle.pop()
+        except IndexError:
+            return _Session(net, self._weights)
+
+    def _feed(self, session: _Session, named: Mapping[str, Any]) -> None:
         # A value that is fed over a weight lasts for one call.
         for name in session.overridden - named.keys():
             if name in self._weights:
@@ -163,7 +179,6 @@ class Predictor:
             session.workspace[name] = value
             if declared := self._declared.get(name):
                 declared.check_shape(name, session.workspace.tensor(name).shape, self._free_axes)
-        return session
 
     def _raise_shape_error(self, session: _Session) -> None:
         """Raise in terms of the net as it was written, if shapes and types explain a failure."""
@@ -181,9 +196,16 @@ class Predictor:
                 if result is not None:
                     known[name] = result
 
-    def run(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> list[Any]:
-        """Return the outputs, for inputs given in order or by name."""
-        session = self._feed(inputs)
+    def _call(self, inputs: Inputs, action: Callable[[_Session], T]) -> T:
+        named = self._name_inputs(inputs)
+        session = self._borrow(named)
+        try:
+            self._feed(session, named)
+            return action(session)
+        finally:
+            self._pool.idle.append(session)
+
+    def _run(self, session: _Session) -> list[Any]:
         try:
             session.net.run()
         except Error as error:
@@ -196,6 +218,10 @@ class Predictor:
             ) from None
         return [session.workspace[name] for name in self.outputs]
 
-    def profile(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> list[float]:
+    def run(self, inputs: Inputs) -> list[Any]:
+        """Return the outputs, for inputs given in order or by name."""
+        return self._call(inputs, self._run)
+
+    def profile(self, inputs: Inputs) -> list[float]:
         """Run once, and return the seconds that each operator of `net` took."""
-        return self._feed(inputs).net.profile()
+        return self._call(inputs, lambda session: session.net.profile())

@@ -7,6 +7,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from opreg.errors import Error
+from opreg.io.messages import check_names
 from opreg.proto.caffe2_pb2 import NetDef
 from opreg.proto.metanet_pb2 import MetaNetDef
 
@@ -63,8 +64,10 @@ def exported_nets(meta: MetaNetDef) -> tuple[NetDef, NetDef]:
     only_written = set(outputs).difference(predict.external_input)
     for key in Keys.GLOBAL_INIT_NET_TYPE, Keys.PREDICT_INIT_NET_TYPE:
         for op in (lookup(meta.nets, key + suffix) or NetDef()).op:
-            loads_weights = op.type == "Load" and op.input[:] == [Keys.PREDICTOR_DBREADER]
-            reserves_output = op.type == "ConstantFill" and only_written.issuperset(op.output)
+            loads_weights = op.input[:] == [Keys.PREDICTOR_DBREADER]
+            reserves_output = op.output and not op.input and only_written.issuperset(op.output)
             if not loads_weights and not reserves_output:
                 setup.op.append(op)
+    check_names(setup)
+    check_names(predict)
     return setup, predict

@@ -4,7 +4,7 @@ import codecs
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ import numpy as np
 from google.protobuf.message import DecodeError, EncodeError, Message
 
 from opreg.errors import Error, warn
+from opreg.graph.dataflow import nested_nets
 from opreg.graph.net import Net
 from opreg.graph.plans import Plan
 from opreg.graph.specs import MAX_NESTING
@@ -84,17 +85,6 @@ def saving_net(
         stream.write(data)
         stream.flush()
         yield
-
-
-def all_operators(ops: Iterable[OperatorDef], depth: int = 1) -> Iterator[OperatorDef]:
-    """Yield operators, with those of the nets in their arguments."""
-    if depth > MAX_NESTING:
-        raise Error(f"nets are nested more than {MAX_NESTING} deep, which is the limit")
-    for op in ops:
-        yield op
-        for argument in op.arg:
-            for net in [argument.n, *argument.nets] if argument.HasField("n") else argument.nets:
-                yield from all_operators(net.op, depth + 1)
 
 
 def _load(kind: type[M], source: Any) -> M:
@@ -263,15 +253,19 @@ def _parse_text(data: bytes) -> NetDef | PlanDef:
     raise Error(f"the text is truncated or invalid{f' at line {line}' if line else ''}: {cause}")
 
 
-def check_names(message: NetDef | PlanDef) -> None:
+def check_names(message: NetDef | PlanDef, depth: int = 1) -> None:
     """Protobuf hands back bytes for a string that is not UTF-8, which only damage explains."""
+    if depth > MAX_NESTING:
+        raise Error(f"nets are nested more than {MAX_NESTING} deep, which is the limit")
     names: list[Any] = []
     for net in [message] if isinstance(message, NetDef) else message.network:
         names += net.name, *net.external_input, *net.external_output
-    for op in all_operators(_operators(message)):
+    for op in _operators(message):
         if not op.type:
             raise Error("it is damaged, or is not a Caffe2 net: an operator has no type")
         names += op.type, op.name, op.engine, *op.input, *op.output, *(a.name for a in op.arg)
+        for net in nested_nets(op).values():
+            check_names(net, depth + 1)
     for name in names:
         if not isinstance(name, str):
             raise Error(f"it is damaged: the name {name[:40]!r} is not UTF-8")

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from opreg import _native
 from opreg.errors import Error
 from opreg.graph.arguments import argument_values
-from opreg.graph.dataflow import net_outputs
+from opreg.graph.dataflow import blobs_needed, net_outputs
 from opreg.graph.schema import Effect, is_operator, schema_of
 from opreg.graph.shapes import Known, TensorType, infer_operator
 from opreg.graph.tensors import DTYPE_NAMES
-from opreg.io.models import Model, blobs_needed
+from opreg.io.checkpoint.restoring import as_handle
+from opreg.io.models import Parts
 from opreg.proto.caffe2_pb2 import OperatorDef
 from opreg.runtime.workspace import Workspace
 
@@ -58,9 +59,10 @@ class Summary(NamedTuple):
         return None if None in counts else sum(filter(None, counts))
 
 
-def summarize(model: Model, given: Mapping[str, Known]) -> Summary:
+def summarize(model: Parts, given: Mapping[str, Known]) -> Summary:
     """Describe a model whose inputs have the `given` types, or else those of their placeholders."""
     inference = _Inference()
+    inference.known.update((name, as_handle(value)) for name, value in model.weights.items())
     for op in model.init_net.op:
         inference.apply(op)
     inference.known.update(given)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from opreg.graph.blobs import Blob, blob_name
-from opreg.graph.dataflow import net_outputs
+from opreg.graph.dataflow import blobs_needed, net_outputs
 from opreg.graph.net import Net
 from opreg.graph.tensors import as_tensor_array
 from opreg.io.messages import load_net
-from opreg.io.models import blobs_needed, weight_fill
+from opreg.io.models import weight_fill
 from opreg.proto.caffe2_pb2 import NetDef
 
 __all__ = ["Export", "add_tensor"]

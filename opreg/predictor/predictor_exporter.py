@@ -5,6 +5,7 @@ from typing import Any
 
 from opreg.errors import Error
 from opreg.graph.blobs import Blob, BlobReference, blob_name
+from opreg.graph.dataflow import blobs_needed
 from opreg.graph.net import Net
 from opreg.graph.operators import CreateOperator
 from opreg.graph.scope import CurrentDeviceScope, EmptyDeviceScope
@@ -14,7 +15,7 @@ from opreg.io.db.readers import DBReader
 from opreg.io.exported import Keys, exported_nets, read_meta_net
 from opreg.io.files import FilePath, about
 from opreg.io.messages import check_names, load_net
-from opreg.io.models import Model, blobs_needed
+from opreg.io.models import Parts
 from opreg.predictor.predictor_py_utils import AddBlobs, AddNet, get_comp_name
 from opreg.proto.caffe2_pb2 import DeviceOption, NetDef
 from opreg.proto.metanet_pb2 import MetaNetDef
@@ -178,7 +179,7 @@ def prepare_prediction_net(
     """
     meta, blobs = _open(filename, db_type, with_weights=True)
     with about(filename):
-        model = Model(*exported_nets(meta))
+        model = Parts(*exported_nets(meta))
     model.check(allow_external)
     workspace, net = current_workspace(), Net(model.predict_net)
     _place([model.init_net, net.Proto()], device_option)

@@ -205,6 +205,17 @@ def test_bench(cli):
     ] * 3
 
 
+def test_an_onnx_model_declares_types_and_sizes(cli, capsys):
+    onnx = pytest.importorskip("onnx")
+    text = """<ir_version: 8, opset_import: ["" : 18]>
+        g (int64[1, 2] ids) => (float[1, 2] y) <float[1] table = {1}> {y = Gather(table, ids)}"""
+    onnx.save(onnx.parser.parse_model(text), "model.onnx")
+    cli("bench model.onnx --shape ids=4,2 --runs 1")
+    cli("bench model.onnx --shape ids=4,3 --runs 1 --free-axes")
+    assert main(["bench", "model.onnx", "--shape", "ids=4,3"]) == 1
+    assert "size 2 on axis 1" in capsys.readouterr().err
+
+
 def test_convert_through_every_format(cli):
     files = ["init.pb", "a.pbtxt", "b.npz", "c.safetensors", "d.minidb", "e.lmdb", "f.pb"]
     for source, target in pairwise(files):

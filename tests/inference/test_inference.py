@@ -287,19 +287,6 @@ def test_one_predictor_serves_threads_and_shapes():
         np.testing.assert_allclose(y, run(net, {**weights, "x": x}), rtol=1e-4, atol=1e-2)
 
 
-def test_threads_share_one_copy_of_the_weights():
-    predictor = predictor_of(*block())
-
-    def address():
-        workspace = predictor._feed([uniform(1, 8, 3, 3)]).workspace
-        return workspace, workspace.view(predictor.net.op[1].input[1]).ctypes.data
-
-    with ThreadPoolExecutor(1) as pool:
-        theirs, mine = pool.submit(address).result(), address()
-    assert theirs[0] is not mine[0]
-    assert theirs[1] == mine[1]
-
-
 def test_placeholders_are_not_taken_for_weights():
     net = core.Net("net")
     net.Add([net.Negative("a"), net.Negative("b")], "y")

@@ -17,12 +17,12 @@ import opreg
 from opreg import core
 from opreg.core import CreateOperator
 from opreg.graph.tensors import array_to_proto
-from opreg.io import load_model, load_net, load_plan, load_weights, save_net, save_weights
+from opreg.io import load_net, load_plan, load_weights, save_net, save_weights
 from opreg.io.checkpoint.format import _checksum
 from opreg.io.db import minidb
 from opreg.io.db.records import read_records, write_records
 from opreg.io.drawing import draw
-from opreg.io.models import weights_to_net
+from opreg.io.models import load_parts, weights_to_net
 from opreg.io.summary import summarize
 from opreg.io.weights import load_array
 from opreg.proto.caffe2_pb2 import NetDef, TensorProtos
@@ -94,7 +94,7 @@ def read_checkpoint(path):
 
 
 def read_model(path):
-    draw(summarize(load_model(path), {}), "dot")
+    draw(summarize(load_parts(path), {}), "dot")
 
 
 def copy_of(name):

@@ -436,7 +436,7 @@ def test_commands_take_an_onnx_file(cli):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        (EXPORT, "export needs --input x=FILE.npy"),
+        (EXPORT, "the model needs --input x=FILE.npy"),
         (f"{EXPORT} other.pb --input x=x.npy", "one file"),
         ("convert predict.pb --input x=x.npy -o net.pbtxt", "for converting to ONNX"),
         ("convert init.pb predict.pb --input x=x.npy -o none/m.onnx", "cannot write"),

@@ -15,12 +15,11 @@ from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import Array, as_tensor_array, data_type_of
 from opreg.io.files import MAX_MESSAGE_BYTES, FilePath, atomic_write
 from opreg.io.messages import NetSource, load_net
-from opreg.io.models import Model, holds_weights
+from opreg.io.models import Parts, holds_weights
 from opreg.io.weights import load_weights
 from opreg.onnx.exporter.builder import Value, element_type
 from opreg.onnx.exporter.table import IR_VERSION, OPSET
 from opreg.onnx.exporter.trace import Trace, default_outputs
-from opreg.proto.caffe2_pb2 import NetDef
 from opreg.runtime.workspace import Workspace
 
 _SMALL_BYTES = 1024  # Shape inference may need to read constants up to this size.
@@ -74,9 +73,7 @@ def weights_of(source: Any, allow_external: bool = False) -> dict[str, Any]:
     if holds_weights(source):
         return load_weights(source)
     if source is not None and not isinstance(source, Mapping):
-        init_net, source = load_net(source), Workspace()
-        Model(init_net, NetDef()).check(allow_external)
-        source.run(init_net)
+        source = Parts(load_net(source)).initialize(allow_external)
     if isinstance(source, Workspace):
         return {name: source.view(name) for name in source}
     return {blob_name(name): as_tensor_array(value) for name, value in (source or {}).items()}
