@@ -1,11 +1,11 @@
 """A small, fast, safe successor to Caffe2."""
 
 from opreg import ops
+from opreg.compat import python_operator as _python  # noqa: F401
 from opreg.errors import Error, OpregWarning
 from opreg.inference.optimizing import optimize
 from opreg.inference.predictor import Predictor
 from opreg.io.checkpoint import operators as _io  # noqa: F401  (The three register operators.)
-from opreg.runtime import python_net_operator as _python  # noqa: F401
 from opreg.runtime.eager import vjp
 from opreg.runtime.numpy_operator import register_operator
 from opreg.runtime.plugins import get_cmake_dir, get_include, load_library

@@ -1,6 +1,7 @@
 """Building nets, under Caffe2's names."""
 
-from opreg import _import_c_extension as C
+from opreg.compat import c_extension as C
+from opreg.compat.python_operator import CreatePythonOperator
 from opreg.graph.autodiff.registry import GradientRegistry
 from opreg.graph.blobs import BlobReference, GradientSlice, ScopedBlobReference, ScopedName
 from opreg.graph.net import Net
@@ -20,7 +21,6 @@ from opreg.graph.plans import (
 )
 from opreg.graph.schema import is_operator as IsOperator
 from opreg.graph.scope import DeviceScope, NameScope
-from opreg.runtime.python_net_operator import CreatePythonOperator
 from opreg.workspace import GlobalInit
 
 __all__ = [

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from opreg import _import_c_extension as C
+from opreg.compat import c_extension as C
+from opreg.compat.handles import BlobHandle
 from opreg.errors import Error, warn
 from opreg.graph import devices
 from opreg.graph.blobs import Blob, blob_name
@@ -38,7 +39,6 @@ from opreg.runtime.current import current_name as CurrentWorkspace
 from opreg.runtime.current import current_workspace
 from opreg.runtime.current import switch as SwitchWorkspace
 from opreg.runtime.current import using as WorkspaceGuard
-from opreg.runtime.handles import BlobHandle
 from opreg.runtime.plans import run_plan
 from opreg.runtime.settings import set_num_threads
 

@@ -1,4 +1,4 @@
-"""Caffe2's module paths, pointed at opreg's own modules."""
+"""What exists only to look like Caffe2, and its module paths, pointed at opreg's own modules."""
 
 import importlib
 import sys

@@ -1,7 +1,6 @@
 """Which module of opreg's stands in for which of Caffe2's."""
 
 _SAME_NAME = [
-    "_import_c_extension",
     "brew",
     "cnn",
     "core",
@@ -28,14 +27,17 @@ _TESTING = [
 
 MODULES = {
     **{f"caffe2.python.{name}": f"opreg.{name}" for name in _SAME_NAME},
-    **{f"caffe2.python.{name}": f"opreg.testing.{name}" for name in _TESTING},
+    **{f"caffe2.python.{name}": f"opreg.compat.testing.{name}" for name in _TESTING},
     "caffe2.proto.caffe2_pb2": "opreg.proto.caffe2_pb2",
     "caffe2.proto.metanet_pb2": "opreg.proto.metanet_pb2",
+    "caffe2.python._import_c_extension": "opreg.compat.c_extension",
     "caffe2.python.modeling.initializers": "opreg.train.initializers",
     "caffe2.python.modeling.parameter_info": "opreg.train.parameters",
     "caffe2.python.onnx.backend": "opreg.onnx.backend",
     "caffe2.python.onnx.frontend": "opreg.onnx.frontend",
-    "caffe2.python.serialized_test.serialized_test_util": "opreg.testing.serialized_test_util",
+    "caffe2.python.serialized_test.serialized_test_util": (
+        "opreg.compat.testing.serialized_test_util"
+    ),
     "caffe2.python.visualize": "opreg.compat.visualize",
 }
 

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import opreg
 from opreg import brew, core, model_helper, optimizer, testing, workspace
+from opreg.compat.testing import hypothesis_test_util as hu
 from opreg.graph import devices
 from opreg.graph.schema import schema_of
-from opreg.testing import hypothesis_test_util as hu
 from opreg.testing.cases import Draw, Mode
 from opreg.testing.checks import Trial
 from opreg.testing.records import recorded_operators, records_of

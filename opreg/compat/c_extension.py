@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from opreg.compat.handles import BlobHandle as Blob
+from opreg.compat.handles import BlobHandle as TensorCPU
+from opreg.compat.handles import WorkspaceHandle as Workspace
 from opreg.graph import devices
 from opreg.graph.schema import operator_names as registered_operators
 from opreg.io.db.databases import DB, Cursor, Mode, Transaction, create_db, registered_dbs
 from opreg.runtime.current import created_net
-from opreg.runtime.handles import BlobHandle as Blob
-from opreg.runtime.handles import BlobHandle as TensorCPU
-from opreg.runtime.handles import WorkspaceHandle as Workspace
 from opreg.runtime.workspace import CreatedNet as Net
 
 __all__ = [

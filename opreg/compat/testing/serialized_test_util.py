@@ -20,13 +20,18 @@ from typing import Any, NamedTuple
 import hypothesis
 import numpy as np
 
+from opreg.compat.testing.device_checker import named_inputs
+from opreg.compat.testing.hypothesis_test_util import (
+    Device,
+    HypothesisTestCase,
+    cpu_do,
+    runOpOnInput,
+)
 from opreg.errors import Error
 from opreg.graph.autodiff.backward import differentiate
 from opreg.graph.schema import Effect, schema_of
 from opreg.graph.tensors import Array, array_to_proto, proto_to_array
 from opreg.proto.caffe2_pb2 import NetDef, OperatorDef, TensorProto
-from opreg.testing.device_checker import named_inputs
-from opreg.testing.hypothesis_test_util import Device, HypothesisTestCase, cpu_do, runOpOnInput
 from opreg.testing.tolerances import CheckFailure, assert_close
 
 __all__ = ["SerializedTestCase", "given", "testWithArgs"]

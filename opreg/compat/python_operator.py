@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from opreg.compat.handles import BlobHandle, WorkspaceHandle
 from opreg.errors import Error
 from opreg.graph.autodiff.builder import Builder
 from opreg.graph.autodiff.table import Gradients, Op, gradient
@@ -11,7 +12,6 @@ from opreg.graph.operators import CreateOperator
 from opreg.graph.python_functions import functions_for, python_arguments
 from opreg.graph.schema import Parameter, Port
 from opreg.proto.caffe2_pb2 import OperatorDef
-from opreg.runtime.handles import BlobHandle, WorkspaceHandle
 from opreg.runtime.procedures import Call, procedure
 
 _SIGNATURE: dict[str, Any] = {

@@ -9,19 +9,9 @@ import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 
-from opreg.graph.autodiff.backward import differentiate
-from opreg.graph.blobs import Blob, GradientSlice, blob_name
-from opreg.graph.net import Net
-from opreg.graph.operators import DeviceOption
-from opreg.proto import caffe2_pb2
-from opreg.proto.caffe2_pb2 import OperatorDef
-from opreg.runtime import current
-from opreg.runtime.workspace import Workspace
-from opreg.testing.backends import has_cuda
-from opreg.testing.checks import check_inference
-from opreg.testing.device_checker import DeviceChecker, named_inputs, on_device
-from opreg.testing.gradient_checker import GradientChecker
-from opreg.testing.strategies import (
+from opreg.compat.testing.device_checker import DeviceChecker, named_inputs, on_device
+from opreg.compat.testing.gradient_checker import GradientChecker
+from opreg.compat.testing.strategies import (
     Strategy,
     arrays,
     dims,
@@ -38,7 +28,17 @@ from opreg.testing.strategies import (
     tensors,
     tensors1d,
 )
-from opreg.testing.test_util import TestCase
+from opreg.compat.testing.test_util import TestCase
+from opreg.graph.autodiff.backward import differentiate
+from opreg.graph.blobs import Blob, GradientSlice, blob_name
+from opreg.graph.net import Net
+from opreg.graph.operators import DeviceOption
+from opreg.proto import caffe2_pb2
+from opreg.proto.caffe2_pb2 import OperatorDef
+from opreg.runtime import current
+from opreg.runtime.workspace import Workspace
+from opreg.testing.backends import has_cuda
+from opreg.testing.checks import check_inference
 from opreg.testing.tolerances import CheckFailure, assert_allclose
 
 __all__ = [

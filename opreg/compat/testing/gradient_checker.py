@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from opreg.compat.testing.device_checker import named_inputs, on_device
 from opreg.graph.autodiff.registry import GradientRegistry
 from opreg.graph.blobs import Blob, blob_name
 from opreg.graph.net import Net
 from opreg.graph.tensors import Array, as_tensor_array
 from opreg.proto.caffe2_pb2 import DeviceOption, OperatorDef
-from opreg.testing.device_checker import named_inputs, on_device
 from opreg.testing.gradients import Function, Pullback, check_pullback, finite_differences
 from opreg.testing.tolerances import FiniteDifference, Tolerance, assert_allclose
 

@@ -10,9 +10,10 @@ from paths import DATA
 
 import opreg
 from opreg import core
-from opreg.testing import CheckFailure, gradient_checker
-from opreg.testing import hypothesis_test_util as hu
-from opreg.testing import serialized_test_util as serial
+from opreg.compat.testing import gradient_checker
+from opreg.compat.testing import hypothesis_test_util as hu
+from opreg.compat.testing import serialized_test_util as serial
+from opreg.testing import CheckFailure
 
 X = np.float32([[0.5, -1.0], [2.0, 0.25]])
 EXP = core.CreateOperator("Exp", "x", "y")

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from opreg.compat.handles import WorkspaceHandle
 from opreg.graph.net import Net
 from opreg.graph.tensors import Array
 from opreg.runtime import current
-from opreg.runtime.handles import WorkspaceHandle
 
 __all__ = [
     "TestCase",

@@ -1,0 +1,1 @@
+"""Caffe2's modules for tests, on the checking kit."""
