@@ -63,6 +63,8 @@ class _Call(NamedTuple):
     def assert_matches(self, recorded: "_Call") -> None:
         if self.op != recorded.op:
             raise CheckFailure(f"the operator is\n{self.op}but the recording has\n{recorded.op}")
+        for op in (*self.gradient.op, *recorded.gradient.op):
+            op.ClearField("name")  # It changes no result, and older recordings have none.
         if self.gradient != recorded.gradient:
             raise CheckFailure(
                 f"the gradient is\n{self.gradient}but the recording has\n{recorded.gradient}"
