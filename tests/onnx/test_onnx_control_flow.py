@@ -7,9 +7,12 @@ from onnx_models import model_of, normal, run
 
 import opreg
 from opreg import Workspace, core
+from opreg.graph.dataflow import all_operators
 from opreg.testing.tolerances import assert_same
 
 pytest.importorskip("onnx")
+
+from onnx.reference import ReferenceEvaluator
 
 from opreg.onnx import backend, import_model
 
@@ -132,6 +135,84 @@ def test_a_sequence_is_mapped_chosen_and_stacked(axis):
     for negate in True, False:
         expected = np.moveaxis(-x if negate else x, 1, axis)
         assert_same(prepared.run([x, np.bool_(negate)]).y, expected, "the result")
+
+
+def looped(body):
+    """A loop whose body makes the sequence `new` from `old`, a vector `item` and a flag `odd`."""
+    return model_of(f"""net (int64 count, float[1] x) => (float[n] y) {{
+        two = Constant <value_int = 2> ()
+        last = Constant <value_int = -1> ()
+        yes = Constant <value = bool {{1}}> ()
+        first = SequenceConstruct (x)
+        all = Loop (count, yes, first) <body = step (i, on, old) => (on, new) {{
+            number = CastLike (i, x)
+            item = Add (x, number)
+            parity = Mod (i, two)
+            odd = Cast <to = 9> (parity)
+            {body}
+        }}>
+        y = ConcatFromSequence <axis = 0> (all)
+    }}""")
+
+
+def either(then, otherwise):
+    return f"""If (odd) <then_branch = t () => (a) {{ a = {then} }},
+        else_branch = e () => (b) {{ b = {otherwise} }}>"""
+
+
+def twice(body):
+    return f"Loop (two, yes, old) <body = inner (j, go, a) => (go, b) {{ {body} }}>"
+
+
+APPENDS = {
+    "once": "new = SequenceInsert (old, item)",
+    "twice": "mid = SequenceInsert (old, item)  new = SequenceInsert (mid, x)",
+    "at_the_length": "end = SequenceLength (old)  new = SequenceInsert (old, item, end)",
+    "with_a_read": "p = SequenceAt (old, last)  q = Add (p, item)  new = SequenceInsert (old, q)",
+    "sometimes": f"new = {either('SequenceInsert (old, item)', 'Identity (old)')}",
+    "either_way": f"""mid = {either("SequenceInsert (old, item)", "SequenceInsert (old, x)")}
+        new = SequenceInsert (mid, item)""",
+    "in_an_inner_loop": f"mid = {twice('b = SequenceInsert (a, item)')}"
+    "new = SequenceInsert (mid, x)",
+}
+# Each reads a sequence after another has been made from it.
+FORKS = {
+    "fork": "new = SequenceInsert (old, item)  other = SequenceInsert (old, x)",
+    "second_of_a_fork": "other = SequenceInsert (old, x)  new = SequenceInsert (old, item)",
+    "fork_after_a_branch": f"""new = {either("SequenceInsert (old, item)", "Identity (old)")}
+        other = SequenceInsert (old, x)""",
+    "fork_in_a_branch": f"""new = SequenceInsert (old, item)
+        other = {either("SequenceInsert (old, x)", "Identity (old)")}""",
+    "fork_after_a_loop": f"new = {twice('b = SequenceInsert (a, item)')}"
+    "other = SequenceInsert (old, x)",
+    "replaced_in_a_branch": "new = "
+    + either("SequenceInsert (old, item)", "SequenceConstruct (x)"),
+    "replaced_in_a_loop": f"other = {twice('b = SequenceConstruct (item)')}"
+    "new = SequenceInsert (old, item)",
+}
+
+
+@pytest.mark.parametrize("body", (APPENDS | FORKS).values(), ids=APPENDS | FORKS)
+def test_a_sequence_that_grows_in_a_loop(body):
+    prepared = backend.prepare(looped(body))
+    # ONNX's reference wraps the position after the last tensor round to the front.
+    reference = ReferenceEvaluator(looped(body.replace("item, end)", "item)")))
+    for count in 8, 1, 0:
+        fed = {"count": np.array(count), "x": np.float32([0.5])}
+        assert_same(prepared.run(fed).y, reference.run(None, fed)[0], "y")
+
+
+@pytest.mark.parametrize("body", APPENDS.values(), ids=APPENDS)
+def test_appending_in_a_loop_copies_no_earlier_tensor(body):
+    init_net, net = import_model(looped(body))
+    workspace = Workspace({"count": np.int64(200), "x": np.float32([1])})
+    workspace.run([*init_net.op, *net.op])
+    inside = list(all_operators(op for op in net.op if op.type == "While"))[1:]
+    large = [op for op in inside for y in op.output if y in workspace and workspace[y].size > 50]
+    # A buffer is written in place, and is joined to itself when it is full.
+    assert {op.type for op in large} <= {"ScatterAssign", "Concat", "If", "While"}
+    assert all(op.input[:2] == [*op.output] * 2 for op in large if op.type == "Concat")
+    assert large
 
 
 def test_only_what_follows_a_loop_can_be_trained():

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from onnx_models import model_of, normal, residual_network, run
 
 from opreg import Workspace, core
+from opreg.graph.dataflow import all_operators
 from opreg.testing.tolerances import assert_same
 
 onnx = pytest.importorskip("onnx")
@@ -60,6 +61,19 @@ def test_the_nets_declare_their_inputs_and_outputs():
     assert [(t.name, t.data_type, t.dims) for t in net.arg[0].tensors] == [
         ("x", 1, [-1, 4, -1, -1])
     ]
+
+
+def test_operators_keep_the_names_of_their_nodes():
+    model = model_of("""net (float[2] x, bool c) => (float[2] y) {
+        [shrink] a = Shrink (x)
+        [choice] y = If (c) <
+            then_branch = t () => (u) { [negate] u = Neg (a) },
+            else_branch = e () => (v) { v = Abs (a) }>
+    }""")
+    *expanded, choice = import_model(model).predict_net.op
+    assert {op.name for op in expanded} == {"shrink"}
+    names = {op.type: op.name for op in all_operators([choice])}
+    assert names == {"If": "choice", "Negative": "negate", "Abs": "choice", "Copy": "choice"}
 
 
 def gated_halves():

@@ -1,168 +1,51 @@
-"""The net that lowerings add operators to."""
-
-from __future__ import annotations
+"""The IR's builder, with ONNX's sequences and the idioms that many lowerings share."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from opreg.errors import Error
-from opreg.graph.arguments import fill_argument
-from opreg.graph.schema import schema_of
-from opreg.graph.shapes import infer_operator
-from opreg.graph.tensors import Array, DType, as_tensor_array, data_type_of
+from opreg.graph import builder
+from opreg.graph.ir import Block, Value
+from opreg.graph.tensors import Array, DType, data_type_of
 from opreg.onnx.importer.tensors import widened
-from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
-from opreg.runtime.workspace import Workspace
 
-SMALL = 64  # The most elements in a constant that is computed with while importing.
 MAX_RANK = 16  # kMaxRank in csrc/core/shape.h.
 END = 2**63 - 1  # Of a slice that goes all the way.
 
-Shape = tuple[int | None, ...]
 
-
-def _operator(op_type: str, swap: bool = False) -> Callable[[Value, Any], Value]:
-    def method(self: Value, other: Any) -> Value:
-        other = other if isinstance(other, Value) else self.g.scalar(other, like=self)
-        result = self.g.call(op_type, *((other, self) if swap else (self, other)))
-        if op_type not in ("LT", "LE", "GT", "GE"):
-            result.dtype = other.dtype if self.dtype is None else self.dtype
-        return result
-
-    return method
-
-
-@dataclass(eq=False, repr=False)
-class Value:
-    """A tensor, and what is known of it. Arithmetic and comparisons add operators."""
-
-    g: Builder
-    dtype: DType | None = None
-    shape: Shape | None = None  # With None for a size that is not known.
-    array: Array | None = None  # Its values, if the init net makes it.
-    is_weight: bool = False  # Training or the caller may replace the array.
-    name: str = ""  # Its name in the model's main graph. The others are named last, after `hint`.
-    hint: str = ""
-    source: str = ""  # The type of the ONNX node that computed it.
-
-    __add__, __radd__ = _operator("Add"), _operator("Add", swap=True)
-    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", swap=True)
-    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", swap=True)
-    __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", swap=True)
-    __lt__, __le__, __gt__, __ge__ = map(_operator, ("LT", "LE", "GT", "GE"))
-
-    @property
-    def rank(self) -> int | None:
-        return None if self.shape is None else len(self.shape)
-
-    @property
-    def known(self) -> Array | None:
-        """Its values, if they are few and fixed, and so may be built into an argument."""
-        if self.array is None or self.is_weight or self.array.size > SMALL:
-            return None
-        return self.array
-
-
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class TensorList(Value):
     """One of ONNX's sequences. It is no blob, and has no type or shape of its own.
 
-    Its parts are vectors: all the elements, all the shapes, and each tensor's size and rank.
+    Its buffers are vectors: all the elements, all the shapes, and for each of those two the offsets
+    at which the tensors start and the last one ends. They may go on beyond `count` tensors.
     """
 
-    parts: tuple[Value, ...] = ()
+    buffers: list[Value]
+    count: Value
     item_rank: int | None = None  # If every tensor is known to have it.
 
 
-@dataclass
-class Operation:
-    type: str
-    inputs: list[Value | None]
-    outputs: list[Value | None]
-    args: dict[str, Any]
-
-    def to_proto(self, name_of: Callable[[Value], str]) -> OperatorDef:
-        inputs, outputs = (
-            [name_of(value) if value else "" for value in values]
-            for values in (self.inputs, self.outputs)
-        )
-        op = OperatorDef(type=self.type, input=inputs, output=outputs)
-        for key, arg in self.args.items():
-            if key == "random_seed":
-                op.device_option.random_seed = arg
-            elif isinstance(arg, Block):
-                net = NetDef(name=key, op=[each.to_proto(name_of) for each in arg.operations])
-                fill_argument(op.arg.add(), key, net)
-            else:
-                fill_argument(op.arg.add(), key, arg)
-        return op
-
-
-@dataclass
-class Block:
-    """The operators of one net."""
-
-    operations: list[Operation] = field(default_factory=list)
-
-    def reads(self) -> list[Value]:
-        """Return the values that are read before they are written."""
-        found: dict[Value, None] = {}
-        written: set[Value | None] = {None}
-        for operation in self.operations:
-            found.update({x: None for x in operation.inputs if x and x not in written})
-            written.update(operation.outputs)
-        return list(found)
-
-
-def _trimmed(values: Sequence[Value | None]) -> list[Value | None]:
-    return list(values[: max((i + 1 for i, value in enumerate(values) if value), default=0)])
-
-
-class Builder:
-    """Adds operators: `g.Relu(x)`, `g.Concat(a, b, axis=0)`, `a, b = g.Split(x, outputs=2)`.
-
-    An input that is a number, a list or an array becomes a constant. `outputs` is a count, or a
-    list of the variables to write. An operator on small constants is run at once, not added.
-    """
+class Builder(builder.Builder):
+    """Adds opreg's operators for ONNX's."""
 
     def __init__(self) -> None:
-        self.block = self._main = Block()
-        self.hint = ""
+        super().__init__()
+        self.shapes: set[Value] = set()  # The results of `dims`.
         self.halves: set[DType] = set()  # The types that have been widened.
-        self._widened: dict[Value, Value] = {}
-        self._constants: dict[tuple[Any, ...], Value] = {}
+        # The first buffer of each of the current loop's sequences, and the count that fills it.
+        self.tails: dict[Value, Value] = {}
+        self._main, self._widened = self.block, dict[Value, Value]()
 
-    def __getattr__(self, op_type: str) -> Callable[..., Any]:
-        if not op_type[:1].isupper():
-            raise AttributeError(op_type)
-        return lambda *inputs, **args: self.call(op_type, *inputs, **args)
-
-    def call(
-        self,
-        op_type: str,
-        /,
-        *inputs: Any,
-        outputs: int | Sequence[Value] | None = None,
-        **args: Any,
-    ) -> Any:
-        operands = [x if x is None or isinstance(x, Value) else self.constant(x) for x in inputs]
-        if any(isinstance(x, TensorList) for x in operands):
+    def call(self, op_type: str, /, *inputs: Any, **args: Any) -> Any:
+        if any(isinstance(x, TensorList) for x in inputs):
             raise Error("expected a tensor, got a sequence")
-        if isinstance(outputs, Sequence):
-            results = list(outputs)
-        else:
-            results = [self.variable(op_type) for _ in range(1 if outputs is None else outputs)]
-        given = {key: arg for key, arg in args.items() if arg is not None}
-        operation = Operation(op_type, _trimmed(operands), list(results), given)
-        if isinstance(outputs, Sequence) or not _evaluate(operation):
-            self.block.operations.append(operation)
-        return results[0] if outputs is None else results
+        return super().call(op_type, *inputs, **args)
 
     def call_with(self, op_type: str, x: Value, operands: dict[str, Any], /, **args: Any) -> Any:
         """Call an operator that takes `operands` either as arguments or as further inputs.
@@ -179,35 +62,30 @@ class Builder:
             return self.call(op_type, x, *operands.values(), **args)
         return self.call(op_type, x, **known, **args)
 
-    def variable(self, hint: str) -> Value:
-        return Value(self, hint=f"{self.hint}_{hint}")
-
     @contextlib.contextmanager
-    def nested(self) -> Iterator[Block]:
-        """Collect the operators of a net that another operator runs."""
-        outer, self.block = self.block, Block()
+    def inside(self, block: Block) -> Iterator[None]:
+        """Add to the end of another block."""
+        current, self.block = self.block, block
         try:
-            yield self.block
+            yield
         finally:
-            self.block = outer
+            self.block = current
 
-    # Constants
+    def append(self, buffer: Value, used: Value, rows: Value) -> Value:
+        """Write rows after the `used` ones of a variable, and return how many are used then.
 
-    def constant(self, value: Any, dtype: npt.DTypeLike | None = None) -> Value:
-        if dtype is None and isinstance(value, list) and not value:
-            dtype = np.int64
-        array = as_tensor_array(value, dtype)
-        result = Value(self, array.dtype, array.shape, array, hint=f"{self.hint}_constant")
-        if array.size > SMALL or array.dtype.hasobject:
-            return result
-        return self._constants.setdefault((array.dtype, array.shape, array.tobytes()), result)
+        The buffer doubles when it is full, so that a loop takes time linear in its steps.
+        """
+        end = self.Add(used, self.dim(rows, 0))
+        with self.nested() as grow:
+            self.Concat(buffer, buffer, rows, axis=0, outputs=[buffer])
+        self.If(end > self.dim(buffer, 0), buffer, rows, outputs=[buffer], then_net=grow)
+        self.ScatterAssign(buffer, self.Range(used, end), rows, outputs=[buffer])
+        return end
 
-    def scalar(self, number: float, like: Value) -> Value:
-        if like.dtype is None:
-            return self.CastLike(number, like)
-        return self.constant(number, like.dtype)
-
-    # Idioms that many lowerings share
+    def is_tail(self, x: Value) -> bool:
+        """Whether a sequence may grow in place, since no other has used the room after it."""
+        return isinstance(x, TensorList) and self.tails.get(x.buffers[0]) is x.count
 
     def cast(self, x: Value, dtype: npt.DTypeLike) -> Value:
         dtype = np.dtype(dtype)
@@ -225,8 +103,8 @@ class Builder:
         if not x.name and x.array is None:
             return self.cast(x, wide)
         if x not in self._widened:
-            inner, self.block = self.block, self._main
-            self._widened[x], self.block = self.cast(x, wide), inner
+            with self.inside(self._main):
+                self._widened[x] = self.cast(x, wide)
         return self._widened[x]
 
     def built_in(self, x: Value) -> Array | None:
@@ -240,9 +118,6 @@ class Builder:
 
     def cast_like(self, x: Value, like: Value) -> Value:
         return self.CastLike(x, like) if like.dtype is None else self.cast(x, like.dtype)
-
-    def fill(self, like: Value, number: float) -> Value:
-        return self.ConstantFill(like, value=number, like_input=1)
 
     def zeros(self, shape: Value, like: Value) -> Value:
         return self.Expand(self.scalar(0, like), shape)
@@ -258,6 +133,7 @@ class Builder:
         if (start, end) != (0, END):
             shape = self.slice(shape, start, end)
         shape.dtype = np.dtype(np.int64)
+        self.shapes.add(shape)
         return shape
 
     def dim(self, x: Value, axis: int) -> Value:
@@ -286,25 +162,3 @@ class Builder:
             steps = self.ExpandDims(steps, dims=range(1, trailing + 1))
         steps.dtype = np.dtype(np.int64)
         return steps
-
-
-def _evaluate(operation: Operation) -> bool:
-    """Make constants of the outputs, if they are small and the inputs are known."""
-    inputs = {x: x.known for x in operation.inputs if x}
-    if not inputs or any(array is None for array in inputs.values()):
-        return False
-    if schema_of(operation.type).effects or not operation.outputs:
-        return False
-    op = operation.to_proto(lambda value: str(id(value)))
-    workspace = Workspace({str(id(x)): array for x, array in inputs.items()})
-    try:
-        types = infer_operator(op, [workspace.tensor(name) if name else None for name in op.input])
-        if any(each is None or math.prod(each.shape) > SMALL for each in types):
-            return False
-        workspace.run(op)
-    except Error:
-        return False  # It may be in a branch that never runs.
-    for y in filter(None, operation.outputs):
-        y.array = array = workspace[str(id(y))]
-        y.dtype, y.shape = array.dtype, array.shape
-    return True

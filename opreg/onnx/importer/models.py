@@ -8,11 +8,11 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from opreg.errors import Error
-from opreg.graph.blobs import UniqueNames
+from opreg.graph.ir import Value, namer
 from opreg.graph.signature import Input, declare_inputs
 from opreg.graph.tensors import Array
 from opreg.io.models import Model, weight_fill
-from opreg.onnx.importer.builder import Block, Builder, TensorList, Value
+from opreg.onnx.importer.builder import Builder, TensorList
 from opreg.onnx.importer.scopes import Import, Scope, opsets_of
 from opreg.onnx.importer.tensors import Unsupported, dtype_of
 from opreg.onnx.importer.value_types import read_type
@@ -86,7 +86,13 @@ def _import(model: onnx.ModelProto, folder: Path | None) -> Imported:
     if shared.unsupported:
         raise Error(f"the model uses what opreg does not support: {', '.join(shared.unsupported)}")
     outputs = _add_outputs(shared.g, model, results)
-    weights, net = _parts(graph.name or "onnx", shared.g.block, outputs, set(scope.values))
+    name_of, block = namer(scope.values), shared.g.block
+    net = NetDef(name=graph.name or "onnx", op=block.to_ops(name_of))
+    net.external_output.extend(map(name_of, outputs))
+    weights = {}
+    for value in [*block.access.reads, *outputs]:
+        if value.array is not None:  # Values are in cycles, which would keep the arrays alive.
+            weights[name_of(value)], value.array = value.array, None
     required = [name for name in inputs if name not in defaults]
     net.external_input.extend([*required, *defaults, *weights])
     declare_inputs(net, inputs)
@@ -136,22 +142,6 @@ def _add_outputs(g: Builder, model: onnx.ModelProto, results: list[Value]) -> li
         if y.name == name:
             y.name = ""
         result.name, outputs[name] = name, result
-    if not g.block.operations:  # The outputs are inputs or weights, but a net needs work.
-        g.Size(results[0], outputs=[g.variable("unused")])
+    if not g.block.nodes:  # The outputs are inputs or weights, but a net needs work.
+        g.Size(results[0], outputs=[g.value("unused")])
     return [outputs[each.name] for each in model.graph.output]
-
-
-def _parts(name: str, block: Block, outputs: list[Value], taken: set[str]) -> Imported:
-    unique = UniqueNames(taken)
-
-    def name_of(value: Value) -> str:
-        value.name = value.name or unique.take(value.hint or "value")
-        return value.name
-
-    weights, predict_net = {}, NetDef(name=name)
-    predict_net.op.extend(operation.to_proto(name_of) for operation in block.operations)
-    predict_net.external_output.extend(map(name_of, outputs))
-    for value in dict.fromkeys([*block.reads(), *outputs]):
-        if value.array is not None:
-            weights[name_of(value)], value.array = value.array, None
-    return Imported(weights, predict_net)

@@ -14,11 +14,13 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from onnx.defs import OpSchema
 
 from opreg.errors import Error
+from opreg.graph.ir import Value
 from opreg.graph.tensors import is_float
-from opreg.onnx.importer.builder import Builder, Value
+from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, entry_for, takes_halves
 from opreg.onnx.importer.tensors import Unsupported, read_tensor
 from opreg.onnx.importer.value_types import infer, learn, learn_declared, read_type, type_proto
+from opreg.proto.caffe2_pb2 import OperatorDef
 
 # Functions may call themselves, or each other so often that a small file never stops expanding.
 MAX_DEPTH = 48
@@ -147,12 +149,11 @@ class Scope:
         for name, tensor in named + [(each.values.name, each) for each in graph.sparse_initializer]:
             value = self.values[name] = Value(self.shared.g, hint=name)
             try:
-                value.array = array = read_tensor(tensor, self.shared.folder)
+                array = read_tensor(tensor, self.shared.folder)
             except Unsupported as reason:
                 self.shared.unsupported[str(reason)] = None
                 continue
-            value.dtype, value.shape = array.dtype, array.shape
-            value.is_weight = is_float(array.dtype)
+            value.hold(array).is_weight = is_float(array.dtype)
             # What may be built into arguments has no name to be fed by.
             value.name = name if self.is_main and value.known is None else ""
 
@@ -163,15 +164,19 @@ class Scope:
 
     def lower_graph(self, graph: GraphProto) -> list[Value]:
         declared = {each.name: each.type for each in (*graph.value_info, *graph.output)}
+        g = self.shared.g
+        outer = g.origin
         for node in graph.node:
+            g.origin = OperatorDef(name=node.name) if node.name else outer
             if self.is_main:
-                self.shared.g.hint = next(filter(None, node.output), node.op_type)
+                g.hint = next(filter(None, node.output), node.op_type)
             for name, value in self._lower_node(node, declared):
                 if self.is_main:
                     if name in self.values:
                         raise Error(f"the model defines '{name}' more than once")
                     value.name = value.name or name
                 self.values[name] = value
+        g.origin = outer
         return [self.lookup(each.name) for each in graph.output]
 
     def _lower_node(
@@ -189,7 +194,6 @@ class Scope:
                     raise Unsupported(f"output {j}")
                 if name in declared and (value.dtype is None or value.shape is None):
                     learn_declared(value, declared[name])
-                value.source = value.source or node.op_type
                 outputs.append((name, value))
             return outputs
         except Unsupported as reason:

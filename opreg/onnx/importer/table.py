@@ -20,9 +20,10 @@ import onnx
 
 from opreg._threads import imports_once
 from opreg.errors import Error
+from opreg.graph.ir import Value
 from opreg.graph.tensors import DType
 from opreg.onnx.importer import lowerings
-from opreg.onnx.importer.builder import MAX_RANK, Builder, Value
+from opreg.onnx.importer.builder import MAX_RANK, Builder
 from opreg.onnx.importer.tensors import Unsupported
 
 # The entries have been checked against the opsets up to this one. A later version of an operator

@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
+from opreg.graph.ir import Shape, Value
 from opreg.graph.tensors import DType
-from opreg.onnx.importer.builder import Shape, TensorList, Value
+from opreg.onnx.importer.builder import TensorList
 from opreg.onnx.importer.tensors import Unsupported, dtype_of, onnx_type, widened
 
 
 def type_proto(value: Value | None) -> onnx.TypeProto:
     if isinstance(value, TensorList):
-        item = Value(value.g, value.parts[0].dtype)
+        item = Value(value.g, value.buffers[0].dtype)
         return onnx.helper.make_sequence_type_proto(type_proto(item))
     if value is None or value.dtype is None:
         return onnx.TypeProto()

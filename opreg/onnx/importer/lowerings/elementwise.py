@@ -5,8 +5,9 @@ import functools
 import numpy as np
 
 from opreg.errors import Error
+from opreg.graph.ir import Value
 from opreg.graph.tensors import data_type_of, is_float
-from opreg.onnx.importer.builder import Builder, Value
+from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, as_stored, lowering, rename, same
 from opreg.onnx.importer.tensors import Unsupported, dtype_of
 

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from opreg.errors import Error
+from opreg.graph.ir import Value
 from opreg.graph.tensors import array_to_proto, data_type_of
-from opreg.onnx.importer.builder import Builder, Value
+from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, Results, lowering
 from opreg.onnx.importer.tensors import dtype_of
 

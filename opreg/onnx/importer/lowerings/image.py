@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from opreg.graph.ir import Value
 from opreg.graph.tensors import is_float
-from opreg.onnx.importer.builder import Builder, Value
+from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, lowering, rename, same
 from opreg.onnx.importer.tensors import Unsupported
 

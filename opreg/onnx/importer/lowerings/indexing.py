@@ -3,8 +3,9 @@
 import numpy as np
 
 from opreg.errors import Error
+from opreg.graph.ir import Value
 from opreg.graph.tensors import is_float
-from opreg.onnx.importer.builder import Builder, Value
+from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, Results, as_stored, lowering, rename, same
 
 rename("Gather", args=same("axis"), wrap_indices=1)

@@ -3,8 +3,9 @@
 import string
 
 from opreg.errors import Error
+from opreg.graph.ir import Value
 from opreg.graph.tensors import is_float
-from opreg.onnx.importer.builder import Builder, Value
+from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, lowering, rename
 
 rename("MatMul", to="BatchMatMul", broadcast=1, scalar_dot=1)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from opreg.errors import Error
-from opreg.onnx.importer.builder import Builder, Value
+from opreg.graph.ir import Value
+from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, Results, lowering, rename, same
 from opreg.onnx.importer.tensors import Unsupported
 

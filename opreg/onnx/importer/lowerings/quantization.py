@@ -3,8 +3,9 @@
 import numpy as np
 
 from opreg.errors import Error
+from opreg.graph.ir import Value
 from opreg.graph.tensors import DType
-from opreg.onnx.importer.builder import Builder, Value
+from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.lowerings.windows import window
 from opreg.onnx.importer.table import Node, lowering
 from opreg.onnx.importer.tensors import dtype_of, widened

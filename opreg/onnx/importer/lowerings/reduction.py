@@ -1,6 +1,7 @@
 """Reductions, scans and searches."""
 
-from opreg.onnx.importer.builder import Builder, Value
+from opreg.graph.ir import Value
+from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, Results, lowering, rename, same
 
 rename("ArgMax", "ArgMin", args=same("axis", "keepdims", "select_last_index"))

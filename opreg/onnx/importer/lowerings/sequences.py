@@ -1,11 +1,15 @@
-"""Sequences of tensors, each held in the four vectors of a `TensorList`."""
+"""Sequences of tensors. Reading one tensor, or appending one in a loop, touches no other."""
 
 import numpy as np
 
 from opreg.errors import Error
-from opreg.onnx.importer.builder import END, Builder, TensorList, Value
+from opreg.graph.ir import Value
+from opreg.onnx.importer.builder import END, Builder, TensorList
 from opreg.onnx.importer.table import Node, lowering
 from opreg.onnx.importer.tensors import Unsupported, dtype_of, widened
+
+# Tensors one after another: their elements, their shapes, and the size and the rank of each.
+Run = list[Value]
 
 
 def _sequence(n: Node) -> TensorList:
@@ -21,33 +25,44 @@ def _count(g: Builder, vector: Value) -> Value:
     return g.dim(vector, 0)
 
 
-def _single(g: Builder, x: Value) -> TensorList:
+def _single(g: Builder, x: Value) -> Run:
     data, dims = g.FlattenToVec(x), g.dims(x)
     data.dtype = x.dtype
-    return TensorList(g, parts=(data, dims, _count(g, data), _count(g, dims)), item_rank=x.rank)
+    return [data, dims, _count(g, data), _count(g, dims)]
 
 
-def _joined(g: Builder, *lists: TensorList) -> TensorList:
-    parts = [g.Concat(*same, axis=0) for same in zip(*(x.parts for x in lists), strict=True)]
-    parts[0].dtype = lists[0].parts[0].dtype
-    rank, *others = {x.item_rank for x in lists}
-    return TensorList(g, parts=tuple(parts), item_rank=None if others else rank)
+def _span(g: Builder, items: TensorList, start: Value | int = 0, end: Value | None = None) -> Run:
+    """Return the tensors from `start` to `end`, which are vectors of one."""
+    after = g.Add(end or g.FlattenToVec(items.count), 1)
+    parts, lengths = [], []
+    for buffer, offsets in zip(items.buffers[:2], items.buffers[2:], strict=True):
+        bounds = g.slice(offsets, start, after)
+        parts.append(g.slice(buffer, g.slice(bounds, 0, 1), g.slice(bounds, -1)))
+        parts[-1].dtype = buffer.dtype
+        lengths.append(g.slice(bounds, 1) - g.slice(bounds, 0, -1))
+    return parts + lengths
 
 
-def _span(g: Builder, items: TensorList, start: Value | int, end: Value | int = END) -> TensorList:
-    def of(vector: Value, lengths: Value) -> Value:
-        part = g.slice(vector, *(g.ReduceSum(g.slice(lengths, 0, at)) for at in (start, end)))
-        part.dtype = vector.dtype
-        return part
+def _joined(g: Builder, runs: list[Run], ranks: set[int | None]) -> TensorList:
+    data, dims, *lengths = (g.Concat(*same, axis=0) for same in zip(*runs, strict=True))
+    offsets, count = [g.CumSum(g.vector(0, each)) for each in lengths], g.Size(lengths[0])
+    data.dtype, count.dtype, count.shape = runs[0][0].dtype, np.dtype(np.int64), ()
+    rank = ranks.pop() if len(ranks) == 1 else None
+    return TensorList(g, buffers=[data, dims, *offsets], count=count, item_rank=rank)
 
-    data, dims, sizes, ranks = items.parts
-    parts = of(data, sizes), of(dims, ranks), g.slice(sizes, start, end), g.slice(ranks, start, end)
-    return TensorList(g, parts=parts, item_rank=items.item_rank)
+
+def _appended(g: Builder, items: TensorList, x: Value) -> TensorList:
+    """Write into the room after `items`, which stays as it was for whoever else reads it."""
+    at, count = g.FlattenToVec(items.count), items.count + 1
+    for buffer, offsets, new in zip(items.buffers, items.buffers[2:], _single(g, x), strict=False):
+        g.append(offsets, g.Add(at, 1), g.append(buffer, g.Gather(offsets, at), new))
+    g.tails[items.buffers[0]] = count
+    return TensorList(g, buffers=items.buffers, count=count)
 
 
 def _position(g: Builder, n: Node, given: Value, spare: int = 0) -> Value:
     """Count from the front. A position may be up to `spare` beyond the last."""
-    count, at = _count(g, _sequence(n).parts[2]), g.reshape(g.cast(given, np.int64), 1)
+    count, at = _sequence(n).count, g.reshape(g.cast(given, np.int64), 1)
     at = g.Where(at < 0, at + count, at)
     inside = g.And(g.GE(at, 0), at < count + spare)
     g.Assert(inside, outputs=0, error_msg=f"{n.type}: the position is out of range")
@@ -57,44 +72,44 @@ def _position(g: Builder, n: Node, given: Value, spare: int = 0) -> Value:
 @lowering("SequenceEmpty")
 def sequence_empty(g: Builder, n: Node) -> Value:
     data = g.constant([], widened(dtype_of(n["dtype"])) if n["dtype"] else np.float32)
-    return TensorList(g, parts=(data, *[g.constant([])] * 3))
+    return _joined(g, [[data, *[g.constant([])] * 3]], set())
 
 
 @lowering("SequenceConstruct")
 def sequence_construct(g: Builder, n: Node) -> Value:
-    return _joined(g, *(_single(g, x) for x in n.inputs))
+    return _joined(g, [_single(g, x) for x in n.inputs], {x.rank for x in n.inputs})
 
 
 @lowering("SequenceLength")
 def sequence_length(g: Builder, n: Node) -> Value:
-    length = g.Size(_sequence(n).parts[2])
-    length.dtype, length.shape = np.dtype(np.int64), ()
-    return length
+    return _sequence(n).count
 
 
 @lowering("SequenceAt")
 def sequence_at(g: Builder, n: Node) -> Value:
-    at = _position(g, n, n.inputs[1])
-    item = _span(g, _sequence(n), at, at + 1)
-    y = g.reshape(*item.parts[:2])
-    if y.shape is None and item.item_rank is not None:
-        y.shape = (None,) * item.item_rank
+    items, at = _sequence(n), _position(g, n, n.inputs[1])
+    y = g.reshape(*_span(g, items, at, at + 1)[:2])
+    if y.shape is None and items.item_rank is not None:
+        y.shape = (None,) * items.item_rank
     return y
 
 
 @lowering("SequenceInsert")
 def sequence_insert(g: Builder, n: Node) -> Value:
-    items, new = _sequence(n), _single(g, n.inputs[1])
-    if n.inputs[2] is None:
-        return _joined(g, items, new)
-    at = _position(g, n, n.inputs[2], spare=1)
-    return _joined(g, _span(g, items, 0, at), new, _span(g, items, at))
+    items, (_, x, position) = _sequence(n), n.inputs
+    ranks = {items.item_rank, x.rank}
+    if position not in (None, items.count):
+        at = _position(g, n, position, spare=1)
+        return _joined(g, [_span(g, items, 0, at), _single(g, x), _span(g, items, at)], ranks)
+    if g.is_tail(items):
+        return _appended(g, items, x)
+    return _joined(g, [_span(g, items), _single(g, x)], ranks)
 
 
 @lowering("SequenceErase")
 def sequence_erase(g: Builder, n: Node) -> Value:
     items, at = _sequence(n), _position(g, n, n.inputs[1] or g.constant(-1))
-    return _joined(g, _span(g, items, 0, at), _span(g, items, at + 1))
+    return _joined(g, [_span(g, items, 0, at), _span(g, items, at + 1)], {items.item_rank})
 
 
 def _around(g: Builder, shapes: Value, axis: int) -> tuple[Value, Value]:
@@ -113,7 +128,7 @@ def _sources(g: Builder, outer: Value, widths: Value) -> Value:
 @lowering("ConcatFromSequence")
 def concat_from_sequence(g: Builder, n: Node) -> Value:
     items, axis = _sequence(n), n["axis"]
-    data, dims, _, ranks = items.parts
+    data, dims, _, ranks = _span(g, items)
 
     def require(condition: Value, otherwise: str) -> None:
         g.Assert(condition, outputs=0, error_msg=f"{n.type}: {otherwise}")
@@ -164,5 +179,5 @@ def split_to_sequence(g: Builder, n: Node) -> Value:
     dropped = split is None and not n["keepdims"]
     columns = [before, after] if dropped else [before, g.ExpandDims(widths, dims=[1]), after]
     shapes = g.Concat(*(g.Expand(each, g.vector(count, 1)) for each in columns), axis=1)
-    parts = data, g.FlattenToVec(shapes), widths * outer * inner, g.Expand(g.dim(shapes, 1), count)
-    return TensorList(g, parts=parts, item_rank=x.rank and x.rank - dropped)
+    run = [data, g.FlattenToVec(shapes), widths * outer * inner, g.Expand(g.dim(shapes, 1), count)]
+    return _joined(g, [run], {x.rank and x.rank - dropped})

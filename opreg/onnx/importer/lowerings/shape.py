@@ -1,6 +1,7 @@
 """Operators that only move elements."""
 
-from opreg.onnx.importer.builder import END, MAX_RANK, Builder, Value
+from opreg.graph.ir import Value
+from opreg.onnx.importer.builder import END, MAX_RANK, Builder
 from opreg.onnx.importer.table import Node, Results, as_stored, lowering, rename, same
 
 rename("Flatten", args=same("axis"))
@@ -30,7 +31,7 @@ def shape(g: Builder, n: Node) -> Value:
 def size(g: Builder, n: Node) -> Value:
     (x,) = n.inputs
     # Function bodies branch on ranks, which are fixed even where sizes are not.
-    if x.source == "Shape" and x.shape and x.shape[0] is not None:
+    if x in g.shapes and x.shape and x.shape[0] is not None:
         return g.constant(x.shape[0])
     return g.Size(x)
 

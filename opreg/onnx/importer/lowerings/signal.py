@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from opreg.onnx.importer.builder import Builder, Value
+from opreg.graph.ir import Value
+from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, lowering
 from opreg.onnx.importer.tensors import dtype_of
 
