@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 from onnx import helper
 
+from opreg.graph.dataflow import needed, operator_access
 from opreg.graph.tensors import Array, DType
 
 END = 2**63 - 1  # Where a slice that runs to the end stops.
@@ -185,10 +186,5 @@ class Graph:
         return self.call(op_type, x, axes, keepdims=keepdims)
 
     def needed_nodes(self, outputs: Iterable[Value]) -> list[Node]:
-        needed: set[Value | None] = set(outputs)
-        nodes = []
-        for node in reversed(self.nodes):
-            if needed.intersection(node.outputs):
-                needed.update(node.inputs)
-                nodes.append(node)
-        return nodes[::-1]
+        steps = [operator_access("", node.inputs, node.outputs, {}) for node in self.nodes]
+        return [self.nodes[position] for position in needed(steps, outputs)]

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 import opreg
 from opreg.errors import Error
-from opreg.graph.blobs import Blobs, as_list, blob_name
+from opreg.graph.blobs import Blobs, UniqueNames, as_list, blob_name
 from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import Array, as_tensor_array, data_type_of
 from opreg.io.files import MAX_MESSAGE_BYTES, FilePath, atomic_write
@@ -94,16 +94,10 @@ class _Names(dict[Value, str]):
     """Gives each value a name of its own, as near to its hint as is free."""
 
     def __init__(self) -> None:
-        self._uses: dict[str, int] = {"": 0}
+        self._unique = UniqueNames({""})
 
     def __missing__(self, value: Value) -> str:
-        name = value.hint
-        while name in self._uses:
-            self._uses[value.hint] += 1
-            name = f"{value.hint}_{self._uses[value.hint]}"
-        self._uses[name] = 0
-        self[value] = name
-        return name
+        return self.setdefault(value, self._unique.take(value.hint, first_suffix=1))
 
 
 def _skeleton(trace: Trace, title: str) -> tuple[onnx.ModelProto, dict[str, Array]]:

@@ -36,8 +36,8 @@ class Call:
     """
 
     def __init__(self, op: OperatorDef, results: list[Array]) -> None:
-        self.type, self.results = op.type, results
-        self._given, self._declared = argument_values(op.arg), schema_of(op.type).parameters
+        self.type, self.schema, self.results = op.type, schema_of(op.type), results
+        self._given, self._declared = argument_values(op.arg), self.schema.parameters
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._declared:

@@ -104,10 +104,11 @@ class Trace:
             warn(f"the net changes {sorted(state)}, but every ONNX run starts from the same values")
 
     def _check_names(self, net: NetDef, needs: set[str], outputs: Sequence[str]) -> None:
-        readable = net_inputs(net)
+        readable = dict.fromkeys(net_inputs(net))
         takes = [name for name in readable if name in needs]
         if unknown := [name for name in self.inputs if name not in readable]:
-            raise Error(f"the model has no input '{unknown[0]}'; it takes {takes or readable[:1]}")
+            takes = takes or list(readable)[:1]
+            raise Error(f"the model has no input '{unknown[0]}'; it takes {takes}")
         if unknown := [name for name in outputs if name in needs and name not in readable]:
             raise Error(f"the net has no blob '{unknown[0]}', so it cannot be an output")
         if missing := [name for name in takes if name not in self.inputs]:

@@ -1,10 +1,10 @@
 """Rules for gathers, pooled lookups and segments. Tables keep their type: only rows are widened."""
 
-import re
+import itertools
+from functools import partial
 
 import numpy as np
 
-from opreg.graph.schema import schema_of
 from opreg.onnx.exporter.builder import Graph, Value
 from opreg.onnx.exporter.table import Call, refuse, rename, rule
 from opreg.onnx.exporter.translations.elementwise import by_row
@@ -53,10 +53,10 @@ def _segment_count(g: Graph, ids: Value) -> Value:
     return g.reduce("ReduceMax", g.join(ids, [-1]), [0], keepdims=1) + 1
 
 
-def _dequantized(g: Graph, op: Call, table: Value, ids: Value) -> Value:
+@rule("GatherFused8BitRowwise")
+def dequantized(g: Graph, op: Call, table: Value, ids: Value, bits: int = 8) -> Value:
     """Gather from a table whose rows are packed codes, then a scale and a bias."""
     refuse(not table.constant, "with a computed table")
-    bits = int(re.findall(r"Fused(\d)Bit", op.type)[0])
     real = np.dtype(np.float32 if bits == 8 else np.float16)
     packed, tail = np.split(table.example, [-2 * real.itemsize], axis=1)
     parts = packed, *np.split(np.ascontiguousarray(tail).view(real), 2, axis=1)
@@ -71,21 +71,12 @@ def _dequantized(g: Graph, op: Call, table: Value, ids: Value) -> Value:
     return g.cast(codes, np.float32) * g.cast(scale, np.float32) + g.cast(bias, np.float32)
 
 
-rule("GatherFused8BitRowwise")(_dequantized)
-
-_REDUCERS = "Sum", "Mean", "WeightedSum"
-_SEGMENTS = "Lengths", "SortedSegment", "UnsortedSegment"
-
-
-@rule(*(f"{lookup}{by}{how}" for lookup in ("", "Sparse") for by in _SEGMENTS for how in _REDUCERS))
-@rule(*(f"SparseLengths{how}Fused{bits}BitRowwise" for how in _REDUCERS for bits in (8, 4, 2)))
-@rule("SparseLengthsPositionalWeightedSum")
-def reduce_segments(g: Graph, op: Call, *inputs: Value) -> Value:
-    ports = {port.name: x for port, x in zip(schema_of(op.type).inputs, inputs, strict=True)}
+def reduce_segments(g: Graph, op: Call, *inputs: Value, how: str, bits: int = 0) -> Value:
+    ports = {port.name: x for port, x in zip(op.schema.inputs, inputs, strict=True)}
     rows, rank = ports["DATA"], op.results[0].ndim
     if "INDICES" in ports:
         ids = ports["INDICES"]
-        rows = _dequantized(g, op, rows, ids) if "Fused" in op.type else g.Gather(rows, ids)
+        rows = dequantized(g, op, rows, ids, bits) if bits else g.Gather(rows, ids)
     if rows.dtype.kind not in "iu" and rows.dtype.itemsize < 4:
         rows = g.cast(rows, np.float32)
     if "LENGTHS" in ports:
@@ -97,15 +88,22 @@ def reduce_segments(g: Graph, op: Call, *inputs: Value) -> Value:
         count = g.constant(np.array([op.num_segments])) if stated else _segment_count(g, segments)
         lengths = _histogram(g, count, segments)
     if weights := ports.get("WEIGHTS"):
-        if "Positional" in op.type:
+        if how == "PositionalWeightedSum":
             weights = g.Gather(weights, _positions(g, lengths, segments))
         rows = rows * by_row(g, g.cast(weights, rows.dtype), rank)
     sums = _add_at(g, count, segments, rows, rank)
-    if "Mean" in op.type:
+    if how == "Mean":
         return sums / by_row(g, g.cast(g.Max(lengths, 1), rows.dtype), rank)
     return sums
 
 
+for how in "Sum", "Mean", "WeightedSum":
+    forms = itertools.product(("", "Sparse"), ("Lengths", "SortedSegment", "UnsortedSegment"))
+    rule(*(f"{lookup}{by}{how}" for lookup, by in forms))(partial(reduce_segments, how=how))
+    for bits in 8, 4, 2:
+        fused = partial(reduce_segments, how=how, bits=bits)
+        rule(f"SparseLengths{how}Fused{bits}BitRowwise")(fused)
+rule("SparseLengthsPositionalWeightedSum")(partial(reduce_segments, how="PositionalWeightedSum"))
 rule("LengthsToSegmentIds")(lambda g, op, lengths: _segment_ids(g, g.cast(lengths, np.int64)))
 
 

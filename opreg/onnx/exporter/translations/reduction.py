@@ -1,5 +1,7 @@
 """Rules for the reduction family."""
 
+from functools import partial
+
 import numpy as np
 
 from opreg.onnx.exporter.builder import Graph, Value
@@ -41,12 +43,14 @@ def moments(g: Graph, op: Call, x: Value, given: Value | None = None) -> list[Va
     return [g.reduce("ReduceMean", each, axes, op.keepdims) for each in (x, centred * centred)]
 
 
-@rule(*(f"Reduce{end}{how}" for end in ("Front", "Back") for how in ("Sum", "Mean", "Max")))
-def reduce_at_one_end(g: Graph, op: Call, x: Value, lengths: Value | None = None) -> Value:
-    refuse(lengths, "with lengths")
-    first = 0 if "Front" in op.type else x.rank - op.num_reduce_dim
-    op_type = op.type.replace("Front", "").replace("Back", "")
+def reduce_at_one_end(op_type: str, g: Graph, op: Call, x: Value, *lengths: Value) -> Value:
+    refuse(any(lengths), "with lengths")
+    first = 0 if op.schema.traits["along"] == "front" else x.rank - op.num_reduce_dim
     return g.reduce(op_type, x, range(first, first + op.num_reduce_dim))
+
+
+for how in "Sum", "Mean", "Max":
+    rule(f"ReduceFront{how}", f"ReduceBack{how}")(partial(reduce_at_one_end, f"Reduce{how}"))
 
 
 @rule("SumElements", "SumElementsInt", "SumSqrElements")
