@@ -13,7 +13,7 @@ blob is overwritten, must first give one of the two another name.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -54,7 +54,7 @@ class Value:
     name: str = ""  # Of its blob. A new value has none, and is named last, after `hint`.
     hint: str = ""
     previous: Value | None = None  # The value whose blob it overwrites.
-    # The exception to writing once: it stands for a blob at all times, such as a loop's state.
+    # Its blob may be written again at any time, as a loop's state is. Nodes on it stay in place.
     is_variable: bool = False
 
     __add__, __radd__ = _arithmetic("Add"), _arithmetic("Add", swap=True)
@@ -222,26 +222,19 @@ class Block:
 
 
 class Reader:
-    """Turns OperatorDefs into nodes, whose values belong to `g` but which are not added to it.
+    """Turns OperatorDefs into nodes, whose values belong to `g` but which are not added to it."""
 
-    Each blob in `variables` becomes one variable, however often it is written.
-    """
-
-    def __init__(self, g: Builder, variables: Collection[str] = ()) -> None:
+    def __init__(self, g: Builder) -> None:
         self.values: list[Value] = []  # All of them, in order.
         self.current: dict[str, Value] = {}  # What each blob holds after the operators so far.
-        self._g, self._variables = g, variables
+        self._g = g
 
     def read(self, name: str) -> Value:
         return self.current.get(name) or self.write(name)
 
     def write(self, name: str) -> Value:
-        previous, is_variable = self.current.get(name), name in self._variables
-        if not (previous and is_variable):
-            self.values.append(
-                Value(self._g, name=name, previous=previous, is_variable=is_variable)
-            )
-            self.current[name] = self.values[-1]
+        self.current[name] = Value(self._g, name=name, previous=self.current.get(name))
+        self.values.append(self.current[name])
         return self.current[name]
 
     def block(self, ops: Sequence[OperatorDef]) -> Block:
@@ -259,8 +252,7 @@ class Reader:
         access, first = access_of(node.origin), traits_of(node.type).get("loop")
         for name in access.reads:
             self.read(name)
-        versioned = [name for name in access.writes if name not in self._variables]
-        before = {name: self.current.get(name) for name in versioned}
+        before = {name: self.current.get(name) for name in access.writes}
         # A loop's body sees what its first net wrote. A branch sees nothing of another's.
         for key in sorted(nets, key=lambda key: key != first):
             node.blocks[key] = Block(list(map(self.node, nets[key].op)), nets[key])

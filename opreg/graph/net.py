@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opreg._threads import new_lock
 from opreg.errors import Error
 from opreg.graph.arguments import fill_argument
 from opreg.graph.autodiff.backward import differentiate
@@ -36,11 +37,12 @@ from opreg.graph.tensors import as_tensor_array
 from opreg.proto import caffe2_pb2
 from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
 
-_net_names = UniqueNames(set())
+_net_names, _naming = UniqueNames(set()), new_lock()
 
 
 class _Blobs(NamedTuple):
     defined: set[str]
+    read: set[str]
     inputs: set[str]
     outputs: set[str]
 
@@ -60,7 +62,8 @@ class Net:
                 self._net.CopyFrom(name_or_proto)
         else:
             self._net = NetDef(name=name_or_proto)
-        self._net.name = _net_names.take(self._net.name or "net", first_suffix=1)
+        with _naming:
+            self._net.name = _net_names.take(self._net.name or "net", first_suffix=1)
         self._owns_proto = self._net is not name_or_proto
         self._unspread = Unspread(self._net, {})
         self._known: _Blobs | None = None
@@ -74,7 +77,10 @@ class Net:
         return self._net.name
 
     def Proto(self) -> NetDef:
-        """Return the NetDef itself, which the caller may change."""
+        """Return the NetDef itself, which the caller may change.
+
+        The net must therefore read it again before it next adds an operator.
+        """
         self._unspread.spread_rest()
         self._known = None
         return self._net
@@ -85,7 +91,8 @@ class Net:
         if self._known is None:
             inputs = set(self._net.external_input)
             defined = inputs.union(*(op.output for op in self._net.op))
-            self._known = _Blobs(defined, inputs, set(self._net.external_output))
+            read = {x for op in self._net.op for x in op.input}
+            self._known = _Blobs(defined, read, inputs, set(self._net.external_output))
             self._unique.taken |= defined
         return self._known
 
@@ -103,8 +110,7 @@ class Net:
         return {*known.defined, *known.outputs, *access.reads, *access.writes}
 
     def UsesBlob(self, blob: Blob) -> bool:
-        name = blob_name(blob)
-        return self.is_external_input(name) or any(name in op.input for op in self.Proto().op)
+        return self.is_external_input(blob) or blob_name(blob) in self._blobs().read
 
     def GetBlobRef(self, blob_name: Blob) -> BlobReference:
         if not self.BlobIsDefined(blob_name):
@@ -196,14 +202,16 @@ class Net:
 
     def extend(self, ops: Iterable[OperatorDef]) -> None:
         """Append operators."""
-        defined = self._blobs().defined
+        known = self._blobs()
         for op in ops:
-            self._unspread.before_adding(op)
+            access = access_of(op)
+            self._unspread.before_adding(access)
             for name in op.input:
-                if name and name not in defined:
+                if name and name not in known.defined:
                     self.AddExternalInput(name)
+            known.read.update(op.input)
             self._net.op.append(op)
-            self._define(op.output)
+            self._define(access.overwrites.union(op.output))
 
     def Const(self, array: Any, blob_out: Blobs = None, dtype: Any = None) -> BlobReference:
         """Add a fill with these values. As in Caffe2, float64 becomes float32 unless asked for."""
@@ -240,6 +248,7 @@ class Net:
             self.Proto().op.extend(rebuilt.op)
         self.extend(backward.ops)
         self._define(backward.pooled)
+        self._blobs().read.update(*(each.spread.input for each in backward.pooled.values()))
         self._unspread = Unspread(self._net, backward.pooled)
         return gradient_map(backward)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from opreg import _native
 from opreg.graph.arguments import argument_values
+from opreg.graph.dataflow import access_of
 from opreg.graph.specs import Lowering
 from opreg.proto.caffe2_pb2 import OperatorDef
 
@@ -36,9 +37,7 @@ def infer_types(ops: Iterable[OperatorDef], inputs: Mapping[str, Known]) -> dict
     known = dict(inputs)
     for op in ops:
         outputs = infer_operator(op, [known.get(name) for name in op.input])
-        for name, output in zip(op.output, outputs, strict=True):
-            if output is None:
-                known.pop(name, None)
-            else:
-                known[name] = output
+        for name in access_of(op).writes:
+            known.pop(name, None)
+        known.update((y, each) for y, each in zip(op.output, outputs, strict=True) if each)
     return {name: TensorType(each.data_type, each.shape) for name, each in known.items()}

@@ -1,7 +1,7 @@
 """Registering a NumPy function as an operator."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from opreg.graph import shapes
 from opreg.graph.autodiff import table
 from opreg.graph.autodiff.builder import Builder
 from opreg.graph.operators import CreateOperator
-from opreg.graph.schema import Parameter, Port
+from opreg.graph.schema import Parameter, Port, operator_names, traits_of
 from opreg.graph.tensors import as_tensor_array, data_type_of
 from opreg.runtime.procedures import Call, procedure
 
@@ -56,6 +56,7 @@ class NumpyOperator:
         outputs: list[Port],
         parameters: list[Parameter],
         like_inputs: bool = False,
+        traits: Mapping[str, str] | None = None,
     ) -> None:
         self.name, self.__wrapped__, self.__doc__ = name, function, function.__doc__
         self._inputs, self._outputs, self._parameters = inputs, outputs, parameters
@@ -68,6 +69,7 @@ class NumpyOperator:
             outputs=outputs,
             parameters=parameters,
             gradient="rule",
+            traits=traits,
             doc=doc,
         )(lambda call: lambda: self._run(call))
 
@@ -139,14 +141,18 @@ def register_operator(
     outputs: int = 1,
     dtypes: Sequence[npt.DTypeLike] = _FLOATS,
     gradient: Function | None = None,
+    traits: Mapping[str, str] | None = None,
 ) -> Callable[[Function], NumpyOperator]:
     """Register a function of arrays as the operator `name`.
 
     Parameters without a default are its inputs, the first of one of `dtypes`. Those with a
-    default, and keyword-only ones, are its arguments. See `NumpyOperator.gradient`.
+    default, and keyword-only ones, are its arguments. See `NumpyOperator.gradient`. `traits` maps
+    the names in opreg/core/traits.h to their values, which are mostly empty.
     """
     if callable(name):
         raise TypeError("an operator needs a name, as in @register_operator('Swish')")
+    if traits and (unknown := set(traits).difference(*map(traits_of, operator_names()))):
+        raise Error(f"{name}: there is no trait '{min(unknown)}'; opreg/core/traits.h lists them")
 
     def register(function: Function) -> NumpyOperator:
         inputs, parameters = [], []
@@ -166,7 +172,7 @@ def register_operator(
         if inputs:
             inputs[0] = inputs[0]._replace(data_types=tuple(map(data_type_of, dtypes)))
         ports = [Port("Y" if outputs == 1 else f"Y{j}") for j in range(outputs)]
-        operator = NumpyOperator(name, function, inputs, ports, parameters)
+        operator = NumpyOperator(name, function, inputs, ports, parameters, traits=traits)
         if gradient is not None:
             operator.gradient(gradient)
         return operator

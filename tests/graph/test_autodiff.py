@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import opreg
+import opreg.gradients
 from opreg import core
 from opreg.testing.gradients import Function, Pullback, check_pullback
 
@@ -195,3 +195,15 @@ def test_soft_maxima_of_large_halves_keep_their_slopes(omega):
 def test_fast_gelu_is_straight_far_from_zero():
     slope = derivative(lambda x: opreg.ops.Gelu(x, fast_gelu=1))
     assert derivative(slope)(np.float16([-300, 300])).tolist() == [0, 0]
+
+
+def test_a_python_operator_declares_traits():
+    opreg.register_operator("TestPenalty", traits={"starts_gradient": ""})(lambda x: x)
+    opreg.gradients.gradient("TestPenalty")(lambda g, op: [g.Mul(op.inputs[0], np.float32(3))])
+    net, ws = core.Net("penalized"), opreg.Workspace({"x": np.float32([2])})
+    net.TestPenalty("x", "unused")
+    gradients = net.AddGradientOperators([net.Sqr("x")])
+    ws.run(net)
+    assert ws[gradients["x"]] == 4 + 6
+    with pytest.raises(opreg.Error, match="no trait 'pointwize'"):
+        opreg.register_operator("TestMisspelt", traits={"pointwize": ""})

@@ -10,6 +10,7 @@ import opreg
 from opreg import core, utils
 from opreg.graph.arguments import argument_values
 from opreg.graph.tensors import DTYPE_NAMES, numpy_dtype
+from opreg.model_helper import ModelHelper
 from opreg.proto import caffe2_pb2
 
 
@@ -129,3 +130,46 @@ def test_seeds_from_definitions_differ_and_ignore_position():
 
     assert seeds("a", "b") == seeds("b", "a")
     assert len(set(seeds("a", "b").values())) == 2
+
+
+def test_a_net_knows_its_blobs():
+    net = core.Net("known")
+    with core.NameScope("in"):
+        (x,) = net.AddScopedExternalInputs("x")
+        y = net.Relu(x, net.NextScopedBlob("x"))
+        net.AddScopedExternalOutputs("x_2", "x_2")
+    assert (y, y.GetUnscopedName(), net.external_outputs) == ("in/x_2", "x_2", [y])
+    assert (net.UsesBlob(x), net.UsesBlob(y), net.UsedBlobNames()) == (True, False, {x, y})
+    net.GetBlobRef("in/x_2").Relu()
+    assert net.UsesBlob(y)
+    net.Proto().op.pop()
+    assert not net.UsesBlob(y)
+    with pytest.raises(KeyError, match="does not define"):
+        net.GetBlobRef("x")
+    net.AddArgument("version", 2)
+    assert argument_values(net.Proto().arg) == {"version": 2}
+
+
+def test_devices_and_engines_can_be_asked_about():
+    assert core.IsGPUDeviceType(caffe2_pb2.CUDA)
+    assert not core.IsGPUDeviceType(caffe2_pb2.CPU)
+    assert core.IsOperatorWithEngine("Relu", "DEFAULT")
+    assert not core.IsOperatorWithEngine("Relu", "ABSENT")
+
+
+def test_a_backward_pass_can_be_had_without_a_net():
+    forward = [core.CreateOperator("Relu", "x", "y")]
+    (op,), gradients = core.GradientRegistry.GetBackwardPass(forward, {"y": "dy"})
+    assert (op.type, op.input, gradients["x"]) == ("ReluGradient", ["y", "dy"], op.output[0])
+
+
+def test_a_model_knows_its_parameters():
+    model = ModelHelper("named")
+    model.params += [core.BlobReference("w"), core.BlobReference("idle")]
+    model.AddGradientOperators([model.net.Relu("w")])
+    assert (model.get_name(), model.GetDevices()) == ("named", [])
+    assert model.get_param_to_grad(["w", "idle"]) == {"w": "w_grad"}
+    assert [info.name for info in model.GetOptimizationParamInfo()] == ["w"]
+    model.AddParameter("w")
+    with pytest.raises(opreg.Error, match="more than once"):
+        model.Validate()

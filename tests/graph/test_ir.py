@@ -1,14 +1,14 @@
 """The IR, and the walk of reads and writes under it."""
 
 import numpy as np
-import pytest
 
-import opreg
+import opreg.workspace
 from opreg.core import CreateOperator as Op
 from opreg.graph import dataflow
 from opreg.graph.builder import Builder
 from opreg.graph.folding import infer
 from opreg.graph.ir import Reader, Value, namer
+from opreg.model_helper import ExtractPredictorNet
 from opreg.proto.caffe2_pb2 import NetDef
 
 
@@ -37,9 +37,34 @@ def test_a_write_that_may_not_happen_keeps_the_one_before_it():
     assert dataflow.needed(list(map(dataflow.access_of, ops)), ["y"]) == [1, 2]
 
 
-@pytest.mark.parametrize("variables", [(), ("x", "t")])
-def test_a_net_comes_back_as_it_was_read(variables):
-    block = Reader(Builder(), variables).block(branching().op)
+def test_a_blob_that_both_branches_write_needs_no_earlier_value():
+    ops = [Op("Copy", "unused", "t"), branching().op[1]]
+    assert dataflow.needed(list(map(dataflow.access_of, ops)), ["t"]) == [1]
+
+
+def test_a_loop_body_reads_what_the_test_before_it_wrote():
+    body, test = net_of(Op("Add", ["x", "left"], "x")), net_of(Op("Sub", ["n", "x"], "left"))
+    net = net_of(Op("While", "going", [], loop_net=body, cond_net=test))
+    assert dataflow.net_inputs(net) == ["going", "n", "x"]
+    (loop,) = Reader(Builder()).block(net.op).nodes
+    (add,), (sub,) = (loop.blocks[key].nodes for key in ("loop_net", "cond_net"))
+    assert add.inputs == [sub.inputs[1], sub.outputs[0]]
+
+
+def test_a_type_is_forgotten_where_a_nested_net_may_change_it():
+    net = net_of(Op("If", "yes", [], then_net=net_of(Op("Shape", "x", "x"))))
+    assert "x" not in opreg.workspace.InferShapesAndTypes([net], {"x": [2, 3]})[0]
+
+
+def test_a_predict_net_keeps_what_only_a_nested_net_reads():
+    net = branching()
+    net.op.insert(0, Op("Sqr", "weight", "w"))
+    extracted, weights = ExtractPredictorNet(net, ["x", "yes"], ["y"])
+    assert (len(extracted.Proto().op), weights) == (4, ["weight"])
+
+
+def test_a_net_comes_back_as_it_was_read():
+    block = Reader(Builder()).block(branching().op)
     assert block.to_ops(namer(())) == list(branching().op)
     assert [value.name for value in block.access.reads] == ["x", "yes", "w"]
 

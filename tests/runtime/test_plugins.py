@@ -14,6 +14,7 @@ from opreg import core, dyndep
 
 SOURCE = """
 #include <opreg/core/operator.h>
+#include <opreg/core/traits.h>
 using namespace opreg;
 static void run(RunContext& c) { std::fill_n(c.output<float>(0), c.output(0).size(), 7.f); }
 OPREG_OPERATOR(%s).input("X", DType::Float32, "").output("Y", "").plan(plan_like_input).cpu(run);
@@ -53,6 +54,17 @@ def test_a_plug_in_adds_operators_and_engines(tmp_path):
         == opreg.ops.Softmax(x.astype(float), engine="SEVEN").tolist()
         == [[0.5, 0.5]]
     )
+
+
+def test_the_passes_act_on_a_plug_ins_traits(tmp_path):
+    declaration = """OPREG_OPERATOR(TestPointwise).input("X", DType::Float32, "").output("Y", "")
+        .trait(traits::kPointwise).plan(plan_like_input).cpu(run);"""
+    opreg.load_library(build(tmp_path, "TestOpaque", declaration))
+    for op_type, position in (("TestOpaque", 3), ("TestPointwise", 2)):
+        net = core.Net("net")
+        net.add_operator(op_type, net.Conv(["x", "w"]))
+        fast = opreg.optimize(net, opreg.Workspace({"w": np.ones((2, 2, 1, 1), np.float32)}))
+        assert [op.type for op in fast.op].index(op_type) == position  # After NHWC2NCHW, or before.
 
 
 def test_a_duplicate_name_refuses_the_whole_library(tmp_path):

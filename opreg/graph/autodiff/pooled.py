@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from opreg.graph.blobs import BlobReference, GradientSlice
-from opreg.graph.dataflow import access_of
+from opreg.graph.dataflow import Access
 from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
 
 
@@ -38,9 +38,8 @@ class Unspread:
             self.spread(values)
         self._pooled.clear()
 
-    def before_adding(self, op: OperatorDef) -> None:
+    def before_adding(self, access: Access[str]) -> None:
         if self._pooled:
-            access = access_of(op)
             for name in access.reads | access.writes:
                 self.spread(name)
             self._overwritten.update(access.writes)
