@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import pydot
+
 from opreg.graph.net import Net
 from opreg.graph.plans import Plan
-from opreg.io.files import printable, require
+from opreg.io.files import printable
 from opreg.io.messages import load_net, load_plan
 from opreg.proto.caffe2_pb2 import ExecutionStep, NetDef, OperatorDef, PlanDef
 
@@ -27,10 +29,6 @@ Operators = Net | NetDef | Iterable[OperatorDef]
 NodeProducer = Callable[..., Any]
 
 
-def _pydot() -> Any:
-    return require("pydot", "net_drawer")
-
-
 def _quoted(*lines: str) -> str:
     """pydot passes a quoted string on as it is; any other may be taken for markup or a port."""
     escaped = (printable(line).replace("\\", "\\\\").replace('"', '\\"') for line in lines)
@@ -41,7 +39,7 @@ def _start(operators_or_net: Operators, name: str | None, rankdir: str) -> tuple
     if isinstance(operators_or_net, (Net, NetDef)):
         net = load_net(operators_or_net)
         name, operators_or_net = name or net.name, net.op
-    return _pydot().Dot(_quoted(name or "net"), rankdir=rankdir), list(operators_or_net)
+    return pydot.Dot(_quoted(name or "net"), rankdir=rankdir), list(operators_or_net)
 
 
 def GetOpNodeProducer(append_output: bool, **kwargs: Any) -> NodeProducer:
@@ -50,14 +48,14 @@ def GetOpNodeProducer(append_output: bool, **kwargs: Any) -> NodeProducer:
     def produce(op: OperatorDef, op_id: int) -> Any:
         title = f"{op.name}/{op.type}" if op.name else op.type
         label = _quoted(f"{title} (op#{op_id})", *(op.output if append_output else ()))
-        return _pydot().Node(f"op{op_id}", **{"label": label, **kwargs})
+        return pydot.Node(f"op{op_id}", **{"label": label, **kwargs})
 
     return produce
 
 
 def GetBlobNodeProducer(**kwargs: Any) -> NodeProducer:
     """Return a function from a node's name and its label to a node with these attributes."""
-    return lambda node_name, label: _pydot().Node(node_name, label=label, **kwargs)
+    return lambda node_name, label: pydot.Node(node_name, label=label, **kwargs)
 
 
 def GetPydotGraph(
@@ -83,10 +81,10 @@ def GetPydotGraph(
         for i, blob in enumerate(filter(None, op.input)):
             if blob not in values:
                 new_value(blob, f"op{position}_input{i}")
-            graph.add_edge(_pydot().Edge(values[blob], node))
+            graph.add_edge(pydot.Edge(values[blob], node))
         for j, blob in enumerate(filter(None, op.output)):
             new_value(blob, f"op{position}_output{j}")
-            graph.add_edge(_pydot().Edge(node, values[blob]))
+            graph.add_edge(pydot.Edge(node, values[blob]))
     return graph
 
 
@@ -108,7 +106,7 @@ def GetPydotGraphMinimal(
         reached = 0
         for parent in sorted({writers[x] for x in op.input if x in writers}, reverse=True):
             if not (minimal_dependency and reached >> parent & 1):
-                graph.add_edge(_pydot().Edge(nodes[parent], nodes[position]))
+                graph.add_edge(pydot.Edge(nodes[parent], nodes[position]))
             reached |= ancestors[parent] | 1 << parent
         ancestors.append(reached)
         writers.update(dict.fromkeys(op.output, position))
@@ -123,7 +121,7 @@ def GetOperatorMapForPlan(plan_def: Plan | PlanDef) -> dict[str, Any]:
 
 def GetPlanGraph(plan_def: Plan | PlanDef, name: str | None = None, rankdir: str = "TB") -> Any:
     """Return the tree of a plan's steps and nets, with children in the order that they run."""
-    plan, pydot = load_plan(plan_def), _pydot()
+    plan = load_plan(plan_def)
     graph = pydot.Dot(_quoted(name or plan.name or "plan"), rankdir=rankdir, ordering="out")
 
     def add(parent: str, index: int, lines: list[str], style: dict[str, str]) -> str:

@@ -13,7 +13,8 @@ function(headers_included_by file result)
 endfunction()
 
 # What the docs name, and what the project's own plug-ins include.
-set(wanted core/operator.h core/procedure.h core/traits.h core/vec.h core/workspace.h)
+set(wanted core/operator.h core/procedure.h core/savable.h core/traits.h core/vec.h
+           core/workspace.h)
 file(GLOB_RECURSE plugin_files ${ROOT}/csrc/cuda/* ${ROOT}/examples/custom_operator/src/*)
 foreach(file IN LISTS plugin_files)
   headers_included_by(${file} included)

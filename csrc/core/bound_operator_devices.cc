@@ -4,6 +4,7 @@
 #include "core/backend.h"
 #include "core/bound_operator.h"
 #include "core/convert.h"
+#include "core/traits.h"
 
 namespace opreg {
 namespace {
@@ -143,6 +144,9 @@ void BoundOperator::run_procedure_across_devices() {
   const Device asked = spec().device;
   const bool on_host =
       !asked.is_cpu() && backend_for(asked).placement(schema()).kind == Placement::Kind::Host;
+  const bool fills = std::any_of(schema()->traits.begin(), schema()->traits.end(), [](auto& each) {
+    return each.first == traits::kFillsOutputs.name;
+  });
   for (int j = 0; j < output_count_; ++j) {
     if (!outputs_[j]) continue;
     Tensor &present = output(j), &result = results[j];
@@ -150,7 +154,8 @@ void BoundOperator::run_procedure_across_devices() {
     const bool stays = states_[j].is_input || asked.is_cpu();
     const Device home = on_host ? Device{} : stays ? present.info().device : asked;
     const TensorInfo placed = {result.dtype(), home, result.shape()};
-    if (states_[j].is_input && !home.is_cpu() && present.info() == placed) {
+    const bool in_place = states_[j].is_input || (fills && present.writable());
+    if (in_place && !home.is_cpu() && present.info() == placed) {
       copy_tensor(present, result);
     } else {
       present = to_device(result, home);

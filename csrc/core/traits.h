@@ -57,6 +57,8 @@ inline constexpr Trait kKeepsValues = {"keeps_values"};
 inline constexpr Trait kCopies = {"copies"};
 // It shares the memory of input 0.
 inline constexpr Trait kAliases = {"aliases"};
+// Like every output, it is written into the blob's memory if that has the same type and shape.
+inline constexpr Trait kFillsOutputs = {"fills_outputs"};
 // It is as large as an input that it may overwrite, so working in place needs no new memory.
 // kPointwise and kKeepsValues imply this.
 inline constexpr Trait kKeepsSize = {"keeps_size"};
@@ -68,6 +70,8 @@ inline constexpr Trait kOrdered = {"ordered"};
 
 // It is Conv, under any name.
 inline constexpr Trait kConvolution = {"convolution"};
+// Each element of input 0 meets as much of the filter as each of the output's does in Conv.
+inline constexpr Trait kTransposedConvolution = {"transposed_convolution"};
 // Input 1 is packed in blocks of as many output channels as the value says. Input 3 is added to
 // the result, which is then clamped.
 inline constexpr Trait kPackedLayer = {"packed_layer"};

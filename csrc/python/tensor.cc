@@ -3,6 +3,7 @@
 
 #include "core/backend.h"
 #include "core/convert.h"
+#include "core/savable.h"
 #include "python/bindings.h"
 
 namespace opreg::python {
@@ -48,6 +49,36 @@ Tensor from_strings(const py::array& array, const Shape& shape) {
     tensor.data<std::string>()[i] = item.cast<std::string>();
   }
   return tensor;
+}
+
+std::string type_name(const Tensor& tensor) {
+  return tensor.object() ? tensor.object()->type_name() : to_string(tensor.info());
+}
+
+py::object save_object(const Tensor& tensor) {
+  auto* object = dynamic_cast<SavableObject*>(tensor.object());
+  if (!object) return py::none();
+  const SavedObject saved = object->save();
+  const auto values = saved.tensor.defined() ? std::optional(saved.tensor) : std::nullopt;
+  return py::make_tuple(saved.type, values, py::bytes(saved.content));
+}
+
+Tensor load_object(const std::string& type, const std::optional<Tensor>& tensor,
+                   const std::string& content) {
+  return Tensor(object_loaders().at(type)({type, tensor.value_or(Tensor()), content}));
+}
+
+std::vector<std::string> object_types() {
+  std::vector<std::string> types;
+  for (const auto& [type, loader] : object_loaders()) types.push_back(type);
+  return types;
+}
+
+void copy_from(Tensor& to, const Tensor& from) {
+  OPREG_CHECK(to.writable() && kPlain.contains(to.dtype()) && to.dtype() == from.dtype() &&
+                  to.shape() == from.shape(),
+              "cannot copy ", type_name(from), " into ", type_name(to));
+  copy_tensor(to, from);
 }
 
 }  // namespace
@@ -116,9 +147,11 @@ void bind_tensor(py::module_& module) {
       .def("to", [](const Tensor& t, int device) { return to_device(t, numbered_device(device)); })
       .def("clone", &Tensor::clone)
       .def("view", [](const Tensor& tensor) { return to_array(tensor, true); })
-      .def("__repr__", [](const Tensor& t) {
-        return concat({"<opreg ", t.object() ? t.object()->type_name() : to_string(t.info()), ">"});
-      });
+      .def("copy_from", copy_from)
+      .def("save_object", save_object)
+      .def_property_readonly("type_name", type_name)
+      .def("__repr__", [](const Tensor& t) { return concat({"<opreg ", type_name(t), ">"}); });
+  module.def("load_object", load_object).def("object_types", object_types);
 }
 
 }  // namespace opreg::python

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import TypeVar
 
 from opreg.errors import Error, warn
-from opreg.graph.shapes import Known, TensorType
+from opreg.graph.shapes import TensorType
 from opreg.graph.signature import declared_inputs
 from opreg.graph.tensors import DTYPE_NAMES, Array, data_type_of
 from opreg.inference.predictor import Predictor
@@ -14,7 +14,6 @@ from opreg.io.models import Parts, load_parts
 from opreg.io.summary import Summary, summarize
 from opreg.io.weights import load_array
 from opreg.runtime.settings import set_num_threads
-from opreg.runtime.workspace import Workspace
 
 T = TypeVar("T")
 
@@ -142,15 +141,17 @@ def complete_types(
     if set(model.inputs([*arrays, *types])) <= {*arrays, *types}:
         return types
     blobs = [blob for blob in summarize(model, types).inputs if blob.name not in arrays]
-    if missing := [blob.name for blob in blobs if blob.type is None]:
+    if missing := [blob.name for blob in blobs if blob.shape is None]:
         raise Error(f"the model needs {' '.join(map(option.format, missing))}")
-    return {blob.name: blob.type for blob in blobs if blob.type}
+    return {
+        name: TensorType(data_type_of("object" if dtype == "string" else dtype), shape)
+        for name, dtype, shape in blobs
+        if dtype and shape is not None
+    }
 
 
 def open_summary(model: Parts, args: argparse.Namespace) -> Summary:
-    given: dict[str, Known] = dict(input_types(model, args))
-    values = Workspace(input_arrays(model, args))
-    given.update((name, values.tensor(name)) for name in values)
+    given: dict[str, TensorType | Array] = {**input_types(model, args), **input_arrays(model, args)}
     summary = summarize(model, given)
     if summary.problem:
         hint = "" if given else " (--shape gives the shape of an input)"

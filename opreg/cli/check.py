@@ -4,6 +4,7 @@ import argparse
 import importlib
 import time
 
+from opreg.cli._tables import print_table
 from opreg.errors import Error
 from opreg.graph.schema import operator_names, schema_of
 from opreg.runtime.plugins import import_entry_points
@@ -35,7 +36,6 @@ def _chosen(names: list[str]) -> list[str]:
 def run(args: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.progress import track
-    from rich.table import Table
 
     if args.examples < 1:
         raise Error(f"--examples must be at least 1, got {args.examples}")
@@ -49,19 +49,17 @@ def run(args: argparse.Namespace) -> int:
         hint = "; install opreg's `testing` extra" if error.name == "hypothesis" else ""
         raise Error(f"{error}{hint}") from None
 
-    names, failures = _chosen(args.names), []
-    table = Table("operator", "family", "cases", "seconds", "result", box=None)
+    names, rows, failures = _chosen(args.names), [], []
     for name in track(names, "Checking", console=Console(stderr=True), transient=True):
         start = time.perf_counter()
         try:
-            cases, result = str(check_operator(name, args.examples, args.seed)), "[green]ok"
+            cases, result = str(check_operator(name, args.examples, args.seed)), "ok"
         except CheckFailure as failure:
-            cases, result = "", "[red]FAILED"
+            cases, result = "", "FAILED"
             failures.append(failure)
-        table.add_row(
-            name, schema_of(name).family, cases, f"{time.perf_counter() - start:.1f}", result
-        )
-    Console(width=None if Console().is_terminal else 200).print(table)
+        seconds = f"{time.perf_counter() - start:.1f}"
+        rows.append((name, schema_of(name).family, cases, seconds, result))
+    print_table(["Operator", "Family", ">Cases", ">Seconds", "Result"], rows)
     for each in failures:
         print(f"\n{each}")
     print(f"\n{len(names) - len(failures)} passed, {len(failures)} failed")

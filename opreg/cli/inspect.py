@@ -15,10 +15,8 @@ from google.protobuf.message import DecodeError
 from opreg.cli import _models
 from opreg.cli._tables import print_table
 from opreg.errors import Error
-from opreg.graph.shapes import TensorType
-from opreg.graph.tensors import Array, data_type_of, proto_to_array
+from opreg.graph.tensors import proto_to_array
 from opreg.io import wire
-from opreg.io.checkpoint.objects import kind_of
 from opreg.io.db.records import read_records
 from opreg.io.exported import Keys
 from opreg.io.files import printable
@@ -53,12 +51,8 @@ def run(args: argparse.Namespace) -> None:
         show(report)
 
 
-def _entry(blob: BlobSummary) -> Report:
-    return {"name": blob.name, "dtype": blob.dtype, "shape": blob.type and list(blob.type.shape)}
-
-
 def _type_text(entry: Report) -> str:
-    return (entry["dtype"] or "?") + ("" if entry["shape"] is None else str(entry["shape"]))
+    return (entry["dtype"] or "?") + ("" if entry["shape"] is None else str(list(entry["shape"])))
 
 
 def _first_example(path: str) -> list[TensorProto]:
@@ -74,7 +68,9 @@ def _first_example(path: str) -> list[TensorProto]:
 
 
 def _data_set_report(path: str, example: list[TensorProto]) -> Report:
-    tensors = [_array_entry(str(i), proto_to_array(proto)) for i, proto in enumerate(example)]
+    tensors = [
+        BlobSummary.of(str(i), proto_to_array(proto))._asdict() for i, proto in enumerate(example)
+    ]
     return {"records": sum(1 for _ in read_records(path)), "tensors": tensors}
 
 
@@ -83,19 +79,15 @@ def _print_data_set(report: Report) -> None:
     print(f"\nThat is the first of {report['records']:,} records")
 
 
-def _array_entry(name: str, array: Array) -> Report:
-    return _entry(BlobSummary(name, TensorType(data_type_of(array.dtype), array.shape)))
-
-
 def _blobs_report(blobs: dict[str, Any]) -> Report:
     entries, elements = [], 0
     for name, value in blobs.items():
         if isinstance(value, np.ndarray):
             size = sum(map(len, value.flat)) if value.dtype == object else value.nbytes
-            entries.append(_array_entry(name, value) | {"bytes": size})
+            entries.append(BlobSummary.of(name, value)._asdict() | {"bytes": size})
             elements += value.size
         else:
-            entries.append({"name": name, "dtype": kind_of(value), "shape": None, "bytes": 0})
+            entries.append({"name": name, "dtype": value.type_name, "shape": None, "bytes": 0})
     return {"blobs": entries, "parameters": elements, "bytes": sum(e["bytes"] for e in entries)}
 
 
@@ -111,8 +103,8 @@ def _model_report(args: argparse.Namespace) -> Report:
     operators = [
         {
             "type": each.op.type,
-            "inputs": list(map(_entry, each.inputs)),
-            "outputs": list(map(_entry, each.outputs)),
+            "inputs": list(map(BlobSummary._asdict, each.inputs)),
+            "outputs": list(map(BlobSummary._asdict, each.outputs)),
             "parameters": each.parameters,
             "flops": each.flops,
         }
@@ -120,9 +112,9 @@ def _model_report(args: argparse.Namespace) -> Report:
     ]
     return {
         "name": model.predict_net.name,
-        "inputs": list(map(_entry, summary.inputs)),
-        "outputs": list(map(_entry, summary.outputs)),
-        "weights": list(map(_entry, summary.weights)),
+        "inputs": list(map(BlobSummary._asdict, summary.inputs)),
+        "outputs": list(map(BlobSummary._asdict, summary.outputs)),
+        "weights": list(map(BlobSummary._asdict, summary.weights)),
         "operators": operators,
         "operator_counts": dict(Counter(each["type"] for each in operators).most_common()),
         "parameters": summary.parameters,

@@ -11,6 +11,7 @@ from opreg._threads import new_lock
 from opreg.errors import Error
 from opreg.graph.blobs import Blobs, as_list, blob_name
 from opreg.graph.dataflow import all_operators, blobs_needed, net_inputs, net_outputs, written_blobs
+from opreg.graph.schema import traits_of
 from opreg.graph.shapes import Known, TensorType, infer_operator
 from opreg.graph.signature import declared_inputs
 from opreg.inference.optimizing import check_net, rewrite
@@ -37,8 +38,8 @@ class _Session:
         self.weights, self.workspace = weights, Workspace()
         self.workspace.warned_of_fallback = True  # Checking the net did.
         self.overridden: set[str] = set()
-        aliased = {name for op in all_operators(net.op) if op.type == "Alias" for name in op.input}
-        self._private = written_blobs(net) | aliased
+        aliases = (op for op in all_operators(net.op) if "aliases" in traits_of(op.type))
+        self._private = written_blobs(net).union(op.input[0] for op in aliases)
         for name in net_inputs(net):
             self.workspace.declare(name)
         for name in weights:

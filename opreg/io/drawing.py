@@ -4,6 +4,8 @@ import html
 import subprocess
 from collections.abc import Iterator
 
+import pydot
+
 from opreg.errors import Error
 from opreg.graph.arguments import argument_values
 from opreg.graph.schema import is_operator, schema_of
@@ -25,13 +27,9 @@ _FAMILY_COLOURS = {
     "elementwise": "#fef3c7",
     "softmax": "#fef3c7",
 }
-_STYLE = [
-    'graph [bgcolor="white", pad=0.2, nodesep=0.35, ranksep=0.3]',
-    'node [shape=box, style="rounded,filled", color="#8c959f", margin="0.14,0.07"]',
-    'node [fontname="Helvetica", fontsize=12, height=0.3]',
-    f'edge [color="{_GREY}", arrowsize=0.7]',
-    f'edge [fontname="Helvetica", fontsize=10, fontcolor="{_GREY}"]',
-]
+_GRAPH = {"bgcolor": "white", "pad": 0.2, "nodesep": 0.35, "ranksep": 0.3}
+_NODE = {"shape": "box", "style": "rounded,filled", "color": "#8c959f", "margin": "0.14,0.07"}
+_EDGE = {"color": _GREY, "arrowsize": 0.7, "fontsize": 10, "fontcolor": _GREY}
 
 
 def _text(text: str) -> str:
@@ -40,20 +38,20 @@ def _text(text: str) -> str:
     return html.escape(printable(short)).replace("\\", "\\\\") or " "
 
 
-def _node(name: str, title: str, details: list[str], colour: str) -> str:
+def _node(name: str, title: str, details: list[str], colour: str) -> pydot.Node:
     if len(details) > _MAX_DETAILS:
         details = [*details[: _MAX_DETAILS - 1], f"and {len(details) - _MAX_DETAILS + 1} more"]
     small = [f'<font point-size="10" color="{_GREY}">{_text(line)}</font>' for line in details]
     rows = "".join(f"<tr><td>{line}</td></tr>" for line in [f"<b>{_text(title)}</b>", *small])
     table = f'<table border="0" cellspacing="0" cellpadding="1">{rows}</table>'
-    return f'{name} [label=<{table}>, fillcolor="{colour}"]'
+    return pydot.Node(name, label=f"<{table}>", fillcolor=colour)
 
 
 def _dimensions(blob: BlobSummary) -> str:
-    return "" if blob.type is None else "×".join(map(str, blob.type.shape)) or "scalar"
+    return "" if blob.shape is None else "×".join(map(str, blob.shape)) or "scalar"
 
 
-def _operator_node(name: str, each: OperatorSummary, weights: list[BlobSummary]) -> str:
+def _operator_node(name: str, each: OperatorSummary, weights: list[BlobSummary]) -> pydot.Node:
     details = [f"{weight.name} {_dimensions(weight)}" for weight in weights]
     if not is_operator(each.op.type):
         return _node(name, each.op.type, ["not in opreg", *details], _MISSING)
@@ -73,18 +71,18 @@ def _is_short(value: object) -> bool:
     return isinstance(value, (int, float)) or (isinstance(value, str) and len(value) <= 20)
 
 
-def _statements(summary: Summary, direction: str) -> Iterator[str]:
+def _elements(summary: Summary, direction: str) -> Iterator[pydot.Node | pydot.Edge]:
     """Nodes have names of our own, so a model's names appear only as escaped text."""
     writers: dict[str, str] = {}
 
-    def edge(blob: BlobSummary, reader: str, labelled: bool = True) -> str:
+    def edge(blob: BlobSummary, reader: str, labelled: bool = True) -> pydot.Edge:
         gap = "  <br/>  " if direction == "LR" else "  "
         label = gap.join(map(_text, filter(None, [blob.name, _dimensions(blob)])))
         shown = labelled and writers[blob.name].startswith("op")
-        return f"{writers[blob.name]} -> {reader}" + f" [label=<  {label}  >]" * shown
+        return pydot.Edge(writers[blob.name], reader, label=f"<  {label}  >" if shown else "")
 
-    def end(name: str, blob: BlobSummary) -> str:
-        details = [f"{blob.dtype} {_dimensions(blob)}"] if blob.type else []
+    def end(name: str, blob: BlobSummary) -> pydot.Node:
+        details = [f"{blob.dtype} {_dimensions(blob)}"] if blob.dtype else []
         return _node(name, blob.name, details, "white")
 
     for i, blob in enumerate(summary.inputs):
@@ -103,8 +101,12 @@ def _statements(summary: Summary, direction: str) -> Iterator[str]:
 
 def draw(summary: Summary, format: str = "svg", direction: str = "TB") -> bytes:
     """Return the picture as "svg", "png" or "pdf", or its source as "dot"."""
-    lines = [f"rankdir={direction}", *_STYLE, *_statements(summary, direction)]
-    source = "".join(["digraph model {\n", *(f"  {line};\n" for line in lines), "}\n"]).encode()
+    graph = pydot.Dot("model", rankdir=direction, **_GRAPH)
+    graph.set_node_defaults(fontname="Helvetica", fontsize=12, height=0.3, **_NODE)
+    graph.set_edge_defaults(fontname="Helvetica", **_EDGE)
+    for each in _elements(summary, direction):
+        graph.add_node(each) if isinstance(each, pydot.Node) else graph.add_edge(each)
+    source = graph.to_string().encode()
     if format == "dot":
         return source
     if len(summary.operators) > MAX_DRAWN_OPERATORS:

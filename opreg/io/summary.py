@@ -4,34 +4,35 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from opreg import _native
+import numpy as np
+
 from opreg.errors import Error
-from opreg.graph.arguments import argument_values
+from opreg.graph.builder import Builder
 from opreg.graph.dataflow import blobs_needed, net_outputs
-from opreg.graph.schema import Effect, is_operator, schema_of
-from opreg.graph.shapes import Known, TensorType, infer_operator
-from opreg.graph.tensors import DTYPE_NAMES
-from opreg.io.checkpoint.restoring import as_handle
+from opreg.graph.folding import fold, infer
+from opreg.graph.ir import SMALL, Node, Reader, Value
+from opreg.graph.schema import is_operator, traits_of
+from opreg.graph.shapes import TensorType
+from opreg.graph.tensors import Array, numpy_dtype
 from opreg.io.models import Parts
 from opreg.proto.caffe2_pb2 import OperatorDef
-from opreg.runtime.workspace import Workspace
-
-_SMALL = 64  # Constants up to this size are computed, since shapes can depend on their values.
 
 
 class BlobSummary(NamedTuple):
     name: str
-    type: TensorType | None
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, name: str, known: Value | Array | None) -> "BlobSummary":
+        if known is None or known.dtype is None or known.shape is None:
+            return cls(name)
+        dtype = "string" if known.dtype.hasobject else known.dtype.name
+        return cls(name, dtype, tuple(size or 0 for size in known.shape))
 
     @property
     def size(self) -> int:
-        return math.prod(self.type.shape) if self.type else 0
-
-    @property
-    def dtype(self) -> str | None:
-        if self.type is None:
-            return None
-        return DTYPE_NAMES.get(self.type.data_type, "?").replace("object", "string")
+        return 0 if self.shape is None else math.prod(self.shape)
 
 
 class OperatorSummary(NamedTuple):
@@ -59,75 +60,62 @@ class Summary(NamedTuple):
         return None if None in counts else sum(filter(None, counts))
 
 
-def summarize(model: Parts, given: Mapping[str, Known]) -> Summary:
+def summarize(model: Parts, given: Mapping[str, TensorType | Array]) -> Summary:
     """Describe a model whose inputs have the `given` types, or else those of their placeholders."""
-    inference = _Inference()
-    inference.known.update((name, as_handle(value)) for name, value in model.weights.items())
+    reader, problems = Reader(Builder()), []
+
+    def declare(known: Mapping[str, object]) -> None:
+        for name, each in known.items():
+            value = reader.write(name)
+            if isinstance(each, np.ndarray):
+                value.hold(each)
+            elif isinstance(each, TensorType):
+                value.dtype, value.shape = numpy_dtype(each.data_type), each.shape
+
+    def apply(op: OperatorDef) -> Node:
+        node = reader.node(op)
+        try:
+            if is_operator(op.type):
+                infer(node)
+                # Small constants are computed, since shapes can depend on their values.
+                if all(blob.size <= SMALL for blob in blobs(op.output)):
+                    fold(node, SMALL)
+        except Error as error:
+            problems.append(str(error))
+        return node
+
+    def blobs(names: Sequence[str]) -> list[BlobSummary]:
+        return [BlobSummary.of(name, reader.current.get(name)) for name in names]
+
+    declare(model.weights)
     for op in model.init_net.op:
-        inference.apply(op)
-    inference.known.update(given)
+        apply(op)
+    declare(given)
     input_names = model.inputs(given)
-    inputs = inference.blobs(input_names)
-    needed, fed = blobs_needed(model.predict_net.op), set(input_names)
-    weights = inference.blobs([name for name in needed if name not in fed])
+    inputs, fed = blobs(input_names), set(input_names)
+    weights = blobs([name for name in blobs_needed(model.predict_net.op) if name not in fed])
     uncounted = {weight.name: weight.size for weight in weights}
     operators = []
     for op in model.predict_net.op:
-        xs = inference.blobs(op.input)
-        inference.apply(op)
-        ys = inference.blobs(op.output)
+        xs, node, ys = blobs(op.input), apply(op), blobs(op.output)
         parameters = sum(uncounted.pop(name, 0) for name in op.input)
-        operators.append(OperatorSummary(op, xs, ys, parameters, _flops(op, xs, ys)))
-    outputs = inference.blobs(net_outputs(model.predict_net))
-    return Summary(inputs, outputs, weights, operators, inference.problem)
+        operators.append(OperatorSummary(op, xs, ys, parameters, _flops(node, xs[:2] + ys[:1])))
+    outputs = blobs(net_outputs(model.predict_net))
+    return Summary(inputs, outputs, weights, operators, next(iter(problems), None))
 
 
-class _Inference:
-    def __init__(self) -> None:
-        self.known: dict[str, Known] = {}
-        self.problem: str | None = None
-
-    def blobs(self, names: Sequence[str]) -> list[BlobSummary]:
-        found = [self.known.get(name) for name in names]
-        types = [None if x is None else TensorType(x.data_type, x.shape) for x in found]
-        return list(map(BlobSummary, names, types))
-
-    def apply(self, op: OperatorDef) -> None:
-        try:
-            results = self._results(op)
-        except Error as error:
-            results, self.problem = [], self.problem or str(error)
-        for name in op.output:
-            self.known.pop(name, None)
-        self.known.update((y, each) for y, each in zip(op.output, results, strict=False) if each)
-
-    def _results(self, op: OperatorDef) -> Sequence[Known | None]:
-        if not is_operator(op.type):
-            return []
-        inputs, schema = [self.known.get(name) for name in op.input], schema_of(op.type)
-        types = infer_operator(op, inputs)
-        is_constant = all(isinstance(each, _native.Tensor) for each in inputs)
-        is_small = all(each and math.prod(each.shape) <= _SMALL for each in types)
-        is_pure = schema.kernels and schema.effects is Effect.NONE
-        if not (types and is_constant and is_small and is_pure):
-            return types
-        scratch = Workspace(dict(zip(op.input, inputs, strict=True)))
-        scratch.run(OperatorDef(type=op.type, input=op.input, output=op.output, arg=op.arg))
-        return [scratch.tensor(name) for name in op.output]
-
-
-def _flops(op: OperatorDef, xs: list[BlobSummary], ys: list[BlobSummary]) -> int | None:
+def _flops(node: Node, operands: list[BlobSummary]) -> int | None:
     """Count two for each multiply-add of a matrix product or a convolution, and nothing else."""
-    is_convolution = op.type in ("Conv", "Conv1D", "Conv2D", "Conv3D", "ConvTranspose")
-    if not is_convolution and op.type not in ("FC", "FCTransposed", "MatMul", "BatchMatMul"):
+    traits = traits_of(node.type)
+    if traits.keys().isdisjoint(["weights", "convolution", "transposed_convolution"]):
         return 0
-    if len(xs) < 2 or not ys or not (xs[0].type and xs[1].type and ys[0].type):
+    shapes = [blob.shape for blob in operands if blob.shape is not None]
+    if len(shapes) < 3:
         return None
-    x, w, y = xs[0].type.shape, xs[1].type.shape, ys[0].type.shape
-    if is_convolution:
-        return 2 * math.prod(x if op.type == "ConvTranspose" else y) * math.prod(w[1:])
-    if op.type == "BatchMatMul":
-        transposed = argument_values(op.arg).get("trans_a") and len(x) > 1
-        return 2 * math.prod(y) * x[-2 if transposed else -1]
+    x, w, y = shapes
+    if "weights" not in traits:
+        return 2 * math.prod(y if "convolution" in traits else x) * math.prod(w[1:])
+    if traits.get("along") == "matrix":
+        return 2 * math.prod(y) * x[-2 if node.arg("trans_a") and len(x) > 1 else -1]
     # However the operands are flattened and transposed, their sizes are mk, kn and mn.
     return 2 * math.isqrt(math.prod(x) * math.prod(w) * math.prod(y))

@@ -151,6 +151,20 @@ def test_inspect_a_model(cli):
     assert "Parameters: 261\nFLOPs: unknown" in cli(f"inspect {MODEL}")
 
 
+def test_inspect_counts_every_kind_of_product_and_follows_small_constants(cli):
+    ops = [
+        CreateOperator("ConvTranspose", ["x", "k"], "up", kernel=3),
+        CreateOperator("BatchMatMul", ["x", "x"], "square", trans_a=1),
+        CreateOperator("GivenTensorInt64Fill", [], "dims", shape=[2], values=[8, 5]),
+        CreateOperator("Reshape", ["x", "dims"], ["flat", "old"]),
+        CreateOperator("MatMul", ["flat", "w"], "y"),
+    ]
+    save_net(NetDef(op=ops), "predict.pb")
+    report = json.loads(cli(f"inspect {MODEL} --shape x=1,4,2,5 --json"))
+    flops = [2 * 40 * 18, 2 * 100 * 2, 0, 0, 2 * 8 * 5 * 36]
+    assert [op["flops"] for op in report["operators"]] == flops
+
+
 def test_inspect_runs_nothing_and_obeys_no_name(cli):
     ops = [CreateOperator("Novel", "x", "\x1b[2J"), CreateOperator("Save", "x", [], db="written")]
     save_net(NetDef(op=ops), "odd.pb")

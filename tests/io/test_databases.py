@@ -54,6 +54,7 @@ def test_a_dropped_transaction_is_committed_and_write_mode_adds(db_type):
     assert keys == [b"00000", b"00001", b"00002"]
     with pytest.raises(opreg.Error, match="past the last record"):
         cursor.value()
+    assert db_type in C.registered_dbs() and not cursor.supports_seek()
     cursor.seek_to_first()
     assert TensorProtos.FromString(cursor.value()).protos[0].int32_data == [0]
 

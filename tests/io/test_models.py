@@ -261,6 +261,30 @@ def test_an_exported_predictor_is_data_too():
     assert os.listdir() == ["model"]
 
 
+def test_a_meta_net_is_filled_and_read_by_key():
+    workspace.RunNetOnce(nets()[0])
+    export = predictor_exporter.PredictorExportMeta(nets()[1], "wb", "x", "y", name="n")
+    meta, utils = predictor_exporter.get_meta_net_def(export), predictor_py_utils
+    utils.AddBlobs(meta, export.inputs_name(), ["z"])
+    utils.AddPlan(meta, "plan", plan := core.Plan("plan").Proto())
+    meta.applicationSpecificInfo.add(key="owner", value="us")
+    assert utils.GetBlobs(meta, utils.get_comp_name("INPUTS_BLOB_TYPE", "n")) == ["x", "z"]
+    assert (utils.GetPlan(meta, "plan"), utils.GetPlan(meta, "other")) == (plan, None)
+    assert utils.GetApplicationSpecificInfo(meta, "owner") == "us"
+
+
+def test_net_drawer_takes_styles_and_lists_a_plans_nets():
+    net = core.Net("net")
+    net.Relu("x", "y")
+    op_node = net_drawer.GetOpNodeProducer(True, color="red")
+    blob_node = net_drawer.GetBlobNodeProducer(color="blue")
+    op, *blobs = net_drawer.GetPydotGraph(net, None, "LR", op_node, blob_node).get_nodes()
+    assert (op.get_color(), op.get_label()) == ("red", r'"Relu (op#0)\ny"')
+    assert [blob.get_color() for blob in blobs] == ["blue", "blue"]
+    plan = core.Plan(core.execution_step("step", net))
+    assert list(net_drawer.GetOperatorMapForPlan(plan).values()) == [net.Proto().op]
+
+
 def test_net_drawer():
     net = core.Net("a:net")
     net.Add([net.Relu('<b>"x":1', "h"), net.Relu(net.Relu("h", "h2"), "h2")], "y")

@@ -66,6 +66,13 @@ def test_whoever_borrows_a_blob_sees_it_loaded():
     assert worker["w"].all()
 
 
+def test_what_is_loaded_is_the_workspaces_own_to_optimize():
+    ws, net = opreg.Workspace(), opreg.core.Net("net")
+    load(ws, w=np.ones((16, 3), np.float32))
+    net.FC(["x", "w"], "y")
+    assert [op.type for op in opreg.optimize(net, ws).op] == ["FusedFC"]
+
+
 @pytest.mark.parametrize("second", [1, 2])
 def test_aliases_get_their_own_values(second):
     ws, memory = opreg.Workspace(), np.memmap("table.bin", np.int64, "w+", shape=2)
@@ -76,7 +83,8 @@ def test_aliases_get_their_own_values(second):
     assert np.shares_memory(ws.view("a"), ws.view("b")) == (second == 1)
 
 
-def test_a_mapped_table_is_never_held_in_memory():
+def test_a_mapped_table_is_never_held_in_memory(monkeypatch):
+    monkeypatch.delattr(restoring, "tensor_memory")  # What it allocates, tracemalloc cannot see.
     ws, table = opreg.Workspace(), np.memmap("table.bin", np.float32, "w+", shape=10**6)
     source = opreg.Workspace({"table": np.arange(10**6, dtype=np.float32)})
     source.run(CreateOperator("Save", "table", [], db="saved", chunk_size=10**4))

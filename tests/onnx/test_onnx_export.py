@@ -429,7 +429,6 @@ def test_commands_take_an_onnx_file(cli):
         report = json.loads(cli(f"inspect m.onnx --json {options}")[1])
         assert report["outputs"] == [{"name": "y", "dtype": "float32", "shape": [batch, 10]}]
     assert json.loads(cli("bench m.onnx --runs 2 --json")[1])["runs"] == 2
-    pytest.importorskip("pydot")
     assert cli("draw m.onnx -o m.dot") == (0, "", "")
 
 

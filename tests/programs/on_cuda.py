@@ -336,6 +336,16 @@ def test_save_and_load(tmp_path):
     assert is_on_gpu(ws, "y") and np.array_equal(ws["y"], X * X)
 
 
+@pytest.mark.parametrize("names", [[], ["x"]])
+def test_load_fills_device_memory_that_is_shared(tmp_path, names):
+    args = {"db": str(tmp_path / "db"), "load_all": not names}
+    opreg.io.save_weights({"x": X * X}, args["db"], "minidb")
+    owner, ws = fed({"x": X}), opreg.Workspace()
+    ws.share("x", owner.tensor("x"))
+    ws.run(op("Load", [], names, **args))
+    assert is_on_gpu(ws, "x") and np.array_equal(owner["x"], X * X)
+
+
 def test_dlpack_shares_device_memory():
     class Foreign:
         def __dlpack__(self):

@@ -196,6 +196,7 @@ OPREG_OPERATOR(ConvTranspose)
     .with(transposed_window_args)
     .with(group_args)
     .ignore_args({"no_bias"})
+    .trait(traits::kTransposedConvolution)
     .plan(plan_forward<true>)
     .cpu(OPREG_EACH(run_conv_transpose, float, double));
 

@@ -1,17 +1,26 @@
 // Dictionaries that give each new key the next free id, starting from 1. Id 0 means "unknown".
 #include <mutex>
+#include <sstream>
 #include <unordered_map>
 
 #include "core/operator.h"
+#include "core/savable.h"
 
 namespace opreg {
 namespace {
 
+constexpr char kSavedType[] = "std::unique_ptr<caffe2::IndexBase>";
+
 // Nets on several threads may share one.
-class Index : public Object {
+class Index : public SavableObject {
  public:
   Index(DType key_type, int64_t max_elements) : key_type(key_type), max_elements(max_elements) {}
   const char* type_name() const override { return "Index"; }
+
+  SavedObject save() override {
+    const std::lock_guard lock(mutex);
+    return {kSavedType, store(), concat({max_elements, frozen ? " 1" : " 0"})};
+  }
 
   virtual void get(const Tensor& keys, int64_t* ids) = 0;
   virtual void load(const Tensor& keys, int64_t skipped) = 0;
@@ -105,10 +114,28 @@ int64_t plan_create(PlanContext& c) {
   return c.int_arg("max_elements", 1);
 }
 
+std::shared_ptr<Index> make_index(DType keys, int64_t max_elements) {
+  if (keys == DType::String) return std::make_shared<IndexOf<std::string>>(keys, max_elements);
+  return std::make_shared<IndexOf<int64_t>>(keys, max_elements);
+}
+
+std::shared_ptr<Object> load_index(const SavedObject& saved) {
+  std::istringstream settings(saved.content);
+  int64_t max_elements = 0;
+  bool frozen = false;
+  settings >> max_elements >> frozen;
+  OPREG_CHECK(
+      settings && settings.eof() && max_elements > 0 && kKeys.contains(saved.tensor.dtype()),
+      "the index is damaged");
+  const auto index = make_index(saved.tensor.dtype(), max_elements);
+  index->load(saved.tensor, 0);
+  index->frozen = frozen;
+  return index;
+}
+
 template <DType Keys>
 void run_create(RunContext& c, const int64_t& max_elements) {
-  using Key = std::conditional_t<Keys == DType::String, std::string, int64_t>;
-  c.set_output(0, Tensor(std::make_shared<IndexOf<Key>>(Keys, max_elements)));
+  c.set_output(0, Tensor(make_index(Keys, max_elements)));
 }
 
 void declare_create(const char* name, DType keys, Kernel run) {
@@ -123,6 +150,7 @@ void declare_create(const char* name, DType keys, Kernel run) {
 }
 
 OPREG_DECLARATIONS {
+  object_loaders()[kSavedType] = load_index;
   declare_create("IntIndexCreate", DType::Int32, run_create<DType::Int32>);
   declare_create("LongIndexCreate", DType::Int64, run_create<DType::Int64>);
   declare_create("StringIndexCreate", DType::String, run_create<DType::String>);

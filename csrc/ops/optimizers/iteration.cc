@@ -1,6 +1,7 @@
 #include <mutex>
 
 #include "core/procedure.h"
+#include "core/savable.h"
 #include "core/workspace.h"
 #include "ops/optimizers/update.h"
 
@@ -56,10 +57,15 @@ OPREG_OPERATOR(Iter)
     })
     .not_differentiable();
 
-struct Mutex : Object {
+struct Mutex : SavableObject {
+  static constexpr char kSavedType[] = "std::unique_ptr<std::mutex>";
   std::mutex mutex;
   const char* type_name() const override { return "mutex"; }
+  SavedObject save() override { return {kSavedType, {}, ""}; }
+  static std::shared_ptr<Object> load(const SavedObject&) { return std::make_shared<Mutex>(); }
 };
+
+OPREG_DECLARATIONS { object_loaders()[Mutex::kSavedType] = Mutex::load; }
 
 void plan_create_mutex(PlanContext& c) { c.defer_output(0, DType::Object); }
 void run_create_mutex(RunContext& c) { c.set_output(0, Tensor(std::make_shared<Mutex>())); }

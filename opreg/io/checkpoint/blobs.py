@@ -19,6 +19,7 @@ from opreg.graph.tensors import (
 from opreg.io import wire
 from opreg.io.checkpoint.objects import object_to_proto, proto_to_object
 from opreg.proto.caffe2_pb2 import BlobProto, TensorProto
+from opreg.runtime.workspace import Workspace
 
 DEFAULT_CHUNK = 1_000_000
 MAX_CHUNK = 2**27  # At up to ten bytes an element, it still fits a record.
@@ -32,7 +33,6 @@ _TENSOR_FIELD = 3
 # The fields of a TensorProto that can take a type's memory as it is. Bools are one-byte varints.
 _VERBATIM_FIELDS = {"float32": 3, "float64": 9, "bool": 4}
 _BYTE_DATA, _RAW_DATA = 5, 13
-_CACHE_LINE = 64
 
 
 class Layout(NamedTuple):
@@ -135,14 +135,9 @@ def deserialize_blob(data: bytes) -> Any:
     return assembly.finish()[""]
 
 
-def aligned_empty(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
-    """Rows of an embedding table that straddle cache lines are slower to look up."""
-    if dtype.hasobject:
-        return np.empty(shape, dtype)
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
-    return memory[start : start + size].view(dtype).reshape(shape)
+def tensor_memory(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
+    """Return memory that a workspace can take as its own: aligned, and on huge pages."""
+    return np.empty(shape, dtype) if dtype.hasobject else Workspace().allocate("new", shape, dtype)
 
 
 class Assembly:
@@ -151,7 +146,7 @@ class Assembly:
     An element takes at least a byte to store, so `stored_bytes` bounds what may be allocated.
     """
 
-    def __init__(self, stored_bytes: int, allocate: Allocate = aligned_empty) -> None:
+    def __init__(self, stored_bytes: int, allocate: Allocate = tensor_memory) -> None:
         self._room, self._allocate = stored_bytes, allocate
         self._types: dict[str, tuple[tuple[int, ...], DType]] = {}
         self._values: dict[str, Any] = {}

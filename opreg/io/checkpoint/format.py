@@ -17,10 +17,10 @@ from opreg.io.checkpoint.blobs import (
     Allocate,
     Assembly,
     Layout,
-    aligned_empty,
     blob_records,
     chunk_starts,
     name_in,
+    tensor_memory,
 )
 from opreg.io.db.records import data_file, read_records, write_records
 from opreg.io.files import FilePath, about
@@ -71,7 +71,7 @@ def read_checkpoint(
     path: FilePath,
     db_type: str = "",
     choose: Callable[[str], str | None] = lambda name: name,
-    allocate: Allocate = aligned_empty,
+    allocate: Allocate = tensor_memory,
 ) -> Checkpoint:
     """Check a whole database, and return the blobs to which `choose` gives a name."""
     with about(path):

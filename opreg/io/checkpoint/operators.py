@@ -174,10 +174,11 @@ def _with_iteration(template: str, step: int) -> str:
         ),
     ],
     ignored_args=["db_options", "keep_device"],
+    traits={"fills_outputs": ""},
 )
 def load(call: Call) -> Run:
-    """Reads blobs from checkpoints. No blob changes unless all of every file is sound. A blob that
-    can hold its stored value is filled in place, so a mapped table stays in its file."""
+    """Reads blobs from checkpoints. No blob changes unless all of every file is sound. A blob whose
+    memory is shared is filled in place, so a mapped table stays in its file."""
     args = call.args
     targets = dict(zip(_names(call, "source_blob_names", call.outputs), call.outputs, strict=True))
     paths = args["dbs"] or [args["db"]]

@@ -9,8 +9,8 @@ import numpy as np
 from opreg import _native
 from opreg.errors import Error
 from opreg.graph import devices
-from opreg.graph.tensors import Array, DType, as_tensor_array
-from opreg.io.checkpoint.blobs import aligned_empty
+from opreg.graph.tensors import Array, DType, as_tensor_array, data_type_of, numpy_dtype
+from opreg.io.checkpoint.blobs import tensor_memory
 from opreg.io.checkpoint.format import read_checkpoint
 from opreg.io.db.records import data_file
 from opreg.io.files import about
@@ -49,7 +49,7 @@ class Loading:
     def _allocate(self, name: str, shape: tuple[int, ...], dtype: DType) -> Array:
         if name in self._mapped:
             return np.broadcast_to(np.zeros((), dtype), shape)  # Read-only, so it keeps nothing.
-        return aligned_empty(name, shape, dtype)
+        return tensor_memory(name, shape, dtype)
 
     def finish(self) -> None:
         mapped = {name: self._mapped[name] for name in self._mapped.keys() & self.blobs.keys()}
@@ -85,18 +85,17 @@ def _check_fit(name: str, shared: Array, value: Any) -> None:
     )
 
 
-def _memory_for(workspace: Workspace, name: str, value: Any) -> Array | None:
-    """Return the memory that a value is to be written into, or None to replace the blob."""
-    if name not in workspace or workspace.tensor(name).device != devices.CPU:
-        return None
-    old = workspace.view(name)
-    if not isinstance(old, np.ndarray) or old.dtype.hasobject or not old.flags.writeable:
-        return None
-    if workspace.shared_array(name) is not None:
-        _check_fit(name, old, value)
-        return old
-    fits = isinstance(value, np.ndarray) and (value.shape, value.dtype) == (old.shape, old.dtype)
-    return old if fits else None
+def _is_filled(workspace: Workspace, name: str, value: Any) -> bool:
+    """Whether the value is to be written into the blob's memory, and not to replace it."""
+    if name not in workspace or not workspace.is_exposed(name):
+        return False
+    if (shared := workspace.shared_array(name)) is not None:
+        _check_fit(name, shared, value)
+        return True
+    if not isinstance(value, np.ndarray) or value.dtype.hasobject:
+        return False
+    old = workspace.tensor(name)
+    return (old.shape, old.data_type) == (value.shape, data_type_of(value.dtype))
 
 
 def _overlapping(arrays: Mapping[str, Array]) -> set[str]:
@@ -113,22 +112,30 @@ def _overlapping(arrays: Mapping[str, Array]) -> set[str]:
 def install(workspace: Workspace, values: Mapping[str, Any]) -> None:
     """Give a workspace loaded values: all of them, or none if one is refused.
 
-    A blob that can hold its value is filled where it is. The others take theirs without a copy.
+    A blob whose memory others can see is filled if it can be. The rest take theirs without a copy.
     """
-    places = {name: _memory_for(workspace, name, value) for name, value in values.items()}
-    filled = {name: memory for name, memory in places.items() if memory is not None}
+    filled = {
+        name: workspace.tensor(name) for name in values if _is_filled(workspace, name, values[name])
+    }
+    new = {
+        name: as_tensor_array(values[name].astype(numpy_dtype(old.data_type), copy=False))
+        for name, old in filled.items()
+    }
     _replace(workspace, {name: value for name, value in values.items() if name not in filled})
     left = list(filled)
     try:
         while left:
-            filled[left[-1]][...] = values[left[-1]]
+            filled[left[-1]].copy_from(as_handle(new[left[-1]]))
             left.pop()
-    finally:  # Their old values are gone, so Ctrl-C must wait for the new ones.
+    finally:  # Old values are gone, so Ctrl-C must wait for the new ones.
         for name in left:
-            filled[name][...] = values[name]
-    for name in _overlapping(filled):  # Aliases stay so only if their values allow it.
-        if filled[name].tobytes() != values[name].astype(filled[name].dtype).tobytes():
-            _replace(workspace, {name: values[name]})
+            filled[name].copy_from(as_handle(new[name]))
+    # Aliases stay so only if their values allow it. On a device, only the values can tell.
+    on_host = {name: old.view() for name, old in filled.items() if old.device == devices.CPU}
+    for name in _overlapping(on_host) | (filled.keys() - on_host.keys()):
+        if filled[name].view().tobytes() != new[name].tobytes():
+            _replace(workspace, {name: filled[name].clone()})
+            workspace.tensor(name).copy_from(as_handle(new[name]))
 
 
 def _replace(workspace: Workspace, values: Mapping[str, Any]) -> None:
@@ -149,6 +156,8 @@ def _replace(workspace: Workspace, values: Mapping[str, Any]) -> None:
 
 def as_handle(value: Any) -> _native.Tensor:
     """Return a tensor over the value. A workspace takes that as its own, and not as on loan."""
+    if isinstance(value, np.ndarray) and isinstance(value.base, _native.Tensor):
+        return value.base
     if isinstance(value, np.ndarray):
         return _native.Tensor.from_array(as_tensor_array(value))
     return value if isinstance(value, _native.Tensor) else _native.Tensor.from_object(value)

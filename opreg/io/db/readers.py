@@ -10,6 +10,7 @@ from opreg._threads import new_lock
 from opreg.errors import Error
 from opreg.io import wire
 from opreg.io.db.records import read_records, resolve_type
+from opreg.proto.caffe2_pb2 import BlobProto
 
 _NAME, _SOURCE, _DB_TYPE, _KEY = 1, 2, 3, 4  # The fields of a DBReaderProto.
 # That has no room for shards, nor for a place in a minidb, whose keys may repeat.
@@ -24,6 +25,8 @@ class DBReader:
     The database is opened on first use, so that loading a checkpoint with a reader in it touches
     no other file.
     """
+
+    type_name = "DBReader"
 
     def __init__(self, source: str, db_type: str, num_shards: int = 1, shard_id: int = 0) -> None:
         if not 0 <= shard_id < num_shards <= _MAX_COUNT:
@@ -77,8 +80,8 @@ class DBReader:
             self._position, self._records = self._position + self._num_shards, stream
         return record
 
-    def serialize(self, name: str) -> bytes:
-        """Return a DBReaderProto, put together here because paths and keys need not be UTF-8."""
+    def to_proto(self, name: str) -> BlobProto:
+        """The DBReaderProto in it is put together here, since paths and keys need not be UTF-8."""
         values = {
             _NAME: name.encode(),
             _SOURCE: os.fsencode(self.source),
@@ -87,11 +90,12 @@ class DBReader:
             _PLACE_FIELD: _PLACE.pack(self._position, self._num_shards, self._shard_id),
         }
         fields = (wire.delimited(number, value) for number, value in values.items() if value)
-        return b"".join(piece for field in fields for piece in field)
+        content = b"".join(piece for field in fields for piece in field)
+        return BlobProto(name=name, type=self.type_name, content=content)
 
     @classmethod
-    def deserialize(cls, content: bytes) -> "DBReader":
-        found = {field.number: bytes(field.payload) for field in wire.fields(content)}
+    def from_proto(cls, proto: BlobProto) -> "DBReader":
+        found = {field.number: bytes(field.payload) for field in wire.fields(proto.content)}
         source, db_type, key = (found.get(number, b"") for number in (_SOURCE, _DB_TYPE, _KEY))
         place = found.get(_PLACE_FIELD, b"")
         position, *shards = _PLACE.unpack(place) if len(place) == _PLACE.size else (0, 1, 0)
