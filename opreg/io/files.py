@@ -1,13 +1,14 @@
 """Reading within limits, writing atomically, and saying which file an error is about."""
 
 import errno
+import fcntl
 import importlib
 import os
 import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -86,6 +87,17 @@ def read_at(stream: BinaryIO, start: int, size: int) -> bytes:
     return (
         data if len(data) == size else data + read_at(stream, start + len(data), size - len(data))
     )
+
+
+@contextmanager
+def locked(path: FilePath, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
+    """Take turns with other processes at a file or a folder, if its file system has locks."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+            fcntl.flock(descriptor, operation)
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A fork may share it.
+        yield
 
 
 @contextmanager

@@ -129,8 +129,7 @@ def load_parts(*sources: Any) -> Parts:
         require("onnx", "an ONNX model", extra="onnx")
         from opreg.onnx.importer.models import import_parts
 
-        weights, net = import_parts(sources[0])
-        return Parts(predict_net=net, weights=weights)
+        return import_parts(sources[0])
     files: list[Any] = [source for source in sources if holds_weights(source)]
     nets = [load_net(source) for source in sources if not holds_weights(source)]
     if len(files) == 2:

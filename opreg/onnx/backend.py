@@ -17,6 +17,8 @@ from opreg.io.models import Parts
 from opreg.onnx.importer.models import ModelSource, import_parts
 from opreg.onnx.importer.table import NEWEST_OPSET
 from opreg.onnx.importer.tensors import onnx_type
+from opreg.proto.caffe2_pb2 import NetDef
+from opreg.runtime.workspace import Workspace
 
 __all__ = [
     "Backend",
@@ -47,24 +49,28 @@ def _decoded(array: Array) -> Array:
     return np.array([each.decode() for each in array.flat], object).reshape(array.shape)
 
 
+def _predictor(weights: Workspace, net: NetDef, **options: Any) -> Predictor:
+    """Lend the weights, which a Predictor would consume."""
+    handles = {name: weights.tensor(name) for name in weights}
+    return Predictor(Parts(predict_net=net, weights=handles), **options)
+
+
 class BackendRep(base.BackendRep):  # type: ignore[misc]
     """A model ready to run, from any number of threads. `predictor` is what runs it."""
 
     def __init__(self, model: ModelSource, inputs: Blobs = None, **options: Any) -> None:
-        weights, net = import_parts(model)
-        self._declared = declared_inputs(net)
+        parts = import_parts(model)
+        self._declared = declared_inputs(parts.predict_net)
         self._defaults = {name for name, each in self._declared.items() if each.has_default}
         if inputs is None:
             inputs = [name for name in self._declared if name not in self._defaults]
-
-        def build(inputs: Blobs) -> Predictor:
-            # A Predictor empties the dict. Defaults are built in, so overriding one takes another.
-            parts = Parts(predict_net=net, weights=dict(weights) if has_defaults else weights)
-            return Predictor(parts, inputs=inputs, **options)
-
-        has_defaults = bool(self._defaults)
-        self._optimized = functools.lru_cache(maxsize=4)(build)
-        self.predictor = build(inputs)
+        if self._defaults:
+            # Optimizing builds defaults in, so overriding one takes a net of its own.
+            build = functools.partial(_predictor, parts.initialize(), parts.predict_net, **options)
+            self._optimized = functools.lru_cache(maxsize=4)(build)
+            self.predictor = build(inputs=inputs)
+        else:
+            self.predictor = Predictor(parts, inputs=inputs, **options)
         self._outputs = base.namedtupledict("Outputs", self.predictor.outputs)
 
     def run(self, inputs: Inputs) -> tuple[Array, ...]:

@@ -153,6 +153,22 @@ def test_a_forked_child_commits_only_its_own_records():
     assert keys() == ["child", "parent"]
 
 
+def test_processes_may_start_one_database_together(db_type):
+    script = f"""if True:
+        import os
+        from opreg.core import C
+        for worker in range(4):
+            if os.fork() == 0:
+                for i in range(5):
+                    db = C.create_db("{db_type}", "data", C.Mode.write)
+                    db.new_transaction().put(f"{{worker}}{{i}}", bytes(100_000))
+                os._exit(0)
+        assert [os.wait()[1] for _ in range(4)] == [0] * 4
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+    assert sorted(keys()) == [f"{worker}{i}" for worker in range(4) for i in range(5)]
+
+
 def test_an_lmdb_grows_under_a_cap_on_the_address_space():
     script = """if True:
         import resource, numpy, opreg.core, opreg.io

@@ -14,6 +14,7 @@ from opreg.graph.tensors import (
     DType,
     array_to_proto,
     data_type_of,
+    numpy_dtype,
     proto_values,
 )
 from opreg.io import wire
@@ -103,7 +104,8 @@ def _encode_values(chunk: Array, as_bfloat16: bool) -> tuple[TensorProto, list[w
     number = _VERBATIM_FIELDS.get(chunk.dtype.name, _BYTE_DATA if chunk.itemsize <= 2 else None)
     if as_bfloat16 and chunk.dtype == np.float32:
         tensor.data_format = TensorProto.FMT_BFLOAT16
-        chunk, number = _bfloat16_bits(chunk), _RAW_DATA
+        with np.errstate(invalid="ignore"):  # A signalling NaN stays a NaN.
+            chunk, number = chunk.astype(numpy_dtype(TensorProto.BFLOAT16)), _RAW_DATA
     elif chunk.dtype == bool:
         chunk = chunk.view(np.uint8) != 0  # Shared memory may spell true with any byte.
     if number is not None:
@@ -111,13 +113,6 @@ def _encode_values(chunk: Array, as_bfloat16: bool) -> tuple[TensorProto, list[w
     tensor = array_to_proto(chunk)
     tensor.ClearField("dims")
     return tensor, []
-
-
-def _bfloat16_bits(floats: Array) -> Array:
-    """Return each float32's upper half, rounded to nearest even. A NaN stays one."""
-    bits = floats.view(np.uint32)
-    rounded = np.where(np.isnan(floats), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1))
-    return (rounded >> 16).astype(np.uint16)
 
 
 def serialize_blob(name: str, value: Any) -> bytes:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from opreg.errors import Error
 from opreg.io.db import records
-from opreg.io.files import FilePath
+from opreg.io.files import FilePath, locked
 from opreg.io.wire import PiecedRecord, Record
 
 _PENDING_BYTES = 32 << 20
@@ -92,11 +92,11 @@ class DB:
             return
         with _writing:
             _databases.add(self)
-            if self._mode is Mode.write and os.path.isfile(records.data_file(source, db_type)):
-                next(records.read_records(source, db_type, skip=sys.maxsize), None)  # Is it sound?
-                records.append_records(source, db_type, [])
-            else:
-                records.write_records(source, db_type, [])
+            with locked(os.path.dirname(self._path)):  # So that only one process makes it.
+                if self._mode is Mode.new or not os.path.isfile(records.data_file(source, db_type)):
+                    records.write_records(source, db_type, [])
+            next(records.read_records(source, db_type, skip=sys.maxsize), None)  # Is it sound?
+            records.append_records(source, db_type, [])  # And may we write it?
 
     def new_cursor(self) -> Cursor:
         self._expect("read", Mode.read)

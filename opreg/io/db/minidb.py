@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from opreg.errors import Error
-from opreg.io.files import atomic_write, read_at
+from opreg.io.files import atomic_write, locked, read_at
 from opreg.io.formats import Format, identify_file
 from opreg.io.wire import PiecedRecord, Record
 
@@ -29,7 +29,8 @@ def read(path: str, skip: int) -> Iterator[Record]:
     if not os.path.isfile(path):
         raise damaged("it is not a regular file")
     with open(path, "rb", buffering=0) as stream:
-        start, end = 0, os.fstat(stream.fileno()).st_size
+        with locked(path, fcntl.LOCK_SH):  # Not in the middle of a commit.
+            start, end = 0, os.fstat(stream.fileno()).st_size
         while start < end:
             if start + _HEADER.size > end:
                 raise damaged(f"it is truncated: the record at byte {start} is only begun")

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -11,7 +11,7 @@ from opreg.errors import Error
 from opreg.graph.ir import Value, namer
 from opreg.graph.signature import Input, declare_inputs
 from opreg.graph.tensors import Array
-from opreg.io.models import Model, weight_fill
+from opreg.io.models import Model, Parts
 from opreg.onnx.importer.builder import Builder, TensorList
 from opreg.onnx.importer.scopes import Import, Scope, opsets_of
 from opreg.onnx.importer.tensors import Unsupported, dtype_of
@@ -23,11 +23,6 @@ ModelSource: TypeAlias = onnx.ModelProto | bytes | str | os.PathLike[str]
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
-class Imported(NamedTuple):
-    weights: dict[str, Array]
-    predict_net: NetDef
-
-
 def import_model(model: ModelSource) -> Model:
     """Return the init net and the predict net of an ONNX model, its bytes or its path.
 
@@ -35,14 +30,10 @@ def import_model(model: ModelSource) -> Model:
     then the weights, and its argument `input_types` has a TensorProto without values for each
     input, with -1 for a size that may vary. A model with external data is given by its path.
     """
-    weights, predict_net = import_parts(model)
-    init_net = NetDef(name=f"{predict_net.name}_init")
-    for name in list(weights):  # So that only one weight at a time is held twice.
-        init_net.op.append(weight_fill(name, weights.pop(name)))
-    return Model(init_net, predict_net)
+    return import_parts(model).to_model()
 
 
-def import_parts(model: ModelSource) -> Imported:
+def import_parts(model: ModelSource) -> Parts:
     """Return the weights as arrays, which saves copying them into an init net and out again."""
     if isinstance(model, (str, os.PathLike)):
         try:
@@ -63,7 +54,7 @@ def _parse(data: bytes) -> onnx.ModelProto:
         raise Error("it is not an ONNX model, or is damaged") from None
 
 
-def _import(model: onnx.ModelProto, folder: Path | None) -> Imported:
+def _import(model: onnx.ModelProto, folder: Path | None) -> Parts:
     graph = model.graph
     if not graph.output:
         raise Error("the ONNX model has no outputs")
@@ -96,7 +87,7 @@ def _import(model: onnx.ModelProto, folder: Path | None) -> Imported:
     required = [name for name in inputs if name not in defaults]
     net.external_input.extend([*required, *defaults, *weights])
     declare_inputs(net, inputs)
-    return Imported(defaults | weights, net)
+    return Parts(predict_net=net, weights=defaults | weights)
 
 
 def _add_inputs(scope: Scope, model: onnx.ModelProto) -> tuple[dict[str, Input], dict[str, Array]]:
