@@ -77,7 +77,7 @@ struct Packing {
 };
 
 // One direction of a layer. It keeps every step's activations for `backward`, in `saved` if that
-// is given. A row of them holds the gates, then what else the cell has of a Step's fields.
+// is given. A row of them holds the gates, then what else the cell has of a Unit's fields.
 template <class S>
 class Pass {
  public:
@@ -186,7 +186,7 @@ class Pass {
     parallel_for(packing_.active(t), grain_for(8 * width_), [&](int64_t begin, int64_t end) {
       for (int64_t slot = begin; slot < end; ++slot) {
         const int64_t row = packing_.starts[t] + slot;
-        visit(slot, Step<S>{n_, gates(row), &h_[slot * n_], &c_[slot * n_], h_before(row),
+        visit(slot, Unit<S>{n_, gates(row), &h_[slot * n_], &c_[slot * n_], h_before(row),
                             c_before(row), kept(row), in_.peepholes});
       }
     });
@@ -226,41 +226,41 @@ class Pass {
       multiply(Gemm<S>{m, n_, n_, h, r.from(0, 2 * n_), kept(first), stride_, 1, 0, nullptr,
                        offset(in_.bias, width_ + 2 * n_)});
     } else if (gru()) {
-      for_each_slot(t, [](int64_t, const Step<S>& step) { step.gru_open_gates(false); });
+      for_each_slot(t, [](int64_t, const Unit<S>& unit) { unit.gru_open_gates(false); });
       multiply(Gemm<S>{m, n_, n_, by_row(kept(first)), r.from(0, 2 * n_), gates(first) + 2 * n_,
                        stride_, 1, 1});
     }
-    for_each_slot(t, [&](int64_t slot, const Step<S>& step) {
-      std::copy_n(step.h, n_, h_before(first + slot));
+    for_each_slot(t, [&](int64_t slot, const Unit<S>& unit) {
+      std::copy_n(unit.h, n_, h_before(first + slot));
       if (lstm()) {
-        std::copy_n(step.c, n_, c_before(first + slot));
-        step.lstm_forward();
+        std::copy_n(unit.c, n_, c_before(first + slot));
+        unit.lstm_forward();
       } else if (gru()) {
-        if (reset_after()) step.gru_open_gates(true);
-        step.gru_update();
+        if (reset_after()) unit.gru_open_gates(true);
+        unit.gru_update();
       } else {
-        step.simple_forward(layer_.cell == Cell::Relu);
+        unit.simple_forward(layer_.cell == Cell::Relu);
       }
-      if (y) std::copy_n(step.h, n_, y + y_offset(t, slot));
+      if (y) std::copy_n(unit.h, n_, y + y_offset(t, slot));
     });
   }
 
   void retreat(int64_t t, const S* dy, const S* saved) const {
     const int64_t first = packing_.starts[t], m = packing_.active(t);
-    for_each_slot(t, [&](int64_t slot, const Step<S>& step) {
-      if (saved) std::copy_n(saved + (first + slot) * stride_, stride_, step.gates);
+    for_each_slot(t, [&](int64_t slot, const Unit<S>& unit) {
+      if (saved) std::copy_n(saved + (first + slot) * stride_, stride_, unit.gates);
       const S* seed = offset(dy, y_offset(t, slot));
-      for (int64_t k = 0; seed && k < step.n; ++k) step.h[k] += seed[k];
-      if (lstm()) return step.lstm_backward();
-      if (gru()) return step.gru_update_backward(reset_after());
-      step.simple_backward(layer_.cell == Cell::Relu);
+      for (int64_t k = 0; seed && k < unit.n; ++k) unit.h[k] += seed[k];
+      if (lstm()) return unit.lstm_backward();
+      if (gru()) return unit.gru_update_backward(reset_after());
+      unit.simple_backward(layer_.cell == Cell::Relu);
     });
     const MatrixView<S> dgates = by_row(gates(first)), r = row_major(in_.r, n_);
     if (reset_after()) {
       multiply(Gemm<S>{m, n_, n_, by_row(kept(first)), r.from(2 * n_, 0), h_.data(), n_, 1, 1});
     } else if (gru()) {
       multiply(Gemm<S>{m, n_, n_, dgates.from(0, 2 * n_), r.from(2 * n_, 0), c_.data(), n_});
-      for_each_slot(t, [](int64_t, const Step<S>& step) { step.gru_reset_backward(); });
+      for_each_slot(t, [](int64_t, const Unit<S>& unit) { unit.gru_reset_backward(); });
     }
     multiply(Gemm<S>{m, n_, direct_width(), dgates, r, h_.data(), n_, 1, S(gru() ? 1 : 0)});
   }

@@ -48,7 +48,7 @@ void add_product(S* total, const S* a, const S* b, int64_t count) {
 // Going forward, `gates` turn from sums into activations, and `h` and `c` advance. Going back,
 // `gates` turn into the gradients of those sums, and `h` and `c` are the states' gradients.
 template <class S>
-struct Step {
+struct Unit {
   int64_t n;  // The hidden size.
   S *gates, *h, *c;
   const S *h_before, *c_before;

@@ -108,7 +108,7 @@ void Program::write(PlanContext& c, int output, DType dtype, const Shape& shape,
   stages_.push_back({std::move(work), dtype, output, 0});
 }
 
-void Program::run_steps(RunContext& c, const void* supplied) const {
+void Program::run_stages(RunContext& c, const void* supplied) const {
   const Scratch<char> memory(temporary_bytes_ +
                              (input_count_ + 1 + stages_.size()) * sizeof(void*));
   const auto slots = reinterpret_cast<const void**>(memory.data() + temporary_bytes_);

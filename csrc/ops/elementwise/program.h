@@ -49,7 +49,7 @@ class Program {
   void write(PlanContext& c, int output, DType dtype, const Shape& shape, Reduction work);
 
   void run(RunContext& c, const void* supplied = nullptr) const {
-    if (!call_.run || supplied || eager_splitting_) return run_steps(c, supplied);
+    if (!call_.run || supplied || eager_splitting_) return run_stages(c, supplied);
     call_.run(c.output(0).raw(), c.input(call_.slots[0]).raw(), c.input(call_.slots[1]).raw(),
               c.input(call_.slots[2]).raw(), call_.count, call_.parameters);
   }
@@ -63,7 +63,7 @@ class Program {
   const std::vector<Stage>& stages() const { return stages_; }
 
  private:
-  void run_steps(RunContext& c, const void* supplied) const;
+  void run_stages(RunContext& c, const void* supplied) const;
 
   Map::Call call_;  // All there is to a small operator.
   int input_count_;
