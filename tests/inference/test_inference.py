@@ -134,6 +134,19 @@ def test_winograd_keeps_its_error_bound_and_can_be_turned_off(channels):
     assert 0 < np.abs(run(net, blobs, winograd=True) - exact).max() < 1e-5 * np.abs(exact).max()
 
 
+@pytest.mark.parametrize("outlier", [np.nan, np.inf, -1e9, 3e38])
+@pytest.mark.parametrize("places", [[(0, 0)], [(13, 11), (13, 15), (29, 26)], "everywhere"])
+def test_an_outlier_spoils_only_the_outputs_that_read_it(outlier, places):
+    blobs = {"x": uniform(2, 35, 30, 27), "w": uniform(35, 35, 3, 3) / 2}
+    places = np.argwhere(rng.random((30, 27)) < 0.03) if places == "everywhere" else places
+    for row, column in places:
+        blobs["x"][1, 33, row, column] = outlier
+    net = core.Net("net")
+    net.Add([net.Conv(["x", "w"], "conv", pad=1), net.Relu("x", "residual")], "y")
+    direct = run(net, blobs, winograd=False)
+    np.testing.assert_allclose(run(net, blobs, winograd=True), direct, rtol=1e-5, atol=1e-4)
+
+
 def test_small_weights_are_gathered_into_one_block():
     net, blobs, y = core.Net("net"), {"x": uniform(2, 401)}, "x"
     for i in range(4):

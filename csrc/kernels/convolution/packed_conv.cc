@@ -112,13 +112,80 @@ void convolve_depthwise(const PackedConv& conv) {
   });
 }
 
+// Winograd's transforms mix a tile's whole patch of the input into each of its outputs, and what
+// should cancel leaves its rounding behind. That is harmless unless the patch holds a value far
+// larger than all that one of the outputs reads, or one that is not finite or may overflow.
+bool would_spoil(const Window& window, int64_t tile, const int32_t* peaks) {
+  constexpr int kSide = kWinogradTile + 2;
+  constexpr float kMostRatio = 64, kLargest = 1e30f;
+  const WindowAxis &h = window.height, &w = window.width;
+  const Corner corner(window, tile);
+  const int64_t top = h.position(corner.row), left = w.position(corner.column);
+  const Interval rows = steps_inside(top, 1, kSide, h.input);
+  const Interval columns = steps_inside(left, 1, kSide, w.input);
+  int32_t patch[kSide][kSide] = {}, most = 0, least = INT32_MAX;
+  for (int64_t i = rows.begin; i < rows.end; ++i) {
+    for (int64_t j = columns.begin; j < columns.end; ++j) {
+      patch[i][j] = peaks[(corner.image * h.input + top + i) * w.input + left + j];
+      most = std::max(most, patch[i][j]);
+    }
+  }
+  for (int i = 0; i < kWinogradTile && corner.row + i < h.output; ++i) {
+    int32_t down[kSide];
+    for (int j = 0; j < kSide; ++j)
+      down[j] = std::max({patch[i][j], patch[i + 1][j], patch[i + 2][j]});
+    for (int j = 0; j < kWinogradTile && corner.column + j < w.output; ++j) {
+      least = std::min(least, std::max({down[j], down[j + 1], down[j + 2]}));
+    }
+  }
+  return most > bit_cast<int32_t>(kLargest) ||
+         bit_cast<float>(most) > kMostRatio * bit_cast<float>(least);
+}
+
+// Tiles that are side by side go together.
+void convolve_tiles_directly(const PackedConv& conv, const bool* chosen) {
+  const Window& w = conv.window;
+  const DirectConvKernels& kernels = simd<DirectConvKernels>();
+  const int64_t across = ceil_div(w.width.output, kWinogradTile);
+  parallel_for(winograd_tiles(w) / across, 1, [&](int64_t begin, int64_t end) {
+    const Scratch<float> scratch(kernels.scratch_size);
+    for (int64_t tile = begin * across; tile < end * across; ++tile) {
+      if (!chosen[tile]) continue;
+      const Corner corner(w, tile);
+      int64_t count = kWinogradTile;
+      for (; (tile + 1) % across != 0 && chosen[tile + 1]; ++tile) count += kWinogradTile;
+      count = std::min(count, w.width.output - corner.column);
+      const int64_t bottom = std::min(corner.row + kWinogradTile, w.height.output);
+      for (int64_t row = corner.row; row < bottom; ++row) {
+        const int64_t first =
+            (corner.image * w.height.output + row) * w.width.output + corner.column;
+        kernels.convolve(conv, 0, {first, first + count}, {0, conv.blocks()}, scratch.data());
+      }
+    }
+  });
+}
+
 void convolve_winograd(const PackedConv& conv) {
   const WinogradConvKernels& kernels = simd<WinogradConvKernels>();
-  divide_output(winograd_tiles(conv.window), conv.blocks(), 36 * conv.inputs, 1,
-                [&](Interval tiles, Interval blocks) {
-                  const Scratch<float> scratch(kernels.scratch_size(conv, tiles.size()));
-                  kernels.convolve(conv, tiles, blocks, scratch.data());
-                });
+  const Window& w = conv.window;
+  const int64_t pixels = w.batch * w.input_pixels(), count = winograd_tiles(w);
+  const Scratch<int32_t> peaks(pixels);
+  parallel_for(pixels, grain_for(conv.inputs + 16), [&](int64_t begin, int64_t end) {
+    kernels.peaks(peaks.data(), conv, {begin, end});
+  });
+  const Scratch<bool> spoilt(count);
+  parallel_for(count, grain_for(256), [&](int64_t begin, int64_t end) {
+    for (int64_t tile = begin; tile < end; ++tile)
+      spoilt[tile] = would_spoil(w, tile, peaks.data());
+  });
+  const int64_t redone = std::count(spoilt.data(), spoilt.data() + count, true);
+  if (redone > count / 4) return convolve_direct(conv);
+
+  divide_output(count, conv.blocks(), 36 * conv.inputs, 1, [&](Interval tiles, Interval blocks) {
+    const Scratch<float> scratch(kernels.scratch_size(conv, tiles.size()));
+    kernels.convolve(conv, tiles, blocks, spoilt.data(), scratch.data());
+  });
+  if (redone > 0) convolve_tiles_directly(conv, spoilt.data());
 }
 
 constexpr int64_t kStripSize = tuning::kExpandedStripBytes / sizeof(float);

@@ -89,18 +89,6 @@ struct Buffers {
   }
 };
 
-struct Corner {
-  int64_t image, row, column;  // Of a tile's first output.
-
-  Corner(const Window& w, int64_t tile) {
-    const int64_t across = ceil_div(w.width.output, kWinogradTile);
-    const int64_t down = ceil_div(w.height.output, kWinogradTile);
-    column = tile % across * kWinogradTile;
-    row = tile / across % down * kWinogradTile;
-    image = tile / across / down;
-  }
-};
-
 // Bit `i * Side + j` says whether (top + i, left + j) is in the image.
 template <int Side>
 OPREG_INLINE uint64_t inside_mask(int64_t top, int64_t left, int64_t height, int64_t width) {
@@ -152,11 +140,12 @@ void prepare_filter(const float* from, int64_t tap_stride, int64_t blocks, int64
   }
 }
 
-void finish_output(const PackedConv& conv, Interval tiles, Interval channels, const float* sums,
-                   int64_t point_stride) {
+void finish_output(const PackedConv& conv, Interval tiles, Interval channels, const bool* omitted,
+                   const float* sums, int64_t point_stride) {
   const PackedConv c = conv;
   const int64_t height = c.window.height.output, width = c.window.width.output;
   for (int64_t t = 0; t < tiles.size(); ++t) {
+    if (omitted[tiles.begin + t]) continue;
     const Corner corner(c.window, tiles.begin + t);
     const uint64_t inside = inside_mask<kWinogradTile>(corner.row, corner.column, height, width);
     const int64_t first =
@@ -228,7 +217,8 @@ int64_t scratch_size(const PackedConv& c, int64_t tiles) {
   return b.input(b.chunks);
 }
 
-void convolve(const PackedConv& c, Interval tiles, Interval blocks, float* scratch) {
+void convolve(const PackedConv& c, Interval tiles, Interval blocks, const bool* omitted,
+              float* scratch) {
   const int64_t batch = ceil_div(tiles.size(), ceil_div(tiles.size(), tuning::kWinogradTiles));
   const Buffers b(c, batch);
   for (int64_t first = tiles.begin; first < tiles.end; first += batch) {
@@ -239,13 +229,23 @@ void convolve(const PackedConv& c, Interval tiles, Interval blocks, float* scrat
       multiply_panel(c, some.size(), panel, blocks.end, b, scratch);
       const Interval channels{panel.begin * kFilterBlock,
                               at_most(panel.end * kFilterBlock, c.outputs)};
-      finish_output(c, some, channels, scratch + b.sums(), b.sum_stride);
+      finish_output(c, some, channels, omitted, scratch + b.sums(), b.sum_stride);
     }
+  }
+}
+
+void peaks(int32_t* to, const PackedConv& c, Interval pixels) {
+  for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
+    const float* x = c.x + pixel * c.inputs;
+    Int32s peak = {};
+    for_each<float>(c.inputs,
+                    [&](int64_t i, auto n) { peak = max(peak, (Int32s)abs(load(x + i, n))); });
+    to[pixel] = max_lane(peak);
   }
 }
 
 }  // namespace
 
-OPREG_DEFINE_SIMD(WinogradConvKernels, scratch_size, convolve)
+OPREG_DEFINE_SIMD(WinogradConvKernels, scratch_size, convolve, peaks)
 
 }  // namespace opreg
