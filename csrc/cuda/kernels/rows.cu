@@ -76,6 +76,7 @@ OPREG_DEVICE float weight_of(const Bags& bags, int64_t entry) {
 template <int N>
 struct SumBags {
   static constexpr int kInFlight = 4;
+  static constexpr int kRun = 1024;  // Rows that are added apart, or a long sum would stop growing.
 
   Array sums, table;
   Bags bags;
@@ -84,7 +85,12 @@ struct SumBags {
     const int64_t begin = bags.offsets[bag], end = bags.offsets[bag + 1];
     group.for_each(bags.width / N, [&](int64_t pack) {
       Pack<float, N> sum = {};
-      for (int64_t k = begin; k < end; k += kInFlight) add_rows(sum, k, end, pack * N);
+      for (int64_t first = begin; first < end; first += kRun) {
+        const int64_t last = end - first < kRun ? end : first + kRun;
+        Pack<float, N> run = {};
+        for (int64_t k = first; k < last; k += kInFlight) add_rows(run, k, last, pack * N);
+        for_each_element<N>([&](int i) { sum.at[i] += run.at[i]; });
+      }
       if (bags.mean && end > begin) {
         for_each_element<N>([&](int i) { sum.at[i] /= static_cast<float>(end - begin); });
       }

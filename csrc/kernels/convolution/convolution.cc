@@ -6,6 +6,7 @@
 #include "core/parallel.h"
 #include "kernels/convolution/columns.h"
 #include "kernels/convolution/slab.h"
+#include "kernels/reduction/add_rows.h"
 #include "kernels/windows/channelwise.h"
 #include "kernels/windows/channelwise_kernels.h"
 
@@ -52,10 +53,6 @@ void store(const ImageLayout& layout, T* to, MatrixView<T> tile, int64_t pixels,
   const auto copy = simd<ConvolutionKernels<T>>().copy;
   if (layout.channel_step == 1) return copy(to, layout.pixel_step, tile, pixels, channels);
   copy(to, layout.channel_step, tile.transposed(), channels, pixels);
-}
-
-bool is_depthwise(const Convolution& conv) {
-  return conv.group_channels() == 1 && conv.group_filters() == 1;
 }
 
 // Whether there is nothing to multiply.
@@ -345,7 +342,7 @@ void convolve(const Convolution& conv, const T* x, const T* w, const T* bias, T*
   const Window& window = conv.window;
   const int64_t ins = conv.group_channels(), outs = conv.group_filters();
   if (is_empty(conv)) return fill_with_bias(window, window.output_pixels(), conv.filters, bias, y);
-  if (is_depthwise(conv)) return depthwise(window, x, w, bias, y);
+  if (conv.is_depthwise()) return depthwise(window, x, w, bias, y);
   if (window.is_identity()) return pointwise(conv, row_major(w, ins), outs, ins, x, bias, y);
   gather(conv, x, w, bias, y);
 }
@@ -356,7 +353,7 @@ void convolve_transposed(const Convolution& conv, const T* y, const T* w, const 
   const int64_t ins = conv.group_channels(), outs = conv.group_filters();
   if (is_empty(conv))
     return fill_with_bias(window, window.input_pixels(), window.channels, bias, x);
-  if (is_depthwise(conv)) return depthwise_transposed(window, y, w, bias, x);
+  if (conv.is_depthwise()) return depthwise_transposed(window, y, w, bias, x);
   if (window.is_identity()) {
     return pointwise(conv, row_major(w, ins).transposed(), ins, outs, y, bias, x);
   }
@@ -367,39 +364,42 @@ void convolve_transposed(const Convolution& conv, const T* y, const T* w, const 
 template <class T>
 void filter_gradient(const Convolution& conv, const T* x, const T* y, T* w) {
   if (is_empty(conv)) return std::fill(w, w + conv.filters * conv.filter_size(), T{0});
-  if (is_depthwise(conv)) return depthwise_filter_gradient(conv.window, x, y, w);
+  if (conv.is_depthwise()) return depthwise_filter_gradient(conv.window, x, y, w);
   correlate(conv, x, y, w);
 }
 
 template <class T>
 void bias_gradient(int64_t batch, int64_t channels, int64_t pixels, const T* y, T* bias) {
-  std::fill_n(bias, channels, T{0});
-  if (batch * channels * pixels == 0) return;
-  const int64_t parts =
-      std::min<int64_t>(ceil_div(batch * pixels, 256), std::min<int64_t>(batch, 64));
-  const Scratch<T> sums(parts * channels);
+  if (batch * channels * pixels == 0) return void(std::fill_n(bias, channels, T{0}));
+  constexpr int64_t kRun = 256;  // Images that are added in T.
+  const int64_t parts = std::min({ceil_div(batch * pixels, kRun), batch, int64_t{64}});
+  const Scratch<double> totals(parts * channels);
   const auto sum_of = simd<ChannelwiseKernels<T>>().sum_of;
-  parallel_for(parts, grain_for(batch / parts * channels * pixels),
-               [&](int64_t begin, int64_t end) {
-                 const Scratch<T> sum(
-                     channels);  // Apart from `sums`, whose cache lines threads would share.
-                 for (int64_t part = begin; part < end; ++part) {
-                   std::fill_n(sum.data(), channels, T{0});
-                   for (int64_t n = batch * part / parts; n < batch * (part + 1) / parts; ++n) {
-                     const T* image = y + n * channels * pixels;
-                     if (pixels == 1) {
-                       for (int64_t c = 0; c < channels; ++c) sum[c] += image[c];
-                     } else {
-                       for (int64_t c = 0; c < channels; ++c)
-                         sum[c] += sum_of(image + c * pixels, pixels);
-                     }
-                   }
-                   std::copy_n(sum.data(), channels, &sums[part * channels]);
-                 }
-               });
-  for (int64_t part = 0; part < parts; ++part) {
-    for (int64_t c = 0; c < channels; ++c) bias[c] += sums[part * channels + c];
-  }
+  const auto add_run = [&](T* __restrict sums, int64_t first, int64_t last) {
+    std::fill_n(sums, channels, T{0});
+    for (int64_t n = first; n < last; ++n) {
+      const T* image = y + n * channels * pixels;
+      if (pixels == 1) {
+        for (int64_t c = 0; c < channels; ++c) sums[c] += image[c];
+      } else {
+        for (int64_t c = 0; c < channels; ++c) sums[c] += sum_of(image + c * pixels, pixels);
+      }
+    }
+  };
+  const int64_t grain = grain_for(batch / parts * channels * pixels);
+  parallel_for(parts, grain, [&](int64_t begin, int64_t end) {
+    const Scratch<T> sums(channels);
+    for (int64_t part = begin; part < end; ++part) {
+      double* total = &totals[part * channels];
+      std::fill_n(total, channels, 0);
+      const int64_t last = batch * (part + 1) / parts;
+      for (int64_t n = batch * part / parts; n < last; n += kRun) {
+        add_run(sums.data(), n, std::min(n + kRun, last));
+        for (int64_t c = 0; c < channels; ++c) total[c] += sums[c];
+      }
+    }
+  });
+  add_rows(bias, totals.data(), parts, channels);
 }
 
 #define OPREG_INSTANTIATE(T)                                                               \

@@ -15,6 +15,7 @@ struct Convolution {
   int64_t group_channels() const { return window.channels / groups; }
   int64_t group_filters() const { return filters / groups; }
   int64_t filter_size() const { return group_channels() * window.taps(); }
+  bool is_depthwise() const { return group_channels() == 1 && group_filters() == 1; }
 };
 
 // Y = X * W + bias. The bias may be null.

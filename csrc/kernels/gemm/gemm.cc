@@ -63,11 +63,40 @@ Gemm<T> member(Gemm<T> p, const GemmBatch& batch, int64_t i) {
   return canonical(p);
 }
 
+// A float32 total would stop growing, so a deeper product is added up in double, by parts.
+constexpr int64_t kMaxDepth = 1 << 15;
+
+template <class T>
+bool is_too_deep(const Gemm<T>& p) {
+  return std::is_same_v<T, float> && p.k > kMaxDepth;
+}
+
+template <class T>
+void multiply_by_parts(const Gemm<T>& p) {
+  constexpr int64_t kDepth = kMaxDepth / 2;
+  const int64_t size = p.m * p.n;
+  const Scratch<T> part(size);
+  const Scratch<double> totals(size);
+  for (int64_t done = 0; done < p.k; done += kDepth) {
+    gemm(Gemm<T>{p.m, p.n, std::min(kDepth, p.k - done), p.a.from(0, done), p.b.from(done, 0),
+                 part.data(), p.n});
+    for (int64_t i = 0; i < size; ++i) totals[i] = (done == 0 ? 0 : totals[i]) + part[i];
+  }
+  for (int64_t i = 0; i < p.m; ++i) {
+    for (int64_t j = 0; j < p.n; ++j) {
+      T& c = p.c[i * p.c_stride + j];
+      c = static_cast<T>(p.alpha * totals[i * p.n + j] + (p.beta != 0 ? p.beta * c : 0) +
+                         (p.row_bias ? p.row_bias[i] : 0) + (p.column_bias ? p.column_bias[j] : 0));
+    }
+  }
+}
+
 }  // namespace
 
 template <class T>
 void gemm(const Gemm<T>& product) {
   if (product.m == 0 || product.n == 0) return;
+  if (is_too_deep(product)) return multiply_by_parts(product);
   const GemmKernels<T>& kernels = simd<GemmKernels<T>>();
   const Gemm<T> p = canonical(product);
   const GemmMethod method = kernels.choose(p);
@@ -101,7 +130,8 @@ void gemm(const Gemm<T>& first, const GemmBatch& batch) {
   parallel_for(batch.count, grain, [&](int64_t begin, int64_t end) {
     const Scratch<T> scratch(kernels.scratch_size);
     for (int64_t i = begin; i < end; ++i) {
-      kernels.multiply(member(first, batch, i), method, scratch.data());
+      const Gemm<T> p = member(first, batch, i);
+      is_too_deep(p) ? multiply_by_parts(p) : kernels.multiply(p, method, scratch.data());
     }
   });
 }

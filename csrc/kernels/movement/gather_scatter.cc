@@ -2,7 +2,12 @@
 
 #include <algorithm>
 #include <cstring>
+#include <unordered_map>
+#include <utility>
+#include <vector>
 
+#include "core/convert.h"
+#include "core/memory.h"
 #include "core/parallel.h"
 #include "core/random.h"
 #include "core/tuning.h"
@@ -78,6 +83,64 @@ RowFunction row_function(DType dtype, ScatterMode mode) {
   return function;
 }
 
+// A float32 total stops growing at 2^24 times its terms, so rows now and then move what they hold
+// to a total in double.
+class Carries {
+ public:
+  explicit Carries(int64_t width) : width_(width) {}
+
+  // One pick in 256 is chosen, in no simple period. So a row's turn comes after about that many of
+  // its own terms, with no need to count them.
+  static bool is_due(uint64_t pick) { return pick * 0x9e3779b97f4a7c15 >> 56 == 0; }
+
+  // A row's first few thousand terms lose little, and are added just as Caffe2 adds them.
+  void take(float* row) {
+    Carry& carry = carries_[row];
+    if (++carry.turns < 16) return;
+    carry.totals.resize(width_);
+    for (double& total : carry.totals) total += std::exchange(*row++, 0);
+  }
+
+  void give_back() const {
+    for (const auto& [row, carry] : carries_) {
+      for (size_t i = 0; i < carry.totals.size(); ++i) {
+        row[i] = static_cast<float>(carry.totals[i] + row[i]);
+      }
+    }
+  }
+
+ private:
+  struct Carry {
+    int64_t turns = 0;
+    std::vector<double> totals;
+  };
+
+  int64_t width_;
+  std::unordered_map<float*, Carry> carries_;
+};
+
+// Adds halves in float32, in a copy of only the rows that are picked, and rounds them once.
+void add_halves(DType dtype, char* table, const char* slices, Indices indices, int64_t first,
+                const RowSelection& s) {
+  std::unordered_map<int64_t, int64_t> places(s.picks);
+  const Scratch<int64_t> rows(s.picks), picks(s.picks);
+  for (int64_t k = 0; k < s.picks; ++k) {
+    picks[k] = places.try_emplace(indices[first + k], places.size()).first->second;
+    rows[picks[k]] = indices[first + k];
+  }
+  const auto count = static_cast<int64_t>(places.size()), size = count * s.width;
+  const Scratch<uint16_t> picked(size);
+  const Scratch<float> sums(size), terms(s.picks * s.width);
+  gather_rows(dtype, picked.data(), table, {rows.data(), count}, {1, s.rows, s.width, count});
+  convert_elements(DType::Float32, sums.data(), dtype, picked.data(), size);
+  convert_elements(DType::Float32, terms.data(), dtype, slices, s.picks * s.width);
+  scatter_rows(DType::Float32, ScatterMode::Add, sums.data(), terms.data(), {picks.data(), s.picks},
+               {1, count, s.width, s.picks});
+  convert_elements(dtype, picked.data(), DType::Float32, sums.data(), size);
+  scatter_rows(dtype, ScatterMode::Assign, table, picked.data(), {rows.data(), count},
+               {1, s.rows, s.width, count});
+}
+
 }  // namespace
 
 void gather_rows(DType dtype, void* slices, const void* tables, Indices indices,
@@ -106,7 +169,16 @@ void scatter_rows(DType dtype, ScatterMode mode, void* tables, const void* slice
                   const RowSelection& s) {
   if (s.width == 0 || s.picks == 0) return;
   const int64_t bytes = s.width * element_size(dtype);
+  if (mode == ScatterMode::Add && kHalves.contains(dtype)) {
+    for (int64_t block = 0; block < s.blocks; ++block) {
+      add_halves(dtype, static_cast<char*>(tables) + block * s.rows * bytes,
+                 static_cast<const char*>(slices) + block * s.picks * bytes, indices,
+                 s.separate ? block * s.picks : 0, s);
+    }
+    return;
+  }
   const RowFunction apply = row_function(dtype, mode);
+  const bool may_stall = mode == ScatterMode::Add && dtype == DType::Float32 && s.picks > 256;
   const bool scattered = bytes >= tuning::kCacheLine / 2;
   // Each row belongs to one of `owners` tasks, which keeps its updates in order.
   const auto scatter_block = [&](int64_t block, uint64_t owner, uint64_t owners) {
@@ -116,12 +188,17 @@ void scatter_rows(DType dtype, ScatterMode mode, void* tables, const void* slice
     const auto mine = [&](int64_t row) {
       return owners == 1 || (mix_bits(row) >> 32) * owners >> 32 == owner;
     };
+    Carries carries(s.width);
     for (int64_t k = first; k < last; ++k, slice += bytes) {
       if (scattered && k + kAhead < last && mine(indices[k + kAhead])) {
         prefetch_row(table + indices[k + kAhead] * bytes, bytes);
       }
-      if (mine(indices[k])) apply(table + indices[k] * bytes, slice, bytes);
+      if (!mine(indices[k])) continue;
+      char* row = table + indices[k] * bytes;
+      apply(row, slice, bytes);
+      if (may_stall && Carries::is_due(k)) carries.take(reinterpret_cast<float*>(row));
     }
+    carries.give_back();
   };
   if (s.blocks == 1 && scattered) {
     const int64_t owners = task_count(s.picks, grain_for(s.width + tuning::kScatterMissCost));

@@ -22,7 +22,8 @@ enum class ScatterMode { Assign, Add, Multiply, Max, Min };
 // The types for which there are modes other than Assign.
 inline constexpr DTypes kScatterArithmetic = kFloats | kIndices;
 
-// Combines slices[b, k] into tables[b, indices[k]]. Repeated indices apply in order.
+// Combines slices[b, k] into tables[b, indices[k]]. Repeated indices apply in order. Sums are
+// accurate however many terms a row gets, and those of halves are rounded once.
 void scatter_rows(DType dtype, ScatterMode mode, void* tables, const void* slices, Indices indices,
                   const RowSelection& selection);
 

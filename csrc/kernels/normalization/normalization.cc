@@ -5,6 +5,7 @@
 
 #include "core/memory.h"
 #include "core/parallel.h"
+#include "kernels/reduction/add_rows.h"
 
 namespace opreg {
 namespace {
@@ -94,15 +95,6 @@ double sum(const double* values, int64_t count) {
 }
 
 // Adds up the rows of a [rows, width] array, in order.
-template <class T, class U>
-void add_rows(T* total, const U* values, int64_t rows, int64_t width) {
-  if (!total) return;
-  clear(total, width);
-  for (int64_t row = 0; row < rows && width > 0; ++row) {
-    for (int64_t i = 0; i < width; ++i) total[i] += static_cast<T>(values[row * width + i]);
-  }
-}
-
 }  // namespace
 
 template <class T>
@@ -200,8 +192,8 @@ void Normalization<T>::backward(const ChannelLayout& layout, const NormBackward<
     }
     p.apply(t.dx, t.x, {p.slope, p.shift, p.bias, p.dy_slope}, t.dy);
   });
-  add_rows(t.dscale, dscale.data(), batches, layout.channels);
-  add_rows(t.dbias, dbias.data(), batches, layout.channels);
+  if (t.dscale) add_rows(t.dscale, dscale.data(), batches, layout.channels);
+  if (t.dbias) add_rows(t.dbias, dbias.data(), batches, layout.channels);
 }
 
 template <class T>
@@ -214,7 +206,8 @@ void Normalization<T>::forward_rows(int64_t rows, int64_t width, const NormForwa
 template <class T>
 void Normalization<T>::backward_rows(int64_t rows, int64_t width, const NormBackward<T>& t) {
   if (width == 0) return;
-  const int64_t height = std::max<int64_t>(16, ceil_div(rows, 64)), blocks = ceil_div(rows, height);
+  const int64_t height = std::clamp<int64_t>(ceil_div(rows, 64), 16, 1024);
+  const int64_t blocks = ceil_div(rows, height);
   const int64_t partial_size = t.dscale || t.dbias ? blocks * width : 0;
   const Scratch<T> dscale(partial_size), dbias(partial_size);
   parallel_for(blocks, grain_for(4 * height * width), [&](int64_t begin, int64_t end) {
@@ -228,8 +221,8 @@ void Normalization<T>::backward_rows(int64_t rows, int64_t width, const NormBack
           block * height, std::min(rows, (block + 1) * height), width, own);
     }
   });
-  add_rows(t.dscale, dscale.data(), blocks, width);
-  add_rows(t.dbias, dbias.data(), blocks, width);
+  if (t.dscale) add_rows(t.dscale, dscale.data(), blocks, width);
+  if (t.dbias) add_rows(t.dbias, dbias.data(), blocks, width);
 }
 
 template struct Normalization<float>;

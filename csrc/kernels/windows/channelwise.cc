@@ -6,6 +6,7 @@
 #include "core/parallel.h"
 #include "core/tuning.h"
 #include "kernels/convolution/convolution_kernels.h"
+#include "kernels/reduction/add_rows.h"
 #include "kernels/windows/channelwise_kernels.h"
 #include "kernels/windows/window_walk.h"
 
@@ -254,9 +255,7 @@ void depthwise_filter_gradient(const Window& window, const T* x, const T* y, T* 
   const Scratch<T> sums(pieces.piece_count() * size);
   std::fill_n(sums.data(), pieces.piece_count() * size, T{0});
   pieces.run({window, 0, 0, nullptr, sums.data(), x, y}, simd<ChannelwiseKernels<T>>().correlate);
-  for (int64_t piece = 1; piece < pieces.piece_count(); ++piece) {
-    for (int64_t i = 0; i < size; ++i) sums[i] += sums[piece * size + i];
-  }
+  add_rows(sums.data(), sums.data(), pieces.piece_count(), size);
   simd<ConvolutionKernels<T>>().copy(w, taps, {sums.data(), 1, window.channels}, window.channels,
                                      taps);
 }

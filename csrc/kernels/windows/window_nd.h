@@ -5,6 +5,7 @@
 // each pair of sections. Up to three axes there is one section, and they are called directly.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "kernels/convolution/convolution.h"
@@ -32,6 +33,15 @@ struct NdWindow {
   }
   int64_t input_pixels() const { return sections(&WindowAxis::input) * inner.input_pixels(); }
   int64_t output_pixels() const { return sections(&WindowAxis::output) * inner.output_pixels(); }
+  int64_t taps() const { return sections(&WindowAxis::kernel) * inner.taps(); }
+  // At least as many windows as any one pixel is in.
+  int64_t overlap() const {
+    int64_t count = 1;
+    for (int i = 0; i < rank(); ++i) {
+      count *= std::min(axis(i).output, ceil_div(axis(i).span(), axis(i).stride));
+    }
+    return count;
+  }
 
   // Calls `body(input, tap)`, in order, for each section of the input that section `output` reads,
   // with the section of the kernel that falls on it.

@@ -1,5 +1,6 @@
 #include "core/operator.h"
 #include "core/traits.h"
+#include "ops/common/long_sums.h"
 #include "ops/convolution/plan.h"
 
 namespace opreg {
@@ -56,6 +57,16 @@ NdConvolution plan_forward(PlanContext& c) {
   return conv;
 }
 
+// Products over channels are added in runs of a few hundred. A depthwise filter's taps are added
+// one by one.
+int64_t gathered(const NdConvolution& conv) {
+  const Convolution inner = conv.inner();
+  if (inner.is_depthwise()) return conv.window.taps();
+  return conv.window.taps() * inner.group_channels() / 256;
+}
+
+int64_t scattered(const NdConvolution& conv) { return conv.window.overlap(); }
+
 template <class T>
 void run_conv(RunContext& c, const NdConvolution& conv) {
   convolve(conv, c.input<T>(0), c.input<T>(1), c.input<T>(2), c.output<T>(0));
@@ -72,6 +83,14 @@ struct Gradients {
   bool transposed;
   int filter = -1, bias = -1, image = -1;
 };
+
+// A depthwise filter's gradient is added by bands of whole rows, four windows at a time.
+int64_t gradient_terms(const Gradients& plan) {
+  const Convolution inner = plan.conv.inner();
+  const int64_t rows = std::max<int64_t>(inner.window.axis(0).output, 1);
+  const int64_t row = inner.is_depthwise() ? inner.window.output_pixels() / rows / 4 : 0;
+  return std::max(row, plan.transposed ? gathered(plan.conv) : scattered(plan.conv));
+}
 
 template <bool Transposed>
 Gradients plan_gradient_inputs(const PlanContext& c) {
@@ -119,7 +138,7 @@ void gradient_inputs(Schema& schema) {
   schema.input("X", kFloats, "The images that were convolved.")
       .input("filter", like("X"), "The filters.")
       .input("dY", like("X"), "The gradient of Y.")
-      .cpu(OPREG_EACH(run_gradients, float, double));
+      .cpu(OPREG_SUMMING(run_gradients, gradient_terms));
 }
 
 void gradient_outputs(Schema& schema) {
@@ -141,7 +160,7 @@ OPREG_DECLARATIONS {
         .ignore_args({"no_bias"})
         .trait(traits::kConvolution)
         .plan(plan_forward<false>)
-        .cpu(OPREG_EACH(run_conv, float, double));
+        .cpu(OPREG_SUMMING(run_conv, gathered));
     declare(name + "Gradient")
         .doc("The gradients of " + name + ". One whose name is empty or left out is not computed.")
         .with(gradient_inputs)
@@ -198,7 +217,7 @@ OPREG_OPERATOR(ConvTranspose)
     .ignore_args({"no_bias"})
     .trait(traits::kTransposedConvolution)
     .plan(plan_forward<true>)
-    .cpu(OPREG_EACH(run_conv_transpose, float, double));
+    .cpu(OPREG_SUMMING(run_conv_transpose, scattered));
 
 OPREG_OPERATOR(ConvTransposeGradient)
     .doc("The gradients of ConvTranspose. One whose name is empty or left out is not computed.")

@@ -3,6 +3,7 @@
 #include "kernels/gemm/gemm.h"
 #include "kernels/image/sampling.h"
 #include "kernels/windows/window_walk.h"
+#include "ops/common/long_sums.h"
 #include "ops/convolution/window_args.h"
 
 namespace opreg {
@@ -216,6 +217,11 @@ Grid plan_grid_sample_gradient(PlanContext& c) {
   return grid;
 }
 
+// How many points a pixel has, if a tenth of the image is sampled.
+int64_t points_per_pixel(const Grid& grid) {
+  return 10 * grid.points * grid.channels / std::max<int64_t>(grid.image.image_step, 1);
+}
+
 template <class T>
 void run_grid_sample_gradient(RunContext& c, const Grid& grid) {
   T *dx = c.output<T>(0), *dgrid = c.output<T>(1);
@@ -242,7 +248,7 @@ OPREG_OPERATOR(GridSampleGradient)
     .optional_output("dX", "The gradient of X.")
     .optional_output("dgrid", "The gradient of the grid.")
     .plan(plan_grid_sample_gradient)
-    .cpu(OPREG_EACH(run_grid_sample_gradient, float, double));
+    .cpu(OPREG_SUMMING(run_grid_sample_gradient, points_per_pixel));
 
 }  // namespace
 }  // namespace opreg

@@ -1,10 +1,21 @@
 #include "core/operator.h"
 #include "core/traits.h"
+#include "ops/common/long_sums.h"
 #include "ops/convolution/window_args.h"
 #include "ops/image/resize_job.h"
 
 namespace opreg {
 namespace {
+
+// The most that an axis of `from` shrinks in `to`.
+int64_t most_shrinking(const Shape& from, const Shape& to) {
+  int64_t most = 1;
+  for (int i = 0; i < from.rank(); ++i)
+    most = std::max(most, from[i] / std::max<int64_t>(to[i], 1));
+  return most;
+}
+int64_t gathered(const Resizing& r) { return r.antialias ? most_shrinking(r.input, r.output) : 1; }
+int64_t scattered(const Resizing& r) { return most_shrinking(r.output, r.input); }
 
 constexpr DTypes kScales = DType::Float32 | DType::Float64;
 
@@ -72,7 +83,7 @@ Schema& declare_gradient(const std::string& name) {
       .input("dY", kFloats, "The gradient of Y.")
       .input("X", like("dY"), "The input of " + name + ". Only its shape is used.")
       .output("dX", "The gradient of X.")
-      .cpu(OPREG_EACH(run_resizing_gradient, float, double));
+      .cpu(OPREG_SUMMING(run_resizing_gradient, scattered));
 }
 
 void declare_scaled(const std::string& name, std::string_view doc, Planner forward,
@@ -84,7 +95,7 @@ void declare_scaled(const std::string& name, std::string_view doc, Planner forwa
       .with(scale_args)
       .trait(traits::kOrdered)
       .plan(forward)
-      .cpu(OPREG_EACH(run_resizing, float, double))
+      .cpu(OPREG_SUMMING(run_resizing, gathered))
       .gradient(name + "Gradient", {"dY", "X", "scales"}, {"dX"});
   declare_gradient(name).with(scale_args).plan(gradient).gradient(name, {"ddX", "scales"}, {"ddY"});
 }
@@ -203,7 +214,7 @@ OPREG_DECLARATIONS {
       .output("Y", "The resized tensor.")
       .with(general_args)
       .plan(plan_resize)
-      .cpu(OPREG_EACH(run_resizing, float, double))
+      .cpu(OPREG_SUMMING(run_resizing, gathered))
       .gradient("ResizeGradient", {"dY", "X", "roi", "scales", "sizes"}, {"dX"});
   declare_gradient("Resize").with(general_args).plan(plan_resize_gradient);
 }

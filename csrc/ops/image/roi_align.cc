@@ -1,6 +1,7 @@
 // RoIAlign. Averaging bilinear samples over a lattice is separable, so each bin is a small
 // weighted window, and the weights along each axis are worked out once for all channels.
 #include "core/operator.h"
+#include "ops/common/long_sums.h"
 
 namespace opreg {
 namespace {
@@ -137,6 +138,15 @@ void for_each_tap(const Alignment& plan, const T* boxes, int64_t first_region, i
   }
 }
 
+// About how many terms a bin of the largest region has, and a pixel that is in every region.
+int64_t gathered(const Alignment& plan) {
+  const int64_t pixels = plan.height * plan.width / (plan.rows * plan.columns);
+  return plan.sampling > 0 ? std::min(pixels, 4 * plan.sampling * plan.sampling) : pixels;
+}
+int64_t scattered(const Alignment& plan) {
+  return plan.regions / std::max<int64_t>(plan.images, 1);
+}
+
 Alignment plan_forward(PlanContext& c) {
   const Alignment plan = plan_alignment(c);
   c.set_output(0, c.input(0).dtype, plan.pooled());
@@ -197,7 +207,7 @@ OPREG_OPERATOR(RoIAlign)
     .with(declare_alignment)
     .output("Y", "An image for each region, with a pixel for each bin.")
     .plan(plan_forward)
-    .cpu(OPREG_EACH(run_forward, float, double))
+    .cpu(OPREG_SUMMING(run_forward, gathered))
     .gradient("RoIAlignGradient", {"X", "RoIs", "dY"}, {"dX"});
 
 OPREG_OPERATOR(RoIAlignGradient)
@@ -206,7 +216,7 @@ OPREG_OPERATOR(RoIAlignGradient)
     .input("dY", like("X"), "The gradient of Y.")
     .output("dX", "The gradient of X.")
     .plan(plan_backward)
-    .cpu(OPREG_EACH(run_backward, float, double));
+    .cpu(OPREG_SUMMING(run_backward, scattered));
 
 }  // namespace
 }  // namespace opreg

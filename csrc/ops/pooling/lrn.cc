@@ -2,6 +2,7 @@
 #include "core/operator.h"
 #include "core/traits.h"
 #include "kernels/math/power.h"
+#include "ops/common/long_sums.h"
 #include "ops/convolution/window_args.h"
 
 namespace opreg {
@@ -12,6 +13,8 @@ struct Lrn {
   int64_t before, after;     // How many channels a window has on each side of its own.
   double alpha, beta, bias;  // `alpha` is divided by the size of the window.
 };
+
+int64_t window_size(const Lrn& lrn) { return lrn.before + 1 + lrn.after; }
 
 Lrn plan_lrn(PlanContext& c) {
   const TensorInfo& x = c.expect_min_rank(0, 2);
@@ -135,7 +138,7 @@ OPREG_OPERATOR(LRN)
     .with(lrn_args)
     .trait(traits::kOrdered)
     .plan(plan_lrn)
-    .cpu(OPREG_EACH(run_lrn, float, double))
+    .cpu(OPREG_SUMMING(run_lrn, window_size))
     .gradient("LRNGradient", {"X", "Y", "dY"}, {"dX"});
 
 Lrn plan_lrn_gradient(PlanContext& c) {
@@ -172,7 +175,7 @@ OPREG_OPERATOR(LRNGradient)
     .output("dX", "The gradient of X.")
     .with(lrn_args)
     .plan(plan_lrn_gradient)
-    .cpu(OPREG_EACH(run_lrn_gradient, float, double));
+    .cpu(OPREG_SUMMING(run_lrn_gradient, window_size));
 
 }  // namespace
 }  // namespace opreg

@@ -2,6 +2,7 @@
 #include "core/traits.h"
 #include "kernels/math/power.h"
 #include "kernels/windows/overlapping_maxima.h"
+#include "ops/common/long_sums.h"
 #include "ops/convolution/window_args.h"
 
 namespace opreg {
@@ -13,6 +14,13 @@ struct Pool {
   bool count_include_pad = false;
   double p = 0;
 };
+
+// The terms of a window's sum, but for global pooling, which adds in runs; and of its adjoint's.
+int64_t gathered(const Pool& pool) {
+  const NdWindow& window = pool.window;
+  return window.inner.is_global() ? window.sections(&WindowAxis::kernel) : window.taps();
+}
+int64_t scattered(const Pool& pool) { return pool.window.overlap(); }
 
 Pool read_pool(const PlanContext& c) {
   Pool pool{plan_nd_window(c, c.input(0).shape)};
@@ -202,24 +210,24 @@ OPREG_DECLARATIONS {
         kFloats | DType::Int8 | DType::UInt8, pooling_window_args);
     max.forward.cpu(OPREG_EACH(run_max, float, double))
         .cpu(OPREG_EACH(run_max_of_integers, int8_t, uint8_t));
-    max.gradient.cpu(OPREG_EACH(run_max_gradient, float, double));
+    max.gradient.cpu(OPREG_SUMMING(run_max_gradient, scattered));
 
     const Declared average =
         declare_pool("AveragePool" + suffix,
                      suffix.empty() ? "The mean of each window." : "Another name for AveragePool.",
                      kFloats, average_args);
-    average.forward.cpu(OPREG_EACH(run_average, float, double));
-    average.gradient.cpu(OPREG_EACH(run_average_gradient, float, double));
+    average.forward.cpu(OPREG_SUMMING(run_average, gathered));
+    average.gradient.cpu(OPREG_SUMMING(run_average_gradient, scattered));
   }
 
   const Declared sum =
       declare_pool("SumPool", "The sum of each window.", kFloats, pooling_window_args);
-  sum.forward.cpu(OPREG_EACH(run_sum, float, double));
-  sum.gradient.cpu(OPREG_EACH(run_sum_gradient, float, double));
+  sum.forward.cpu(OPREG_SUMMING(run_sum, gathered));
+  sum.gradient.cpu(OPREG_SUMMING(run_sum_gradient, scattered));
 
   const Declared lp = declare_pool("LpPool", "The p-norm of each window.", kFloats, lp_args);
-  lp.forward.cpu(OPREG_EACH(run_lp, float, double));
-  lp.gradient.cpu(OPREG_EACH(run_lp_gradient, float, double));
+  lp.forward.cpu(OPREG_SUMMING(run_lp, gathered));
+  lp.gradient.cpu(OPREG_SUMMING(run_lp_gradient, scattered));
 }
 
 Pool plan_sum_at_maxima(PlanContext& c) {
@@ -282,7 +290,7 @@ OPREG_OPERATOR(Unpool)
     .output("Y", "Images of the size that ConvTranspose would give.")
     .with(unpool_args)
     .plan(plan_unpool)
-    .cpu(OPREG_EACH(run_unpool, float, double))
+    .cpu(OPREG_SUMMING(run_unpool, scattered))
     .gradient("UnpoolGradient", {"X", "dY"}, {"dX"});
 
 Pool plan_unpool_gradient(PlanContext& c) {
@@ -304,7 +312,7 @@ OPREG_OPERATOR(UnpoolGradient)
     .output("dX", "The gradient of X.")
     .with(unpool_args)
     .plan(plan_unpool_gradient)
-    .cpu(OPREG_EACH(run_unpool_gradient, float, double))
+    .cpu(OPREG_SUMMING(run_unpool_gradient, gathered))
     .gradient("Unpool", {"ddX"}, {"ddY"});
 
 }  // namespace

@@ -22,26 +22,30 @@ Scan plan_scan(PlanContext& c, bool exclusive) {
 
 Scan plan_cumulative(PlanContext& c) { return plan_scan(c, c.bool_arg("exclusive")); }
 
+// A running total in float32 would stop growing.
+template <class T>
+using State = std::conditional_t<std::is_same_v<T, float>, double, T>;
+
 // `next(state, i)` is the state once the element at offset i is taken in.
 template <class T, class Next>
-void scan(const Scan& plan, T* y, T initial, Next next) {
+void scan(const Scan& plan, T* y, State<T> initial, Next next) {
   const Lines& lines = plan.lines;
   if (lines.length == 0) return;
   const int64_t step = plan.reverse ? -lines.inner : lines.inner;
   const bool exclusive = plan.exclusive;
   lines.for_each_strip([&](int64_t o, int64_t first, int64_t count) {
     int64_t at = (o * lines.length + (plan.reverse ? lines.length - 1 : 0)) * lines.inner + first;
-    const auto advance = [&](T& state, int64_t i) {
-      const T before = state;
+    const auto advance = [&](State<T>& state, int64_t i) {
+      const State<T> before = state;
       state = next(state, i);
-      y[i] = exclusive ? before : state;
+      y[i] = static_cast<T>(exclusive ? before : state);
     };
     if (count == 1) {  // Apart, so that the state stays in a register.
-      T state = initial;
+      State<T> state = initial;
       for (int64_t k = lines.length; k > 0; --k, at += step) advance(state, at);
       return;
     }
-    T states[Lines::kStrip];
+    State<T> states[Lines::kStrip];
     std::fill_n(states, count, initial);
     for (int64_t k = lines.length; k > 0; --k, at += step) {
       for (int64_t j = 0; j < count; ++j) advance(states[j], at + j);
@@ -52,14 +56,15 @@ void scan(const Scan& plan, T* y, T initial, Next next) {
 template <class T>
 void run_cum_sum(RunContext& c, const Scan& plan) {
   const T* x = c.input<T>(0);
-  scan(plan, c.output<T>(0), T{0}, [x](T sum, int64_t i) { return fn::Add<T>{}(sum, x[i]); });
+  scan(plan, c.output<T>(0), 0,
+       [x](State<T> sum, int64_t i) { return fn::Add<State<T>>{}(sum, x[i]); });
 }
 
 template <class T>
 void run_cum_prod(RunContext& c, const Scan& plan) {
   const T* x = c.input<T>(0);
-  scan(plan, c.output<T>(0), T{1},
-       [x](T product, int64_t i) { return fn::Mul<T>{}(product, x[i]); });
+  scan(plan, c.output<T>(0), 1,
+       [x](State<T> product, int64_t i) { return fn::Mul<State<T>>{}(product, x[i]); });
 }
 
 void scan_parts(Schema& schema) {
@@ -96,7 +101,7 @@ Scan plan_linear_recurrence(PlanContext& c) {
 template <class T>
 void run_linear_recurrence(RunContext& c, const Scan& plan) {
   const T *a = c.input<T>(0), *x = c.input<T>(1);
-  scan(plan, c.output<T>(0), T{0}, [a, x](T state, int64_t i) { return a[i] * state + x[i]; });
+  scan(plan, c.output<T>(0), 0, [a, x](double state, int64_t i) { return a[i] * state + x[i]; });
 }
 
 // CumProd's gradient is one of these, which needs no division and so is right at zeros.

@@ -1,6 +1,7 @@
 // Padding, which crops where it is negative.
 #include "core/traits.h"
 #include "kernels/movement/copy_rows.h"
+#include "ops/common/long_sums.h"
 #include "ops/shape/moves.h"
 
 namespace opreg {
@@ -161,6 +162,18 @@ void run_pad(RunContext& c, const Padding& plan) {
   kBySize[__builtin_ctzll(element_size(y.dtype()))](y.raw(), c.input(0).raw(), value.raw(), plan);
 }
 
+// About the most copies that one element has.
+int64_t most_copies(const Padding& plan) {
+  if (plan.mode == Mode::Constant || plan.plain.size() == 0) return 1;
+  if (plan.mode != Mode::Edge) return plan.padded.size() / plan.plain.size();
+  int64_t copies = 1;
+  for (int axis = 0; axis < plan.plain.rank(); ++axis) {
+    const int64_t after = plan.padded[axis] - plan.plain[axis] - plan.before[axis];
+    copies *= std::min(1 + std::max({plan.before[axis], after, int64_t{0}}), plan.padded[axis]);
+  }
+  return copies;
+}
+
 template <class T>
 void run_pad_gradient(RunContext& c, const Padding& plan) {
   const T* dy = c.input<T>(0);
@@ -224,7 +237,7 @@ OPREG_OPERATOR(PadGradient)
     .with(declare_pads)
     .output("dX", "The gradient of X.")
     .plan(plan_pad<true>)
-    .cpu(OPREG_EACH(run_pad_gradient, float, double));
+    .cpu(OPREG_SUMMING(run_pad_gradient, most_copies));
 
 constexpr const char* kSides[] = {"pad_t", "pad_l", "pad_b", "pad_r"};
 
@@ -263,7 +276,7 @@ OPREG_OPERATOR(PadImageGradient)
     .output("dX", "The gradient of X.")
     .with(declare_image_pads)
     .plan(plan_pad_image<true>)
-    .cpu(OPREG_EACH(run_pad_gradient, float, double));
+    .cpu(OPREG_SUMMING(run_pad_gradient, most_copies));
 
 }  // namespace
 }  // namespace opreg

@@ -1,4 +1,5 @@
 // Operators that repeat elements. Each gradient adds up the copies.
+#include "kernels/reduction/add_rows.h"
 #include "ops/shape/moves.h"
 
 namespace opreg {
@@ -13,7 +14,7 @@ struct Fold {
 
 template <class T>
 void fold(T* to, const T* from, const Fold& f) {
-  constexpr int64_t kBlock = 2048;
+  constexpr int64_t kBlock = 2048, kFewCopies = 1024;
   const int64_t blocks = ceil_div(f.inner, kBlock);
   const int64_t grain = grain_for(std::min(f.copies, kBlock) * std::min(f.inner, kBlock));
   parallel_for(f.outer * blocks, grain, [&](int64_t begin, int64_t end) {
@@ -22,9 +23,13 @@ void fold(T* to, const T* from, const Fold& f) {
       const int64_t count = std::min(kBlock, f.inner - first);
       T* out = to + f.to_offset + row * f.to_stride + first;
       const T* in = from + f.from_offset + row * f.from_stride + first;
-      for (int64_t i = 0; i < count; ++i) out[i] = f.copies ? in[i] : 0;
-      for (int64_t k = 1; k < f.copies; ++k) {
-        for (int64_t i = 0; i < count; ++i) out[i] += in[k * f.inner + i];
+      if (f.copies > kFewCopies) {
+        add_rows(out, in, f.copies, count, f.inner);
+      } else {
+        for (int64_t i = 0; i < count; ++i) out[i] = f.copies ? in[i] : 0;
+        for (int64_t k = 1; k < f.copies; ++k) {
+          for (int64_t i = 0; i < count; ++i) out[i] += in[k * f.inner + i];
+        }
       }
       first += kBlock;
       if (first >= f.inner) first = 0, ++row;

@@ -10,12 +10,28 @@ using namespace vec;
 // The kernels are written once, over two ways to walk lanes. `each` visits their vectors, and
 // `sum` and `peak` turn a vector of partial results into one that has each lane's in every place.
 
+// Calls `body(i, n)` as `lanes.each` does, which adds to the `sums`. They start afresh after each
+// run of classes and are totalled apart, or a long one would stop growing.
+template <class Lanes, class Body, class... V>
+OPREG_INLINE void add_up(Lanes lanes, Body body, V&... sums) {
+  constexpr int64_t kRun = 1024 * Lanes::kClassesPerVector;
+  for (int64_t first = 0; first < lanes.classes; first += kRun) {
+    const auto add_run = [&](auto... earlier) __attribute__((always_inline)) {
+      ((sums = V{}), ...);
+      lanes.part(first, lanes.classes - first < kRun ? lanes.classes - first : kRun).each(body);
+      ((sums += earlier), ...);
+    };
+    add_run(sums...);
+  }
+}
+
 // One contiguous lane.
 template <class T>
 struct Row {
   int64_t start, classes;
-  static constexpr int count = 1;
+  static constexpr int count = 1, kClassesPerVector = kLanes<T>;
 
+  OPREG_INLINE Row part(int64_t first, int64_t size) const { return {start + first, size}; }
   template <class Body>
   OPREG_INLINE void each(Body body) const {
     for_each<T>(classes, [&](int64_t i, auto n) { body(start + i, n); });
@@ -29,7 +45,11 @@ template <class T>
 struct Columns {
   int64_t start, classes, stride;
   int count;
+  static constexpr int kClassesPerVector = 1;
 
+  OPREG_INLINE Columns part(int64_t first, int64_t size) const {
+    return {start + first * stride, size, stride, count};
+  }
   template <class Body>
   OPREG_INLINE void each(Body body) const {
     for (int64_t i = 0; i < classes; ++i) body(start + i * stride, count);
@@ -63,7 +83,7 @@ void forward(const SoftmaxLayout& layout, int64_t begin, int64_t end, T* y, cons
     lanes.each(
         [&](int64_t i, auto n) { peak = max(peak, keep_first(load(x + i, n), n, kLowest)); });
     peak = lanes.peak(peak);
-    lanes.each([&](int64_t i, auto n) {
+    const auto weigh = [&](int64_t i, auto n) {
       const Of<T> weight = keep_first(exp(keep_first(load(x + i, n) - peak, n, T{0})), n, T{0});
       if (logarithm) {
         // Weights of 1 are counted apart, or they would round away the others' sum.
@@ -74,7 +94,8 @@ void forward(const SoftmaxLayout& layout, int64_t begin, int64_t end, T* y, cons
         store(y + i, weight, n);
         total += weight;
       }
-    });
+    };
+    add_up(lanes, weigh, total, whole);
     total = lanes.sum(total);
     const Of<T> scale = 1 / total;
     Of<T> log_total = total;
@@ -101,9 +122,10 @@ void backward(const SoftmaxLayout& layout, int64_t begin, int64_t end, T* dx, co
   const bool logarithm = layout.log;
   walk<T>(layout, begin, end, [=](int64_t, auto lanes) {
     Of<T> total = {};
-    lanes.each([&](int64_t i, auto n) {
+    const auto add = [&](int64_t i, auto n) {
       total += logarithm ? load(dy + i, n) : load(y + i, n) * load(dy + i, n);
-    });
+    };
+    add_up(lanes, add, total);
     total = lanes.sum(total);
     lanes.each([&](int64_t i, auto n) {
       const Of<T> value = load(y + i, n), seed = load(dy + i, n);

@@ -12,9 +12,13 @@ template <class T, class Term>
 OPREG_INLINE T sum_terms(int64_t count, Term term) {
   constexpr int64_t kRun = 1024 * kLanes<T>;
   const auto sum_run = [&](int64_t first, int64_t length) __attribute__((always_inline)) {
-    Of<T> sums = {};
-    for_each<T>(length, [&](int64_t i, auto n) { sums += term(first + i, n); });
-    return sum_lanes(sums);
+    Of<T> even = {}, odd = {};
+    for (; length >= 2 * kLanes<T>; length -= 2 * kLanes<T>, first += 2 * kLanes<T>) {
+      even += term(first, All{});
+      odd += term(first + kLanes<T>, All{});
+    }
+    for_each<T>(length, [&](int64_t i, auto n) { even += term(first + i, n); });
+    return sum_lanes(even + odd);
   };
   if (!OPREG_UNLIKELY(count > kRun)) return sum_run(0, count);
   double total = 0;

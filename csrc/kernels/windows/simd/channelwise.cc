@@ -1,4 +1,5 @@
 #include "kernels/gemm/simd/tile.h"
+#include "kernels/math/simd/sum.h"
 #include "kernels/windows/channelwise_kernels.h"
 
 namespace opreg {
@@ -171,13 +172,7 @@ T max_of(const T* plane, int64_t size) {
 
 template <class T>
 T sum_of(const T* plane, int64_t size) {
-  Of<T> even = {}, odd = {};
-  for (; size >= 2 * kLanes<T>; size -= 2 * kLanes<T>, plane += 2 * kLanes<T>) {
-    even += load(plane);
-    odd += load(plane + kLanes<T>);
-  }
-  for_each<T>(size, [&](int64_t i, auto n) { even += load(plane + i, n); });
-  return sum_lanes(even + odd);
+  return sum_terms<T>(size, [&](int64_t i, auto n) { return load(plane + i, n); });
 }
 
 template <class T>
