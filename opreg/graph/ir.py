@@ -15,7 +15,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from opreg.graph.arguments import argument_values, fill_argument
 from opreg.graph.blobs import UniqueNames
@@ -30,10 +30,11 @@ if TYPE_CHECKING:
 SMALL = 64  # The most elements in a constant that is computed with while building.
 
 Shape = tuple[int | None, ...]
+V = TypeVar("V", bound="Value")
 
 
-def _arithmetic(op_type: str, swap: bool = False) -> Callable[[Value, Any], Value]:
-    def method(self: Value, other: Any) -> Value:
+def _arithmetic(op_type: str, swap: bool = False) -> Callable[[V, Any], V]:
+    def method(self: V, other: Any) -> Any:
         return self.g.arithmetic(op_type, *((other, self) if swap else (self, other)))
 
     return method

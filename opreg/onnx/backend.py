@@ -16,7 +16,7 @@ from opreg.inference.predictor import Predictor
 from opreg.io.models import Parts
 from opreg.onnx.importer.models import ModelSource, import_parts
 from opreg.onnx.importer.table import NEWEST_OPSET
-from opreg.onnx.importer.tensors import onnx_type
+from opreg.onnx.tensors import onnx_type
 from opreg.proto.caffe2_pb2 import NetDef
 from opreg.runtime.workspace import Workspace
 
@@ -109,12 +109,6 @@ class Backend(base.Backend):  # type: ignore[misc]
             raise Error(f"ONNX models run on the device 'CPU', got '{device}'")
         # ONNX's test runner passes its tolerances along.
         return BackendRep(model, **{k: v for k, v in options.items() if k not in ("rtol", "atol")})
-
-    @classmethod
-    def run_model(
-        cls, model: ModelSource, inputs: Inputs, device: str = "CPU", **options: Any
-    ) -> tuple[Array, ...]:
-        return cls.prepare(model, device, **options).run(inputs)
 
     @classmethod
     def run_node(

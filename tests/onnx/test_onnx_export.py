@@ -255,6 +255,22 @@ def test_only_what_the_outputs_need_is_exported():
     assert [node.op_type for node in model.graph.node][-2:] == ["Relu", "MaxPool"]
 
 
+@pytest.mark.parametrize("op_type", ["CosineSimilarity", "Moments"])
+def test_halves_do_not_overflow_within_an_operator(op_type):
+    x = np.float16([[300, -1, 2, 5]] + [[1, 2, 3, 4]] * 7)
+    blobs = ("x", ["mean", "y"]) if op_type == "Moments" else (["x", "x"], "y")
+    net = NetDef(op=[Op(op_type, *blobs)])
+    model = export_model(None, net, {"x": x}, outputs="y")
+    results = ReferenceEvaluator(model).run(None, {"x": x})  # It computes in true float16.
+    assert_agree(results, run_here(net, {"x": x}, ["y"]))
+
+
+def test_state_is_carried_by_an_input_and_an_output():
+    net, x = NetDef(op=[Op("Add", ["total", "x"], "total")]), normal(2)
+    model = export_model({"total": x}, net, {"x": x, "total": x})
+    assert_agree(session(model).run(["total_1"], {"x": x, "total": 2 * x}), [3 * x])
+
+
 def test_a_net_with_state_warns():
     net = NetDef(op=[Op("Add", ["total", "x"], "total")])
     with pytest.warns(opreg.OpregWarning, match=r"changes \['total'\]"):

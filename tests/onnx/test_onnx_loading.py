@@ -108,6 +108,19 @@ def test_invalid_models(body, message):
         run(model, normal(2))
 
 
+def test_functions_that_expand_too_far_are_refused_before_any_is_lowered(monkeypatch):
+    header = '<domain: "own", opset_import: ["own" : 1]>'
+    doubling = (
+        f"F{i} (x) => (y) {{ a = own.F{i + 1} (x)  y = own.F{i + 1} (a) }}" for i in range(30)
+    )
+    model = model_of(
+        header.join(["net (float[2] x) => (float[2] y) { y = own.F0 (x) }", *doubling])
+    )
+    monkeypatch.delattr("opreg.onnx.importer.scopes.Scope.lower_graph")
+    with pytest.raises(opreg.Error, match="more than 1000000 nodes"):
+        import_model(model)
+
+
 def test_versions_from_the_future_are_refused():
     text = "net (float[2] x) => (float[2] y) { y = Relu (x) }"
     with pytest.raises(opreg.Error, match="opset is 99, but the onnx package knows only up to"):

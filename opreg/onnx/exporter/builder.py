@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from onnx import helper
 
+from opreg.graph import ir
 from opreg.graph.dataflow import needed, operator_access
 from opreg.graph.tensors import Array, DType
+from opreg.onnx.tensors import onnx_type
 
 END = 2**63 - 1  # Where a slice that runs to the end stops.
 
@@ -22,41 +24,25 @@ _RESULT_TYPES = {
 }
 
 
-class Value:
+@dataclass(eq=False, repr=False)
+class Value(ir.Value):
     """A tensor in the graph. Arithmetic on values adds nodes.
 
     A blob's value has an `example`: what it held when the net ran. Rules may rely on its rank, but
     take from it no size that could be the batch's, and no elements unless it is `constant`.
     """
 
-    example: Array
+    g: Any
+    dtype: DType
+    example: Array = field(init=False)
 
-    def __init__(self, g: Graph, dtype: npt.DTypeLike, hint: str) -> None:
-        self.g, self.hint = g, hint
-        self.dtype: DType = np.dtype(dtype)
-        self.constant = False
+    @property
+    def constant(self) -> bool:
+        return self.array is not None
 
     @property
     def rank(self) -> int:
         return self.example.ndim
-
-    def __neg__(self) -> Value:
-        return self.g.Neg(self)
-
-    def __add__(self, other: Operand) -> Value:
-        return self.g.Add(self, other)
-
-    def __sub__(self, other: Operand) -> Value:
-        return self.g.Sub(self, other)
-
-    def __rsub__(self, other: float) -> Value:
-        return self.g.Sub(other, self)
-
-    def __mul__(self, other: Operand) -> Value:
-        return self.g.Mul(self, other)
-
-    def __truediv__(self, other: Operand) -> Value:
-        return self.g.Div(self, other)
 
 
 Operand = Value | Array | np.generic | float | Sequence[int]
@@ -67,10 +53,6 @@ class Node(NamedTuple):
     inputs: list[Value | None]
     outputs: list[Value]
     attributes: dict[str, Any]
-
-
-def element_type(dtype: npt.DTypeLike) -> int:
-    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
 class Graph:
@@ -108,10 +90,15 @@ class Graph:
         if dtype is None:
             first = operands[op_type == "Where"]
             dtype = _RESULT_TYPES.get(op_type) or (first.dtype if first else like)
-        results = [Value(self, dtype, f"{self.scope}/{op_type}") for _ in range(outputs or 1)]
+        results = [
+            Value(self, np.dtype(dtype), hint=f"{self.scope}/{op_type}")
+            for _ in range(outputs or 1)
+        ]
         given = {name: value for name, value in attributes.items() if value is not None}
         self.nodes.append(Node(op_type, operands, results, given))
         return results if outputs else results[0]
+
+    arithmetic = call
 
     def _operand(self, x: Operand, like: DType) -> Value:
         if isinstance(x, Value):
@@ -125,8 +112,9 @@ class Graph:
 
     def constant(self, array: Any, hint: str = "") -> Value:
         array = np.asarray(array)
-        value = Value(self, array.dtype, hint or f"{self.scope}/constant")
-        value.example, value.constant = array, True
+        value = Value(self, array.dtype, hint=hint or f"{self.scope}/constant")
+        value.hold(array)
+        value.example = array
         return value
 
     def cast(self, x: Value, dtype: npt.DTypeLike) -> Value:
@@ -134,7 +122,7 @@ class Graph:
             return x
         if x.constant:
             return self.constant(x.example.astype(dtype), x.hint)
-        return self.Cast(x, to=element_type(dtype), dtype=dtype)
+        return self.Cast(x, to=onnx_type(np.dtype(dtype)), dtype=dtype)
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         if list(order) == sorted(order):

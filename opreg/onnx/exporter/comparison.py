@@ -7,9 +7,9 @@ import numpy as np
 
 from opreg.errors import Error
 from opreg.graph.tensors import Array
+from opreg.io.models import Parts
 from opreg.onnx.exporter.trace import default_outputs, needed_operators
 from opreg.proto.caffe2_pb2 import NetDef
-from opreg.runtime.workspace import Workspace
 
 
 class Difference(NamedTuple):
@@ -37,12 +37,8 @@ def compare(
 
     outputs = default_outputs(net)
     needed, read = needed_operators(net, outputs)
-    workspace = Workspace(inputs)
-    for name in read - inputs.keys():
-        if weights[name].flags.writeable and not weights[name].dtype.hasobject:
-            workspace.share(name, weights[name])
-        else:
-            workspace[name] = weights[name]
+    workspace = Parts(weights={x: weights[x] for x in read - inputs.keys()}).initialize()
+    workspace.update(inputs)
     workspace.run([net.op[position] for position in needed])
     return [_difference(y, got, workspace[y]) for y, got in zip(outputs, theirs, strict=True)]
 

@@ -17,9 +17,10 @@ from opreg.io.files import MAX_MESSAGE_BYTES, FilePath, atomic_write
 from opreg.io.messages import NetSource, load_net
 from opreg.io.models import Parts, holds_weights
 from opreg.io.weights import load_weights
-from opreg.onnx.exporter.builder import Value, element_type
+from opreg.onnx.exporter.builder import Value
 from opreg.onnx.exporter.table import IR_VERSION, OPSET
 from opreg.onnx.exporter.trace import Trace, default_outputs
+from opreg.onnx.tensors import onnx_type
 from opreg.runtime.workspace import Workspace
 
 _SMALL_BYTES = 1024  # Shape inference may need to read constants up to this size.
@@ -112,11 +113,11 @@ def _skeleton(trace: Trace, title: str) -> tuple[onnx.ModelProto, dict[str, Arra
         dims = [batch, *value.example.shape[1:]][: value.rank]
         if value.rank > 1 and dims[1] in g.sequence_batches:
             dims[:2] = f"{name}_0", f"{name}_1"
-        inputs.append(helper.make_tensor_value_info(names[value], element_type(value.dtype), dims))
+        inputs.append(helper.make_tensor_value_info(names[value], onnx_type(value.dtype), dims))
     results, outputs = [], []
     for name, value in trace.outputs.items():
         result = g.Identity(value) if value.constant or value in names else value
-        result.hint, kind = name, element_type(value.dtype)
+        result.hint, kind = name, onnx_type(value.dtype)
         results.append(result)
         outputs.append(helper.make_tensor_value_info(names[result], kind, [None] * value.rank))
 
@@ -136,7 +137,7 @@ def _skeleton(trace: Trace, title: str) -> tuple[onnx.ModelProto, dict[str, Arra
             small.append(numpy_helper.from_array(array, name))
         else:
             weights[name] = array
-            kind = element_type(array.dtype)
+            kind = onnx_type(array.dtype)
             inputs.append(helper.make_tensor_value_info(name, kind, array.shape))
     model = helper.make_model(
         helper.make_graph(nodes, title, inputs, outputs, small),
@@ -164,7 +165,7 @@ def _check_and_infer(model: onnx.ModelProto) -> None:
 
 
 def _add_initializer(model: onnx.ModelProto, name: str, array: Array) -> onnx.TensorProto:
-    kind = element_type(array.dtype)
+    kind = onnx_type(array.dtype)
     return model.graph.initializer.add(name=name, dims=array.shape, data_type=kind)
 
 

@@ -13,8 +13,11 @@ from opreg.graph.tensors import Array, as_tensor_array, data_type_of, numpy_dtyp
 from opreg.onnx.exporter import translations  # noqa: F401
 from opreg.onnx.exporter.builder import Graph, Value
 from opreg.onnx.exporter.table import RULES, Call, Unsupported
+from opreg.onnx.tensors import HALVES, widened
 from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
 from opreg.runtime.workspace import Workspace
+
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Pow"}  # Of ONNX's operators.
 
 
 def default_outputs(net: NetDef) -> list[str]:
@@ -115,7 +118,7 @@ class Trace:
             raise Error(f"export needs an example or a shape for the inputs {missing}")
 
     def _stand_in(self, name: str, example: Array) -> Value:
-        value = Value(self.graph, example.dtype, name)
+        value = Value(self.graph, example.dtype, hint=name)
         value.example = example
         return value
 
@@ -157,10 +160,19 @@ class Trace:
             self._blobs[name] = value
 
     def _apply(self, call: Call, inputs: list[Value | None]) -> Sequence[Value]:
+        """As in opreg's kernels, halves are rounded once, and so cannot overflow on the way."""
+        g, start = self.graph, len(self.graph.nodes)
         try:
             if call.type not in RULES:
                 raise Unsupported
-            values = RULES[call.type](self.graph, call, *inputs)
+            values = RULES[call.type](g, call, *inputs)
+            halves = [node.type for node in g.nodes[start:] if node.outputs[0].dtype.name in HALVES]
+            if len(halves) > 1 and not _ARITHMETIC.isdisjoint(halves):
+                wide = [x and g.cast(x, widened(x.dtype)) for x in inputs]
+                for x, y in zip(inputs, wide, strict=True):
+                    if x and y and not y.constant:
+                        y.example = x.example
+                values = RULES[call.type](g, call, *wide)
         except Unsupported as reason:
             self._problems[f"{call.type} {reason}".strip()] = None
             return []

@@ -12,7 +12,7 @@ from opreg.errors import Error
 from opreg.graph import builder
 from opreg.graph.ir import Block, Value
 from opreg.graph.tensors import Array, DType, data_type_of
-from opreg.onnx.importer.tensors import widened
+from opreg.onnx.tensors import widened
 
 MAX_RANK = 16  # kMaxRank in csrc/core/shape.h.
 END = 2**63 - 1  # Of a slice that goes all the way.

@@ -14,8 +14,8 @@ from opreg.graph.tensors import Array
 from opreg.io.models import Model, Parts
 from opreg.onnx.importer.builder import Builder, TensorList
 from opreg.onnx.importer.scopes import Import, Scope, opsets_of
-from opreg.onnx.importer.tensors import Unsupported, dtype_of
 from opreg.onnx.importer.value_types import read_type
+from opreg.onnx.tensors import Unsupported, dtype_of
 from opreg.proto.caffe2_pb2 import NetDef
 
 ModelSource: TypeAlias = onnx.ModelProto | bytes | str | os.PathLike[str]
@@ -26,9 +26,8 @@ _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 def import_model(model: ModelSource) -> Model:
     """Return the init net and the predict net of an ONNX model, its bytes or its path.
 
-    Blobs keep their ONNX names. The predict net's `external_input` lists the model's inputs and
-    then the weights, and its argument `input_types` has a TensorProto without values for each
-    input, with -1 for a size that may vary. A model with external data is given by its path.
+    Blobs and operators keep their ONNX names. The predict net's `external_input` lists the model's
+    inputs and then the weights. A model with external data is given by its path.
     """
     return import_parts(model).to_model()
 
@@ -38,10 +37,8 @@ def import_parts(model: ModelSource) -> Parts:
     if isinstance(model, (str, os.PathLike)):
         try:
             return _import(_parse(Path(model).read_bytes()), Path(model).parent)
-        except OSError as error:
-            raise Error(f"{os.fspath(model)}: {error.strerror}") from None
-        except Error as error:
-            raise Error(f"{os.fspath(model)}: {error}") from None
+        except (Error, OSError) as error:
+            raise Error(f"{os.fspath(model)}: {getattr(error, 'strerror', error)}") from None
     if not isinstance(model, (bytes, onnx.ModelProto)):
         raise Error(f"expected an ONNX model, its bytes or its path, got {type(model).__name__}")
     return _import(_parse(model) if isinstance(model, bytes) else model, None)
@@ -64,6 +61,7 @@ def _import(model: onnx.ModelProto, folder: Path | None) -> Parts:
             f"but the onnx package knows only up to {onnx.IR_VERSION}"
         )
     shared = Import(folder, {(f.domain, f.name, f.overload): f for f in model.functions})
+    shared.check_size(graph)
     scope = Scope(shared, opsets_of(model.opset_import), is_main=True)
     scope.add_initializers(graph)
     inputs, defaults = _add_inputs(scope, model)

@@ -16,10 +16,11 @@ from onnx.defs import OpSchema
 from opreg.errors import Error
 from opreg.graph.ir import Value
 from opreg.graph.tensors import is_float
+from opreg.onnx.importer import lowerings  # noqa: F401
 from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, entry_for, takes_halves
-from opreg.onnx.importer.tensors import Unsupported, read_tensor
 from opreg.onnx.importer.value_types import infer, learn, learn_declared, read_type, type_proto
+from opreg.onnx.tensors import Unsupported, read_tensor
 from opreg.proto.caffe2_pb2 import OperatorDef
 
 # Functions may call themselves, or each other so often that a small file never stops expanding.
@@ -113,6 +114,27 @@ class Import:
     g: Builder = field(default_factory=Builder)
     unsupported: dict[str, None] = field(default_factory=dict)
     nodes: int = 0
+
+    def count(self, nodes: int) -> int:
+        if nodes > MAX_NODES:
+            raise Error(f"the model expands to more than {MAX_NODES} nodes, which is the limit")
+        return nodes
+
+    def check_size(self, graph: GraphProto) -> None:
+        """Refuse at once what the model's functions would take minutes to expand."""
+
+        @functools.cache
+        def called(key: tuple[str, str, str], depth: int) -> int:
+            return size(self.functions[key].node, depth + 1) if key in self.functions else 0
+
+        def size(nodes: Iterable[NodeProto], depth: int) -> int:
+            total = 0
+            for node in nodes if depth <= MAX_DEPTH else ():
+                total += 1 + called((_domain(node.domain), node.op_type, node.overload), depth)
+                total += sum(size(each.g.node, depth + 1) for each in node.attribute)
+            return self.count(total)
+
+        size(graph.node, 0)
 
 
 @dataclass
@@ -224,9 +246,7 @@ class Scope:
         return resolved
 
     def _results(self, node: NodeProto) -> Sequence[Value | None]:
-        self.shared.nodes += 1
-        if self.shared.nodes > MAX_NODES:
-            raise Error(f"the model expands to more than {MAX_NODES} nodes, which is the limit")
+        self.shared.nodes = self.shared.count(self.shared.nodes + 1)
         domain = _domain(node.domain)
         inputs = [self.lookup(name) if name else None for name in node.input]
         given = {each.name: each for each in node.attribute}

@@ -10,21 +10,17 @@ An entry serves from its opset until the next entry's. An operator without one i
 ONNX's own function body, as is a node whose lowering returns None.
 """
 
-import importlib
-import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import onnx
 
-from opreg._threads import imports_once
 from opreg.errors import Error
 from opreg.graph.ir import Value
 from opreg.graph.tensors import DType
-from opreg.onnx.importer import lowerings
 from opreg.onnx.importer.builder import MAX_RANK, Builder
-from opreg.onnx.importer.tensors import Unsupported
+from opreg.onnx.tensors import Unsupported
 
 # The entries have been checked against the opsets up to this one. A later version of an operator
 # may mean something else, so only its function body is trusted.
@@ -54,6 +50,12 @@ class Node:
         """Return what is an attribute in early opsets and an input in later ones, or None."""
         names = [formal.name for formal in self.schema.inputs]
         return self.inputs[names.index(name)] if name in names else self[name]
+
+    def ints(self, name: str, count: int, default: int = 0) -> list[int]:
+        values = self[name] or [default] * count
+        if len(values) != count:
+            raise Error(f"{name} must have {count} values, got {len(values)}")
+        return values
 
     def rank(self, i: int = 0) -> int:
         if self.inputs[i].rank is None:
@@ -126,14 +128,7 @@ def same(*names: str) -> dict[str, str]:
     return {name: name for name in names}
 
 
-@imports_once
-def _load_lowerings() -> None:
-    for module in pkgutil.iter_modules(lowerings.__path__, lowerings.__name__ + "."):
-        importlib.import_module(module.name)
-
-
 def entry_for(schema: onnx.defs.OpSchema) -> Entry | None:
-    _load_lowerings()
     if schema.domain or schema.since_version > NEWEST_OPSET:
         return None
     entries = _table.get(schema.name, {})

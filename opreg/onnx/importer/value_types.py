@@ -7,7 +7,7 @@ import onnx
 from opreg.graph.ir import Shape, Value
 from opreg.graph.tensors import DType
 from opreg.onnx.importer.builder import TensorList
-from opreg.onnx.importer.tensors import Unsupported, dtype_of, onnx_type, widened
+from opreg.onnx.tensors import Unsupported, dtype_of, onnx_type, widened
 
 
 def type_proto(value: Value | None) -> onnx.TypeProto:

@@ -1,14 +1,7 @@
 """One rule for each operator that can be exported. Importing this fills the table."""
 
-from opreg.onnx.exporter.translations import (  # noqa: F401
-    elementwise,
-    embeddings,
-    fill,
-    linear,
-    loss,
-    normalization,
-    recurrent,
-    reduction,
-    shape,
-    windows,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -40,4 +40,4 @@ def cosine_similarity(g: Graph, op: Call, x: Value, y: Value) -> Value:
 def label_cross_entropy(g: Graph, op: Call, x: Value, label: Value) -> Value:
     rows = g.matrix(x, min(x.rank - 1, 1))
     chosen = g.GatherElements(rows, g.Reshape(g.cast(label, np.int64), [-1, 1]), axis=1)
-    return -g.Log(g.Max(g.Reshape(chosen, [-1]), 1e-20))
+    return g.Neg(g.Log(g.Max(g.Reshape(chosen, [-1]), 1e-20)))

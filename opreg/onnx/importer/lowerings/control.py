@@ -9,8 +9,8 @@ from opreg.errors import Error
 from opreg.graph.ir import Value
 from opreg.onnx.importer.builder import Builder, TensorList
 from opreg.onnx.importer.table import Node, Results, lowering
-from opreg.onnx.importer.tensors import Unsupported
 from opreg.onnx.importer.value_types import learn, read_shape
+from opreg.onnx.tensors import Unsupported
 
 
 def _blobs(values: Iterable[Value]) -> list[Value]:
@@ -161,19 +161,12 @@ def loop(g: Builder, n: Node) -> Results:
     return results[1:]
 
 
-def _options(n: Node, name: str, count: int) -> list[int]:
-    values = n[name] or [0] * count
-    if len(values) != count:
-        raise Error(f"{name} must have {count} values, got {len(values)}")
-    return values
-
-
 def _scan(g: Builder, n: Node, inputs: Sequence[Value], directions: str) -> list[Value]:
     count = n["num_scan_inputs"]
     if not 1 <= count <= len(inputs):
         raise Error(f"num_scan_inputs must be from 1 to {len(inputs)}, got {count}")
     initial, sequences = inputs[:-count], inputs[-count:]
-    axes, backward = _options(n, "scan_input_axes", count), _options(n, directions, count)
+    axes, backward = n.ints("scan_input_axes", count), n.ints(directions, count)
     length, *others = map(g.dim, sequences, axes)
     for other in others:
         g.Assert(g.EQ(length, other), outputs=0, error_msg="Scan: its inputs differ in length")
@@ -184,8 +177,7 @@ def _scan(g: Builder, n: Node, inputs: Sequence[Value], directions: str) -> list
     def element(x: Value, axis: int, reverse: int) -> Value:
         y = g.Gather(x, -1 - steps.step if reverse else steps.step, axis=axis, wrap_indices=1)
         y.dtype = x.dtype
-        if x.shape:
-            y.shape = tuple(size for i, size in enumerate(x.shape) if i != axis % len(x.shape))
+        y.shape = x.shape and x.shape[:axis] + x.shape[axis:][1:]
         return y
 
     def body() -> list[Value]:
@@ -205,7 +197,7 @@ def _scan(g: Builder, n: Node, inputs: Sequence[Value], directions: str) -> list
         return y
 
     stacks = steps.run(lambda: steps.step < length, body)[len(initial) :]
-    where = (_options(n, f"scan_output_{name}", len(stacks)) for name in ("axes", "directions"))
+    where = (n.ints(f"scan_output_{name}", len(stacks)) for name in ("axes", "directions"))
     return [*steps.states, *map(placed, stacks, *where)]
 
 

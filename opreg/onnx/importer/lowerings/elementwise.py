@@ -9,7 +9,7 @@ from opreg.graph.ir import Value
 from opreg.graph.tensors import data_type_of, is_float
 from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, as_stored, lowering, rename, same
-from opreg.onnx.importer.tensors import Unsupported, dtype_of
+from opreg.onnx.tensors import Unsupported, dtype_of
 
 rename("Abs", "Ceil", "Floor", "Round", "Sign", "Reciprocal", "Sqrt", "Erf")
 rename("Exp", "Expm1", "Log", "Log1p")

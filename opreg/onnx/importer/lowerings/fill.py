@@ -9,7 +9,7 @@ from opreg.graph.ir import Value
 from opreg.graph.tensors import array_to_proto, data_type_of
 from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, Results, lowering
-from opreg.onnx.importer.tensors import dtype_of
+from opreg.onnx.tensors import dtype_of
 
 _LITERALS = {"float": np.float32, "int": np.int64, "string": object}
 

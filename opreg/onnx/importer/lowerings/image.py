@@ -8,7 +8,7 @@ from opreg.graph.ir import Value
 from opreg.graph.tensors import is_float
 from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, lowering, rename, same
-from opreg.onnx.importer.tensors import Unsupported
+from opreg.onnx.tensors import Unsupported
 
 rename("AffineGrid", args=same("align_corners"))
 rename("NonMaxSuppression", args=same("center_point_box"))

@@ -6,7 +6,7 @@ from opreg.errors import Error
 from opreg.graph.ir import Value
 from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, Results, lowering, rename, same
-from opreg.onnx.importer.tensors import Unsupported
+from opreg.onnx.tensors import Unsupported
 
 rename("Softmax", "LogSoftmax", args=same("axis"))
 rename("Softmax", "LogSoftmax", since=13, args=same("axis"), single_axis=1)

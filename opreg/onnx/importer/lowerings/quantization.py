@@ -8,7 +8,7 @@ from opreg.graph.tensors import DType
 from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.lowerings.windows import window
 from opreg.onnx.importer.table import Node, lowering
-from opreg.onnx.importer.tensors import dtype_of, widened
+from opreg.onnx.tensors import dtype_of, widened
 
 
 def _is_single(x: Value) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, Results, lowering
-from opreg.onnx.importer.tensors import Unsupported
+from opreg.onnx.tensors import Unsupported
 
 _ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
 

@@ -6,7 +6,7 @@ from opreg.errors import Error
 from opreg.graph.ir import Value
 from opreg.onnx.importer.builder import END, Builder, TensorList
 from opreg.onnx.importer.table import Node, lowering
-from opreg.onnx.importer.tensors import Unsupported, dtype_of, widened
+from opreg.onnx.tensors import Unsupported, dtype_of, widened
 
 # Tensors one after another: their elements, their shapes, and the size and the rank of each.
 Run = list[Value]

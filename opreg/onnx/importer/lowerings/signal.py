@@ -5,7 +5,7 @@ import numpy as np
 from opreg.graph.ir import Value
 from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, lowering
-from opreg.onnx.importer.tensors import dtype_of
+from opreg.onnx.tensors import dtype_of
 
 
 def _count(g: Builder, x: Value | int) -> Value:

@@ -6,7 +6,7 @@ from opreg.errors import Error
 from opreg.graph.ir import Value
 from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.table import Node, Results, lowering, rename, same
-from opreg.onnx.importer.tensors import Unsupported
+from opreg.onnx.tensors import Unsupported
 
 rename("GlobalAveragePool", to="AveragePool", global_pooling=1)
 rename("GlobalMaxPool", to="MaxPool", global_pooling=1)
@@ -54,18 +54,11 @@ def max_pool(g: Builder, n: Node) -> Results:
     return g.MaxPoolWithIndex(*n.inputs, numbering=numbering, outputs=2, **window(n, "ceil_mode"))
 
 
-def _per_axis(n: Node, name: str, count: int, default: int) -> list[int]:
-    values = n[name] or [default] * count
-    if len(values) != count:
-        raise Error(f"{name} must have {count} values, got {len(values)}")
-    return values
-
-
 @lowering("MaxUnpool")
 def max_unpool(g: Builder, n: Node) -> Value:
     (x, indices, wanted), kernel = n.inputs, n["kernel_shape"]
     rank = len(kernel)
-    strides, pads = _per_axis(n, "strides", rank, 1), _per_axis(n, "pads", 2 * rank, 0)
+    strides, pads = n.ints("strides", rank, 1), n.ints("pads", 2 * rank)
     margins = [kernel[i] - pads[i] - pads[rank + i] for i in range(rank)]
     shape = wanted or g.vector(g.dims(x, 0, 2), (g.dims(x, 2) - 1) * strides + margins)
     blank = g.zeros(g.ReduceProd(shape), x)

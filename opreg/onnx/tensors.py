@@ -9,6 +9,8 @@ import onnx
 from opreg.errors import Error
 from opreg.graph.tensors import DTYPE_NAMES, Array, DType, as_tensor_array
 
+HALVES = "float16", "bfloat16"
+
 
 class Unsupported(Error):
     """Valid ONNX that opreg cannot run. The message completes "Operator (...)"."""
@@ -27,7 +29,7 @@ def dtype_of(elem_type: int) -> DType:
 
 def widened(dtype: DType) -> DType:
     """Return the type that a graph's values are computed in, since halves overflow so easily."""
-    return np.dtype(np.float32) if dtype.name in ("float16", "bfloat16") else dtype
+    return np.dtype(np.float32) if dtype.name in HALVES else dtype
 
 
 def onnx_type(dtype: DType) -> int:
