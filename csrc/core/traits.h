@@ -6,6 +6,23 @@
 
 namespace opreg::traits {
 
+// It pools the rows of each bag, or takes the gradient of that: "sum", "mean" or "weighted_sum".
+inline constexpr Trait kPooling = {"pooling"};
+
+// Of update rules, all of which `Optimizer` declares.
+
+// The rule's dense, sparse and three fused operators, between commas. One that it lacks is empty.
+inline constexpr Trait kRuleForms = {"rule_forms"};
+// Its states between spaces, each as PORT:element, pair, row, row_count or tensor.
+inline constexpr Trait kRuleStates = {"rule_states"};
+// Of a fused form: the one whose bags are weighted.
+inline constexpr Trait kWeightedForm = {"weighted_form"};
+// Descent passes its rate positive.
+inline constexpr Trait kSubtracts = {"subtracts"};
+// It drifts with bfloat16 state.
+inline constexpr Trait kNeedsFloat32State = {"needs_float32_state"};
+// Each row's update depends on the whole gradient.
+inline constexpr Trait kTakesNorms = {"takes_norms"};
 // It is a form of the update rule that the value names. `Optimizer` declares this.
 inline constexpr Trait kUpdateRule = {"update_rule"};
 

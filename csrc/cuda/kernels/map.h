@@ -3,16 +3,16 @@
 
 #include <typeinfo>
 
+#include "cuda/kernels/array.h"
 #include "cuda/runtime/runtime.h"
 #include "kernels/elementwise/functors/functor.h"
-#include "kernels/optimizers/batch.h"
 
 namespace opreg::cuda {
 
 struct MapWork {
   static constexpr int kMaxOperands = 8, kMaxAxes = 6;
   struct View {
-    optimizers::Array array;
+    Array array;
     int rank;
     int64_t dims[kMaxAxes], strides[kMaxAxes];
     bool packed;  // Set by `run_map`: four elements from any fourth on are one aligned load.
@@ -23,7 +23,7 @@ struct MapWork {
   DType dtype;
   int functor, arity;
   fn::Parameters parameters;
-  optimizers::Array result;
+  Array result;
   int64_t count;
   int operand_count;
   View operands[kMaxOperands];

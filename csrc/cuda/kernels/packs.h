@@ -5,12 +5,10 @@
 #include <initializer_list>
 #include <type_traits>
 
+#include "cuda/kernels/array.h"
 #include "cuda/runtime/launch.h"
-#include "kernels/optimizers/batch.h"
 
 namespace opreg::cuda {
-
-using optimizers::Array;
 
 template <class T, int N>
 struct Pack {

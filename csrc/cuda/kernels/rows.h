@@ -2,9 +2,9 @@
 #pragma once
 
 #include "core/indices.h"
+#include "cuda/kernels/array.h"
 #include "cuda/runtime/runtime.h"
 #include "kernels/movement/gather_scatter.h"
-#include "kernels/optimizers/batch.h"
 
 namespace opreg::cuda {
 
@@ -23,14 +23,13 @@ struct Bags {
   int64_t count, entries, width;
   const int64_t* offsets;
   Indices rows;  // No data: entry k is row k.
-  optimizers::Array weights;
+  Array weights;
   bool mean;
 };
 
 // Row b of `sums` is the sum of bag b, added in order.
-void sum_bags(Queue, optimizers::Array sums, optimizers::Array table, const Bags&);
+void sum_bags(Queue, Array sums, Array table, const Bags&);
 // Its gradient: each entry gets its bag's row of `dsums`, scaled.
-void spread_bags(Queue, optimizers::Array dentries, optimizers::Array dsums, const Bags&,
-                 const uint32_t* bag_of_entry);
+void spread_bags(Queue, Array dentries, Array dsums, const Bags&, const uint32_t* bag_of_entry);
 
 }  // namespace opreg::cuda

@@ -10,7 +10,7 @@
 namespace opreg::cuda {
 namespace {
 
-using optimizers::Products, optimizers::Reports, optimizers::Tables, optimizers::Visit;
+using optimizers::Products, optimizers::Reports, optimizers::Visit;
 
 OPREG_DEVICE Visit visit_at(const Visits& v, int64_t k) {
   Visit visit = {k, k, k, v.scale, v.weight_decay};
@@ -22,6 +22,22 @@ OPREG_DEVICE Visit visit_at(const Visits& v, int64_t k) {
   if (v.weights.data) visit.scale *= load<1>(v.weights, visit.position).at[0];
   if (v.counts && v.counts[visit.row] > 0) visit.weight_decay *= v.halflife / v.counts[visit.row];
   return visit;
+}
+
+OPREG_DEVICE bool repeats(const Visits& v, int64_t k) {
+  return v.sorted.keys && k > 0 && k < v.count && v.sorted.keys[k - 1] == v.sorted.keys[k];
+}
+
+// The scaled gradient of visit `k`, and of the later visits to its row if those are summed.
+template <int N>
+OPREG_DEVICE Pack<float, N> gradient(const Visits& v, int64_t k, int64_t stride, int64_t column) {
+  Pack<float, N> sum = {};
+  do {
+    const Visit visit = visit_at(v, k++);
+    const auto term = load<N>(v.grad, visit.source * stride + column);
+    for_each_element<N>([&](int i) { sum.at[i] += visit.scale * term.at[i]; });
+  } while (v.summed && repeats(v, k));
+  return sum;
 }
 
 // With the CPU's random bits for each element: those of its column, moved on once for each array
@@ -63,25 +79,22 @@ struct Update {
 
   OPREG_DEVICE void operator()(int64_t item, Group group) const {
     int64_t k = first + item;
-    const uint32_t* rows = visits.sorted.keys;
-    if (rows && k > 0 && rows[k - 1] == rows[k]) return;
-    bool again;
+    if (repeats(visits, k)) return;
     do {
-      again = rows && k + 1 < visits.count && rows[k + 1] == rows[k];
-      const Visit visit = visit_at(visits, k++);
-      const auto row_rule = rule_for(visit, group);
-      group.for_each(visits.width / N, [&](int64_t pack) { update(row_rule, visit, pack * N); });
-    } while (again);
+      const Visit visit = visit_at(visits, k);
+      const auto row_rule = rule_for(k, visit, group);
+      group.for_each(visits.width / N, [&](int64_t pack) { update(row_rule, k, visit, pack * N); });
+    } while (!visits.summed && repeats(visits, ++k));
   }
 
-  OPREG_DEVICE float mean_square(const Visit& visit, Group group) const {
+  OPREG_DEVICE float mean_square(int64_t k, const Visit& visit, Group group) const {
     const Array param = visit.weight_decay != 0 ? t.param : Array{};
     const float squares = group.sum(visits.width / N, [&](int64_t pack) {
       const auto p = load<N>(param, visit.row * t.stride + pack * N);
-      const auto g = load<N>(t.grad, visit.source * t.stride + pack * N);
+      const auto g = gradient<N>(visits, k, t.stride, pack * N);
       float sum = 0;
       for_each_element<N>([&](int i) {
-        const float grad = visit.scale * g.at[i] + visit.weight_decay * p.at[i];
+        const float grad = g.at[i] + visit.weight_decay * p.at[i];
         sum += grad * grad;
       });
       return sum;
@@ -89,44 +102,45 @@ struct Update {
     return squares / static_cast<float>(visits.width);
   }
 
-  OPREG_DEVICE auto rule_for(const Visit& visit, Group group) const {
+  OPREG_DEVICE auto rule_for(int64_t k, const Visit& visit, Group group) const {
     using State = typename R::RowState;
     if constexpr (std::is_void_v<State>) {
       return rule;
     } else if constexpr (std::is_same_v<State, float>) {
       Pack<float, 1> state = load<1>(t.row_state, visit.row);
-      const auto row_rule = rule.for_row(state.at[0], mean_square(visit, group));
+      const auto row_rule = rule.for_row(state.at[0], mean_square(k, visit, group));
       group.once([&] { store_rounded(t, visit, t.row_state, visit.row, state, t.stride, 0); });
       return row_rule;
     } else {
       State* stored = static_cast<State*>(t.row_state.data) + visit.row;
       State state = *stored;
-      const auto row_rule = rule.for_row(state, mean_square(visit, group));
+      const auto row_rule = rule.for_row(state, mean_square(k, visit, group));
       group.once([&] { *stored = state; });
       return row_rule;
     }
   }
 
   template <class RowRule>
-  OPREG_DEVICE void update(const RowRule& row_rule, const Visit& visit, int64_t column) const {
+  OPREG_DEVICE void update(const RowRule& row_rule, int64_t index, const Visit& visit,
+                           int64_t column) const {
     constexpr int kStates = R::kStates;
-    const int64_t at = visit.row * t.stride + column, source = visit.source * t.stride + column;
+    const int64_t at = visit.row * t.stride + column;
     // Paired states alternate in one array, where they fill two packs.
     const auto array = [&](int k) { return t.states[R::kPaired ? 0 : k]; };
     const auto place = [&](int k) { return R::kPaired ? 2 * at + k * N : at; };
 
-    const Stored<N> stored_param = fetch<N>(t.param, at), stored_grad = fetch<N>(t.grad, source);
+    const Stored<N> stored_param = fetch<N>(t.param, at);
     Stored<N> stored[2];
     for_each_element<kStates>([&](int k) { stored[k] = fetch<N>(array(k), place(k)); });
+    const Pack<float, N> grad = gradient<N>(visits, index, t.stride, column);
     Pack<float, N> param = widen(stored_param), states[2] = {}, reports[2];
-    const Pack<float, N> grad = widen(stored_grad);
     for_each_element<kStates>([&](int k) { states[k] = widen(stored[k]); });
 
     const auto step = [&](int i) {
       const auto state = [&](int k) -> float& {
         return R::kPaired ? states[(2 * i + k) / N].at[(2 * i + k) % N] : states[k].at[i];
       };
-      const float decayed = visit.scale * grad.at[i] + visit.weight_decay * param.at[i];
+      const float decayed = grad.at[i] + visit.weight_decay * param.at[i];
       return call_rule<kStates>(row_rule, param.at[i], state(0), state(1), decayed);
     };
     if constexpr (std::is_void_v<decltype(step(0))>) {
@@ -137,7 +151,14 @@ struct Update {
         reports[0].at[i] = made.first;
         reports[1].at[i] = made.second;
       });
-      for_each_element<2>([&](int k) { store(t.reports[k], source, reports[k]); });
+      // A summed row reports where it first comes, and zeros elsewhere.
+      do {
+        const int64_t to = visit_at(visits, index++).position * t.stride + column;
+        for_each_element<2>([&](int k) {
+          store(t.reports[k], to, reports[k]);
+          reports[k] = {};
+        });
+      } while (visits.summed && (t.reports[0].data || t.reports[1].data) && repeats(visits, index));
     }
 
     store_rounded(t, visit, t.param, at, param, column, 0);
@@ -156,11 +177,10 @@ struct Measure {
 
   OPREG_DEVICE void operator()(int64_t k, Group group) const {
     const Visit visit = visit_at(visits, k);
-    const int64_t width = k + 1 == visits.count ? visits.last_width : visits.width;
+    int64_t width = k + 1 == visits.count ? visits.last_width : visits.width;
+    if (visits.summed && repeats(visits, k)) width = 0;  // Its first visit counts for it.
     const auto param = [&](int64_t i) { return load<1>(t.param, visit.row * t.stride + i).at[0]; };
-    const auto grad = [&](int64_t i) {
-      return visit.scale * load<1>(t.grad, visit.source * t.stride + i).at[0];
-    };
+    const auto grad = [&](int64_t i) { return gradient<1>(visits, k, t.stride, i).at[0]; };
     Products sums = {0, group.sum(width, [&](int64_t i) { return param(i) * grad(i); }), 0};
     if (products) {
       sums.param_param = group.sum(width, [&](int64_t i) { return param(i) * param(i); });
@@ -198,7 +218,7 @@ void drive(Queue queue, const void* bytes, const Tables& t, const Visits& given)
     if (count <= 0 || width == 0) return;
     Visits visits = given;
     visits.width = width;
-    with_pack({t.param, t.grad, t.states[0], t.states[1], t.reports[0], t.reports[1]},
+    with_pack({t.param, given.grad, t.states[0], t.states[1], t.reports[0], t.reports[1]},
               width | t.stride, [&](auto n) {
                 launch_groups(queue, count, lanes_for(width / n),
                               Update<R, decltype(n)::value>{rule, t, visits, first});

@@ -3,7 +3,6 @@
 #include "cuda/ops/inputs.h"
 #include "ops/embeddings/segments.h"
 #include "ops/embeddings/slices.h"
-#include "ops/optimizers/update.h"
 
 namespace opreg::cuda {
 namespace {
@@ -24,9 +23,7 @@ bool accepts_bags(const PlanContext& c, const void*) {
   return c.input(layout.groups).size() <= kMaxCount;
 }
 
-optimizers::Array array_at(const RunContext& c, int i) {
-  return i < 0 ? optimizers::Array{} : optimizers::array_of(c.input(i));
-}
+Array array_at(const RunContext& c, int i) { return i < 0 ? Array{} : array_of(c.input(i)); }
 
 void run_sum(RunContext& c) {
   const segments::Layout layout(c);
@@ -35,7 +32,7 @@ void run_sum(RunContext& c) {
   const int64_t entries = layout.sparse ? rows.size : data[0];
   if (layout.sparse) check_indices(c, layout.indices, data[0]);
   const auto offsets = checked_offsets(c, layout.groups, entries);
-  sum_bags(cuda_stream(c).queue(), optimizers::array_of(c.output(0)), array_at(c, layout.data),
+  sum_bags(cuda_stream(c).queue(), array_of(c.output(0)), array_at(c, layout.data),
            {c.input(layout.groups).size(), entries, data.product_from(1), offsets.get(), rows,
             array_at(c, layout.weights), layout.mean});
 }
@@ -52,7 +49,7 @@ void run_spread(RunContext& c) {
   if (c.output(0).size() == 0) return;
   CudaStream& stream = cuda_stream(c);
   const auto bags = bag_of_each_entry(stream, offsets.get(), dy[0], entries);
-  spread_bags(stream.queue(), optimizers::array_of(c.output(0)), array_at(c, layout.dy),
+  spread_bags(stream.queue(), array_of(c.output(0)), array_at(c, layout.dy),
               {dy[0],
                entries,
                dy.product_from(1),

@@ -1,6 +1,7 @@
 // Checking indices and lengths before a kernel writes. Errors are the CPU's own, word for word.
 #pragma once
 
+#include "cuda/kernels/array.h"
 #include "cuda/runtime/backend.h"
 #include "cuda/runtime/runtime.h"
 
@@ -8,6 +9,10 @@ namespace opreg::cuda {
 
 // Rows, positions and bags are numbered in 32 bits. Larger problems run on the CPU.
 inline constexpr int64_t kMaxCount = INT32_MAX;
+
+inline Array array_of(const Tensor& tensor) {
+  return {const_cast<void*>(tensor.raw()), tensor.dtype()};
+}
 
 // Input `i` is in [0, limit) or, with `wrap`, in [-limit, limit). This waits for the stream.
 void check_indices(RunContext& c, int i, int64_t limit, bool wrap = false, Pairs pairs = {});

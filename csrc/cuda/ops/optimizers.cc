@@ -7,7 +7,7 @@
 namespace opreg::cuda {
 namespace {
 
-using optimizers::array_of, optimizers::Tables, optimizers::UpdatePlan, optimizers::Walk;
+using optimizers::UpdatePlan, optimizers::Walk;
 
 Visits visits_of(const Walk& walk, Pairs sorted = {}) {
   Visits visits;
@@ -15,11 +15,22 @@ Visits visits_of(const Walk& walk, Pairs sorted = {}) {
   visits.width = walk.width;
   visits.last_width = walk.last_width;
   visits.sorted = sorted;
+  visits.summed = walk.summed;
   visits.scale = walk.scale;
   visits.weight_decay = walk.weight_decay;
   visits.counts = walk.counts;
   visits.halflife = walk.halflife;
   return visits;
+}
+
+Tables on_device(const optimizers::Tables& t) {
+  return {array_of(t.param),
+          {array_of(t.states[0]), array_of(t.states[1])},
+          array_of(t.row_state),
+          {array_of(t.reports[0]), array_of(t.reports[1])},
+          t.param.width,
+          t.stochastic,
+          t.random};
 }
 
 class CudaDriver : public optimizers::Driver {
@@ -35,18 +46,20 @@ class CudaDriver : public optimizers::Driver {
     fill(stream_.queue(), scalar.raw(), 1, host.raw(), host.bytes());
   }
 
-  void write_weights_grad(Tensor& result, const Walk&, const Tables& tables) const override {
+  void write_weights_grad(Tensor& result, const Walk&,
+                          const optimizers::Tables& tables) const override {
     Visits unweighted = visits_;
     unweighted.scale = 1;
     unweighted.weights = {};
-    measure(stream_.queue(), nullptr, array_of(result), tables, unweighted);
+    unweighted.summed = false;
+    measure(stream_.queue(), nullptr, array_of(result), on_device(tables), unweighted);
   }
 
-  optimizers::Totals totals(const Walk&, const Tables& tables) const override {
+  optimizers::Totals totals(const Walk&, const optimizers::Tables& tables) const override {
     const int64_t parts = std::min<int64_t>(visits_.count, 4096);
     const auto products = stream_.scratch<optimizers::Products>(visits_.count);
     const auto sums = stream_.scratch<double>(3 * parts);
-    measure(stream_.queue(), products.get(), {}, tables, visits_);
+    measure(stream_.queue(), products.get(), {}, on_device(tables), visits_);
     add_products(stream_.queue(), sums.get(), parts, products.get(), visits_.count);
     const Scratch<double> host(3 * parts);
     stream_.transfer(host.data(), sums.get(), 3 * parts * sizeof(double));
@@ -60,9 +73,9 @@ class CudaDriver : public optimizers::Driver {
   }
 
   void update(const optimizers::Definition& definition, const optimizers::RuleBytes& rule,
-              const Walk&, const Tables& tables) const override {
+              const Walk&, const optimizers::Tables& tables) const override {
     const UpdateKernel kernel = find_update_kernel(*definition.rule);
-    kernel(stream_.queue(), rule.bytes, tables, visits_);
+    kernel(stream_.queue(), rule.bytes, on_device(tables), visits_);
   }
 
   CudaStream& stream_;
@@ -72,6 +85,10 @@ class CudaDriver : public optimizers::Driver {
 bool accepts_update(const PlanContext& c, const void* erased) {
   const auto& plan = *static_cast<const UpdatePlan*>(erased);
   const optimizers::Layout& layout = *plan.layout;
+  for (const auto& state : layout.states) {
+    // The one step that widens a state runs on the CPU.
+    if (c.input(state.input).dtype == DType::Float16 && c.bool_arg("widen_state")) return false;
+  }
   const auto fits = [&](int i) { return i < 0 || c.input(i).size() <= kMaxCount; };
   return layout.indices < 0 ||
          (plan.rows <= kMaxCount && fits(layout.indices) && fits(layout.lengths));
@@ -80,30 +97,31 @@ bool accepts_update(const PlanContext& c, const void* erased) {
 void run_rule(RunContext& c, const UpdatePlan& plan) {
   const optimizers::Layout& layout = *plan.layout;
   CudaStream& stream = cuda_stream(c);
-  for (const int i : {layout.lr, layout.iter, layout.tensor_state.input}) {
+  for (const int i : {layout.lr, layout.iter, layout.seed, layout.tensor_state.input}) {
     if (i >= 0 && c.has_input(i)) fetch_input(c, i);
   }
   const Walk walk = optimizers::unchecked_walk(c, plan);
   std::optional<SortedIndices> sorted;
   if (walk.sparse) sorted.emplace(c, layout.indices, plan.rows);
   Visits visits = visits_of(walk, sorted ? sorted->pairs : Pairs{});
+  visits.grad = array_of(c.input(layout.grad));
 
   std::shared_ptr<int64_t> offsets;
   std::shared_ptr<uint32_t> bags;
-  if (walk.pooled) {
+  if (layout.lengths >= 0) {
     offsets = checked_offsets(c, layout.lengths, walk.count);
-    bags = bag_of_each_entry(stream, offsets.get(), walk.lengths.size, walk.count);
+    bags = bag_of_each_entry(stream, offsets.get(), walk.bags.count, walk.count);
     visits.bags = bags.get();
-    if (walk.mean) visits.offsets = offsets.get();
+    if (walk.bags.mean) visits.offsets = offsets.get();
     if (layout.weights >= 0) visits.weights = array_of(c.input(layout.weights));
   }
   optimizers::take_step(c, plan, walk, CudaDriver(stream, visits));
 }
 
-void blend(RunContext& c, const Visits& visits, float gain, const Tensor& term, float weight) {
+void blend(RunContext& c, Visits visits, float gain, const Tensor& term, float weight) {
   Tables tables;
   tables.param = array_of(c.output(0));
-  tables.grad = array_of(term);
+  visits.grad = array_of(term);
   tables.stride = visits.width;
   const Blend rule = {{weight}, gain};
   find_update_kernel(typeid(Blend))(cuda_stream(c).queue(), &rule, tables, visits);
@@ -150,8 +168,9 @@ OPREG_DECLARATIONS_(attach_optimizers) {
   for (const Schema* schema : planned_as(typeid(UpdatePlan))) {
     const auto& layout = *static_cast<const optimizers::Layout*>((*schema)->data.get());
     if (!find_update_kernel(*layout.definition.rule)) continue;
-    attach((*schema)->name, run_rule,
-           only_if(accepts_update, {"lr", layout.definition.lr_argument, "iter", "lengths"}));
+    attach(
+        (*schema)->name, run_rule,
+        only_if(accepts_update, {"lr", layout.definition.lr_argument, "iter", "lengths", "seed"}));
   }
   attach("WeightedSum", run_weighted_sum, only_if(accepts_weighted_sum));
   attach("ScatterWeightedSum", run_scatter, only_if(accepts_scatter, {"Weight_0"}));

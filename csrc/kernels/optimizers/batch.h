@@ -4,24 +4,18 @@
 
 #include <cstdint>
 
-#include "core/dtype.h"
 #include "core/isa.h"
 #include "core/random.h"
 #include "kernels/optimizers/rule.h"
+#include "kernels/rows.h"
 
 namespace opreg::optimizers {
 
 inline constexpr int kMaxStates = 4;
 
-// One that is absent reads as zeros and ignores writes.
-struct Array {
-  void* data = nullptr;
-  DType dtype = DType::Undefined;
-};
-
+// What a step writes.
 struct Tables {
-  Array param, states[kMaxStates], row_state, grad, reports[2];
-  int64_t stride = 0;  // Elements from one row to the next.
+  Rows param, states[kMaxStates], row_state, reports[2];
   bool stochastic = false;
   RandomStream random = {};
 };
@@ -29,7 +23,7 @@ struct Tables {
 struct Visit {
   int64_t row;       // Of the parameter and its state.
   int64_t source;    // The row of the gradient.
-  int64_t position;  // Among the indices.
+  int64_t position;  // Among the indices, and the row of the reports.
   // The rule sees `scale * grad + weight_decay * param`.
   float scale, weight_decay;
 };
@@ -38,8 +32,10 @@ struct Batch {
   const Visit* visits;
   int count;
   int64_t width;
-  bool scattered;  // Whether rows need prefetching.
-  bool pooled;     // Whether runs of visits share a row of the gradient.
+  Rows grad;
+  bool scattered = false;  // Whether the tables' rows need prefetching.
+  bool cold_grad = false;  // Whether the gradient's do too.
+  bool looked_up = false;  // Whether other cores are likely to hold the parameter's rows.
 };
 
 // Sums of products over one row. The gradient is scaled but has no weight decay.
@@ -49,7 +45,7 @@ struct Products {
 
 struct ProductKernel {
   // Writes `products[visit.position]`.
-  void (*measure)(Products* products, const Tables&, const Batch&);
+  void (*measure)(Products* products, const Rows& param, const Batch&);
 };
 OPREG_DECLARE_SIMD(ProductKernel);
 

@@ -1,22 +1,20 @@
 // Deals a step's rows out to threads.
 #pragma once
 
-#include "core/indices.h"
+#include "kernels/embeddings/lookup.h"
 #include "kernels/optimizers/batch.h"
 
 namespace opreg::optimizers {
 
-// Which rows a step visits, and with which gradient. Indices and lengths have been checked.
+// Which rows a step visits, and with which gradient. Ids and offsets have been checked.
 struct Walk {
   int64_t count = 0, width = 0;
   int64_t last_width = 0;  // Of a dense walk's last row, which may be short.
-  bool sparse = false;
-  Indices indices;
+  Rows grad;
 
-  // Each row of the gradient serves one bag of indices.
-  bool pooled = false, mean = false;
-  Indices lengths;
-  const float* weights = nullptr;
+  bool sparse = false;
+  lookup::Bags bags;    // Of a sparse walk. Each has one row of the gradient; weights are float.
+  bool summed = false;  // Whether a repeated row is visited once, with the sum of its gradients.
 
   float scale = 1, weight_decay = 0;
   // Weight decay is multiplied by `halflife / counts[row]`, where that count is positive.
@@ -29,11 +27,17 @@ struct Walk {
   static Walk over_elements(int64_t size);
   static Walk over_rows(int64_t count, int64_t width);
   static Walk over_indices(Indices indices, int64_t width);
+
+  // About how many passes over one float the whole walk costs.
+  int64_t work() const { return count * (4 * width + (sparse ? 128 : 0)); }
 };
 
-void run_batches(const Walk& walk, void (*call)(const void* body, const Batch&), const void* body);
+using BatchCall = void (*)(const void* body, const Batch&);
+// One of `parts` parts, on this thread. All the visits to one row come in order, in one part.
+void walk_part(const Walk& walk, int64_t part, int64_t parts, BatchCall call, const void* body);
+void run_batches(const Walk& walk, BatchCall call, const void* body);
 
-// Calls `body(batch)` on several threads. All the visits to one row come in order, on one thread.
+// Calls `body(batch)` for all the parts, on several threads.
 template <class Body>
 void for_each_batch(const Walk& walk, const Body& body) {
   run_batches(
@@ -45,6 +49,6 @@ void for_each_batch(const Walk& walk, const Body& body) {
 struct Totals {
   double param_param = 0, param_grad = 0, grad_grad = 0;
 };
-Totals total_products(const Walk& walk, const Tables& tables);
+Totals total_products(const Walk& walk, const Rows& param);
 
 }  // namespace opreg::optimizers

@@ -91,7 +91,7 @@ int plan_dequantize(PlanContext& c) {
 }
 
 void run_dequantize(RunContext& c, const int& bits) {
-  const lookup::Table table = table_of(c.input(0), bits);
+  const Rows table = table_of(c.input(0), bits);
   lookup::Bags each_row;
   each_row.count = c.input(0).size() / table.stride;
   compute_as(DType::Float32, c.output(0),

@@ -33,20 +33,11 @@ int64_t quantized_width(const OperatorContext& c, int i, const Shape& shape, int
   return (shape.back() - tail) * (8 / bits);
 }
 
-lookup::Table table_of(const Tensor& tensor, int bits) {
-  using lookup::Format;
-  if (bits != 0) {
-    const int64_t stride = tensor.shape().back();
-    const Format format = bits == 8 ? Format::Bits8 : bits == 4 ? Format::Bits4 : Format::Bits2;
-    return {tensor.raw(), format, (stride - quantized_tail(bits)) * (8 / bits), stride};
-  }
-  const DType dtype = tensor.dtype();
-  const Format format = dtype == DType::Float32    ? Format::Float32
-                        : dtype == DType::Float16  ? Format::Float16
-                        : dtype == DType::BFloat16 ? Format::BFloat16
-                                                   : Format::Float64;
-  const int64_t width = tensor.shape().product_from(1);
-  return {tensor.raw(), format, width, width * static_cast<int64_t>(element_size(dtype))};
+Rows table_of(const Tensor& tensor, int bits) {
+  const Shape& shape = tensor.shape();
+  const int64_t width =
+      bits == 0 ? shape.product_from(1) : (shape.back() - quantized_tail(bits)) * (8 / bits);
+  return Rows::packed(tensor.raw(), row_format(tensor.dtype(), bits), width);
 }
 
 Tensor as_type(const Tensor& tensor, DType dtype) {

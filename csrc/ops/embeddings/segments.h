@@ -55,10 +55,12 @@ inline DType accumulator_type(DType dtype) {
 int64_t quantized_width(const OperatorContext& c, int i, const Shape& shape, int bits);
 
 // The bytes of a quantized row's scale and bias.
-inline int64_t quantized_tail(int bits) { return bits == 8 ? 8 : 4; }
+inline int64_t quantized_tail(int bits) {
+  return Rows{nullptr, row_format(DType::UInt8, bits)}.storage().tail;
+}
 
 // The rows along the first dimension or, if quantized, those that make up the last.
-lookup::Table table_of(const Tensor& tensor, int bits = 0);
+Rows table_of(const Tensor& tensor, int bits = 0);
 
 // `tensor` itself if it has that type, and otherwise a converted copy.
 Tensor as_type(const Tensor& tensor, DType dtype);

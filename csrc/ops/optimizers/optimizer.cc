@@ -1,3 +1,4 @@
+#include "core/traits.h"
 #include "ops/optimizers/update.h"
 
 namespace opreg::optimizers {
@@ -13,11 +14,27 @@ const char* lookup_name(Form form) {
                                    : "SparseLengthsWeightedSum";
 }
 
+const char* pooling_name(Form form) {
+  return form == Form::FusedSum ? "sum" : form == Form::FusedMean ? "mean" : "weighted_sum";
+}
+
+std::string describe_states(const Definition& definition) {
+  std::string text;
+  for (const auto& [name, doc, per] : definition.states) {
+    const char* kind = per == Per::Tensor    ? "tensor"
+                       : per == Per::Element ? (definition.paired ? "pair" : "element")
+                       : definition.row_state.contains(DType::Int64) ? "row_count"
+                                                                     : "row";
+    text += concat({text.empty() ? "" : " ", name, ":", kind});
+  }
+  return text;
+}
+
 std::string form_doc(Form form) {
   if (form == Form::Dense) return "";
-  if (form == Form::Sparse) return " Updates the indexed rows in place, duplicates in order.";
+  if (form == Form::Sparse) return " Updates the indexed rows in place.";
   return concat({" Takes the gradient of the output of ", lookup_name(form),
-                 " and updates the rows that it read, in place and in order, without storing a "
+                 " and updates the rows that it read, in place, without storing a "
                  "gradient for each index."});
 }
 
@@ -88,6 +105,10 @@ void declare_inputs(Schema& schema, const Layout& layout, Strings& names) {
              "If positive, weight decay is multiplied by this over the row's counter.");
     names.emplace_back("counter");
   }
+  schema.optional_input("seed", kIndices,
+                        "One number, new at each step, that decides the stochastic rounding in "
+                        "place of the workspace's random state.");
+  names.emplace_back("seed");
 }
 
 void declare_outputs(Schema& schema, const Layout& layout, Strings& names) {
@@ -128,7 +149,13 @@ void declare_arguments(Schema& schema, Layout& layout) {
     schema.arg("weight_decay", 0.0, "This times the parameter is added to the gradient.");
   }
   schema.arg("loss_scale", 1.0, "The gradient is divided by this first.")
-      .arg("stochastic_rounding", 0, "Rounds halves up or down at random, so small steps add up.");
+      .arg("stochastic_rounding", 0, "Rounds halves up or down at random, so small steps add up.")
+      .arg("widen_state", 0, "Float16 states are replaced by float32 ones.");
+  if (layout.form != Form::Dense) {
+    schema.arg("sum_duplicates", 0,
+               "A repeated row is updated once, with the float32 sum of its gradients. Otherwise "
+               "its updates apply in order.");
+  }
   if (is_fused(layout.form)) schema.arg("round_option", 0, "Caffe2's `stochastic_rounding`.");
   for (const std::string& name : layout.definition.ignored) schema.ignore_args({name});
 }
@@ -154,13 +181,15 @@ void locate_ports(Layout& layout, const Strings& inputs, const Strings& outputs)
   layout.lengths = position(inputs, "lengths");
   layout.weights = position(inputs, "weights");
   layout.counter = position(inputs, "counter");
+  layout.seed = position(inputs, "seed");
   layout.weights_grad = position(outputs, "weights_grad");
 }
 
 }  // namespace
 
-void declare_form(const Definition& definition, Form form, std::string_view name,
-                  Schema::Names given_inputs, Schema::Names given_outputs) {
+void OptimizerBase::add_form(Form form, std::string_view name, Schema::Names given_inputs,
+                             Schema::Names given_outputs) {
+  const Definition& definition = definition_;
   Strings inputs(given_inputs.begin(), given_inputs.end());
   Strings outputs(given_outputs.begin(), given_outputs.end());
   if (inputs.empty()) inputs = usual_inputs(definition, form);
@@ -181,12 +210,12 @@ void declare_form(const Definition& definition, Form form, std::string_view name
       .plan(plan_update)
       .cpu(run_update)
       .not_differentiable();
+  if (has_param) forms_.emplace_back(form, &schema);
 }
 
-void declare_fused(const Definition& definition, std::string_view name, std::string_view suffix) {
+void OptimizerBase::add_fused(std::string_view name, std::string_view suffix) {
   for (const Form form : {Form::FusedSum, Form::FusedMean, Form::FusedWeightedSum}) {
-    declare_form(definition, form,
-                 concat({name, "FusedWith", lookup_name(form), "Gradient", suffix}));
+    add_form(form, concat({name, "FusedWith", lookup_name(form), "Gradient", suffix}));
   }
 }
 
@@ -195,7 +224,30 @@ OptimizerBase::OptimizerBase(const char* doc, const char* file) : definition_() 
   definition_.file = file;
 }
 
-OptimizerBase::~OptimizerBase() = default;
+OptimizerBase::~OptimizerBase() {
+  // Where a form has two names, the first stands for it.
+  const auto name_of = [&](Form wanted) -> std::string {
+    for (const auto& [form, schema] : forms_) {
+      if (form == wanted) return (*schema)->name;
+    }
+    return "";
+  };
+  const std::string forms =
+      concat({name_of(Form::Dense), ",", name_of(Form::Sparse), ",", name_of(Form::FusedSum), ",",
+              name_of(Form::FusedMean), ",", name_of(Form::FusedWeightedSum)});
+  const std::string states = describe_states(definition_);
+  for (const auto& [form, schema] : forms_) {
+    schema->trait(traits::kUpdateRule, name_of(forms_.front().first))
+        .trait(traits::kRuleForms, forms)
+        .trait(traits::kRuleStates, states);
+    if (definition_.subtracts) schema->trait(traits::kSubtracts);
+    if (definition_.needs_float32_state) schema->trait(traits::kNeedsFloat32State);
+    if (definition_.norms) schema->trait(traits::kTakesNorms);
+    if (!is_fused(form)) continue;
+    schema->trait(traits::kPooling, pooling_name(form))
+        .trait(traits::kWeightedForm, name_of(Form::FusedWeightedSum));
+  }
+}
 
 void OptimizerBase::add_port(std::vector<Definition::Port>& ports, const char* name,
                              const char* doc, Per per) {

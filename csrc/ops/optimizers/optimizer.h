@@ -54,6 +54,7 @@ struct Definition {
   std::vector<std::string> ignored;
   std::string lr_argument;  // If set, the rate is this argument, or an optional input of its name.
   bool iter = false, norms = false, counter = false;
+  bool subtracts = false, needs_float32_state = false;
 
   const std::type_info* rule;  // By which another device finds its kernel.
   int element_states;
@@ -66,13 +67,6 @@ struct Definition {
 
 enum class Form : uint8_t { Dense, Sparse, FusedSum, FusedMean, FusedWeightedSum };
 
-// Ports are given by name, and only where Caffe2 departs from the usual order:
-//   param, states, [weights], [indices], grad, lr, [iter], [lengths] -> param, states, [reports].
-void declare_form(const Definition& definition, Form form, std::string_view name,
-                  Schema::Names inputs = {}, Schema::Names outputs = {});
-// The three forms `name` + "FusedWithSparseLengths...Gradient" + `suffix`.
-void declare_fused(const Definition& definition, std::string_view name, std::string_view suffix);
-
 class OptimizerBase {
  protected:
   OptimizerBase(const char* doc, const char* file);
@@ -81,11 +75,22 @@ class OptimizerBase {
   void add_argument(const char* name, const char* doc, size_t offset, bool flag, double fallback,
                     const Range& range);
 
+  // Ports are given by name, and only where Caffe2 departs from the usual order:
+  //   param, states, [weights], [indices], grad, lr, [iter], [lengths] -> param, states, [reports].
+  void add_form(Form form, std::string_view name, Schema::Names inputs = {},
+                Schema::Names outputs = {});
+  // The three forms `name` + "FusedWithSparseLengths...Gradient" + `suffix`.
+  void add_fused(std::string_view name, std::string_view suffix);
+
   Definition definition_;
+
+ private:
+  std::vector<std::pair<Form, Schema*>> forms_;  // The destructor gives them their traits.
 };
 
 // Every form takes `loss_scale`, `stochastic_rounding` and `weight_decay`. A rule that declares
-// `weight_decay` itself gets gradients without it.
+// `weight_decay` itself gets gradients without it. The builders and the PyTorch classes are made
+// from this declaration.
 template <class R>
 class Optimizer : OptimizerBase {
   static_assert(sizeof(R) <= sizeof(RuleBytes) && alignof(R) <= alignof(RuleBytes) &&
@@ -148,17 +153,22 @@ class Optimizer : OptimizerBase {
   // An optional `counter` input of the sparse forms, by which rare rows decay more.
   Optimizer& with_counter() { return set(definition_.counter); }
 
+  // The rule subtracts its step, so descent passes `lr` positive.
+  Optimizer& subtracts() { return set(definition_.subtracts); }
+  // The builders and classes refuse bfloat16 state, since the rule drifts with it.
+  Optimizer& needs_float32_state() { return set(definition_.needs_float32_state); }
+
   Optimizer& dense(std::string_view name, Schema::Names inputs = {}, Schema::Names outputs = {}) {
-    declare_form(definition_, Form::Dense, name, inputs, outputs);
+    add_form(Form::Dense, name, inputs, outputs);
     return *this;
   }
   // Also declares the fused forms.
   Optimizer& sparse(std::string_view name, Schema::Names inputs = {}, Schema::Names outputs = {}) {
-    declare_form(definition_, Form::Sparse, name, inputs, outputs);
+    add_form(Form::Sparse, name, inputs, outputs);
     return fused(name, "");
   }
   Optimizer& fused(std::string_view name, std::string_view suffix) {
-    declare_fused(definition_, name, suffix);
+    add_fused(name, suffix);
     return *this;
   }
   // `name`, "Sparse" + `name`, and the fused forms.

@@ -2,44 +2,39 @@
 #pragma once
 
 #include "core/operator.h"
+#include "kernels/movement/prefetch.h"
 #include "kernels/optimizers/walk.h"
 
 namespace opreg::optimizers {
 
-// The rows of a table as T. Halves are converted one row at a time, since converting the table
+// A tensor as rows of `width` elements.
+inline Rows rows_of(const Tensor& tensor, int64_t width) {
+  return Rows::packed(tensor.raw(), row_format(tensor.dtype()), width);
+}
+
+// Reads and writes rows as T. Halves are converted one row at a time, since converting the table
 // would make a sparse step cost as much as a dense one.
 template <class T>
-class RowView {
+class RowConverter {
  public:
-  RowView(const Tensor& table, int64_t width)
-      : data_(static_cast<char*>(const_cast<void*>(table.raw()))),
-        dtype_(table.dtype()),
-        width_(width),
-        bytes_(width * element_size(dtype_)),
-        buffer_(converts() ? width : 0) {}
+  explicit RowConverter(const Rows& rows)
+      : rows_(rows), dtype_(rows.storage().dtype), buffer_(converts() ? rows.width : 0) {}
 
   T* read(int64_t row) const {
-    if (!converts()) return reinterpret_cast<T*>(data_ + row * bytes_);
-    convert_elements(dtype_of<T>, buffer_.data(), dtype_, data_ + row * bytes_, width_);
+    if (!converts()) return reinterpret_cast<T*>(rows_[row]);
+    convert_elements(dtype_of<T>, buffer_.data(), dtype_, rows_[row], rows_.width);
     return buffer_.data();
   }
   // Keeps the changes to the row that was last read.
   void write(int64_t row) const {
-    if (converts())
-      convert_elements(dtype_, data_ + row * bytes_, dtype_of<T>, buffer_.data(), width_);
-  }
-  void prefetch(int64_t row) const {
-    for (int64_t at = 0; at < std::min<int64_t>(bytes_, 1024); at += 64) {
-      __builtin_prefetch(data_ + row * bytes_ + at, 0, 2);
-    }
+    if (converts()) convert_elements(dtype_, rows_[row], dtype_of<T>, buffer_.data(), rows_.width);
   }
 
  private:
   bool converts() const { return dtype_ != dtype_of<T>; }
 
-  char* data_;
+  Rows rows_;
   DType dtype_;
-  int64_t width_, bytes_;
   Scratch<T> buffer_;
 };
 
@@ -47,9 +42,11 @@ class RowView {
 template <class T, class Edit>
 void edit_rows(Tensor& table, const Batch& batch, const Edit& edit) {
   constexpr int kAhead = 8;
-  const RowView<T> rows(table, batch.width);
+  const Rows stored = rows_of(table, batch.width);
+  const RowConverter<T> rows(stored);
+  const int64_t span = std::min<int64_t>(stored.stride, 1024);
   for (int v = 0; v < batch.count; ++v) {
-    if (v + kAhead < batch.count) rows.prefetch(batch.visits[v + kAhead].row);
+    if (v + kAhead < batch.count) prefetch_bytes(stored[batch.visits[v + kAhead].row], span);
     edit(rows.read(batch.visits[v].row), batch.visits[v]);
     rows.write(batch.visits[v].row);
   }

@@ -21,6 +21,7 @@ OPREG_DECLARATIONS {
   Optimizer<Sgd>("Gradient descent: param += lr * grad.").all_forms("SGD");
 
   Optimizer<Momentum>("Gradient descent with momentum. It subtracts, so `lr` is positive.")
+      .subtracts()
       .state("moment", kVelocity)
       .report("grad", "The step that is subtracted.")
       .arg("momentum", &Momentum::momentum, 0.0, kFinite, kMomentum)
@@ -107,6 +108,8 @@ OPREG_DECLARATIONS {
 
   Optimizer<Ftrl>("FTRL-Proximal, whose L1 term makes weights exactly zero.")
       .state("n_z", "Shaped like param, then 2: the summed squares and the adjusted sum.")
+      .subtracts()
+      .needs_float32_state()
       .lr_arg("alpha", 0.005, "The learning rate, which is positive.")
       .arg("beta", &Ftrl::beta, 1.0, kFinite, "Damps the first steps.")
       .arg("lambda1", &Ftrl::lambda1, 0.001, kFinite, "The L1 penalty.")

@@ -1,6 +1,6 @@
 // Operators that rescale a tensor or a learning rate from norms or from the iteration.
 #include "kernels/optimizers/rules.h"
-#include "kernels/optimizers/walk.h"
+#include "ops/optimizers/rows.h"
 #include "ops/optimizers/update.h"
 
 namespace opreg::optimizers {
@@ -8,12 +8,9 @@ namespace {
 
 // Of two inputs of one size.
 Totals products_of(const RunContext& c, int param, int grad) {
-  const Walk walk = Walk::over_elements(c.input(param).size());
-  Tables tables;
-  tables.param = array_of(c.input(param));
-  tables.grad = array_of(c.input(grad));
-  tables.stride = walk.width;
-  return total_products(walk, tables);
+  Walk walk = Walk::over_elements(c.input(param).size());
+  walk.grad = rows_of(c.input(grad), walk.width);
+  return total_products(walk, rows_of(c.input(param), walk.width));
 }
 
 LayerRate plan_lars(PlanContext& c) {

@@ -1,5 +1,7 @@
 #include "ops/optimizers/update.h"
 
+#include <optional>
+
 #include "kernels/optimizers/rounding.h"
 
 namespace opreg::optimizers {
@@ -23,23 +25,10 @@ void check_definition(const Layout& layout) {
   OPREG_CHECK(layout.reports.size() <= 2, "a rule can report at most two tensors");
 }
 
-void read_arguments(const PlanContext& c, const Layout& layout, UpdatePlan& plan) {
-  for (const auto& [name, doc, offset, flag, fallback, range] : layout.definition.arguments) {
-    if (flag) {
-      set_member(plan.rule, offset, c.bool_arg(name));
-    } else {
-      set_member(plan.rule, offset, static_cast<float>(float_arg_in(c, name, range)));
-    }
-  }
-  const double loss_scale = float_arg_in(c, "loss_scale", kFinite);
-  OPREG_CHECK(std::abs(loss_scale) >= kPositive.least, "argument 'loss_scale' must not be 0");
-  plan.grad_scale = static_cast<float>(1 / loss_scale);
-  if (!layout.own_weight_decay && has_input(c, layout.param.input)) {
-    plan.weight_decay = static_cast<float>(float_arg_in(c, "weight_decay", kFinite));
-  }
-  if (has_input(c, layout.counter)) plan.halflife = c.int_arg("counter_halflife");
-  plan.stochastic = c.bool_arg("stochastic_rounding") ||
-                    (has_input(c, layout.lengths) && c.bool_arg("round_option"));
+double in_range(std::string_view name, double value, const Range& range) {
+  OPREG_CHECK(value >= range.least && value <= range.most, "argument '", name, "' must be ",
+              range.description, ", got ", value);
+  return value;
 }
 
 // Caffe2 makes no difference between a scalar and a vector of one.
@@ -58,29 +47,38 @@ void check_gradient(const PlanContext& c, const Layout& layout, int model) {
 }
 
 // The tensor to update: the output, holding the input's values.
-Array updated(const RunContext& c, Layout::Updated port, const Driver& driver) {
-  if (port.input == Layout::kAbsent) return {};
+Rows updated(const RunContext& c, Layout::Updated port, int64_t width, const Driver& driver) {
+  if (port.input == Layout::kAbsent) return {nullptr, RowFormat::Absent, width};
   const Tensor& input = c.input(port.input);
   Tensor& output = c.output(port.output);
   if (output.raw() != input.raw()) driver.copy(output, input);
-  return array_of(output);
+  return rows_of(output, width);
 }
 
-Tables gather_tables(RunContext& c, const UpdatePlan& plan, const Walk& walk,
-                     const Driver& driver) {
+// Parameters that share a seed differ by their names.
+RandomStream noise_of(RunContext& c, const Layout& layout) {
+  if (!has_input(c, layout.seed)) return c.random();
+  RandomStream stream = {mix_bits(c.indices(layout.seed)[0])};
+  for (const unsigned char letter : c.spec().outputs[std::max(layout.param.output, 0)]) {
+    stream = stream.fork(letter);
+  }
+  return stream;
+}
+
+Tables gather_tables(RunContext& c, const UpdatePlan& plan, int64_t width, const Driver& driver) {
   const Layout& layout = *plan.layout;
   Tables tables;
-  tables.param = updated(c, layout.param, driver);
-  tables.row_state = updated(c, layout.row_state, driver);
-  for (size_t k = 0; k < layout.states.size(); ++k)
-    tables.states[k] = updated(c, layout.states[k], driver);
-  tables.grad = array_of(c.input(layout.grad));
-  for (size_t k = 0; k < layout.reports.size(); ++k) {
-    if (has_output(c, layout.reports[k])) tables.reports[k] = array_of(c.output(layout.reports[k]));
+  tables.param = updated(c, layout.param, width, driver);
+  tables.row_state = updated(c, layout.row_state, 1, driver);
+  for (size_t k = 0; k < layout.states.size(); ++k) {
+    tables.states[k] = updated(c, layout.states[k], width << layout.definition.paired, driver);
   }
-  tables.stride = walk.width;
+  for (size_t k = 0; k < layout.reports.size(); ++k) {
+    const int j = layout.reports[k];
+    if (has_output(c, j)) tables.reports[k] = rows_of(c.output(j), width);
+  }
   tables.stochastic = plan.stochastic;
-  if (plan.stochastic) tables.random = c.random();
+  if (plan.stochastic) tables.random = noise_of(c, layout);
   return tables;
 }
 
@@ -97,17 +95,18 @@ void write_tensor_state(const RunContext& c, const Layout& layout, const Tables&
 
 class CpuDriver : public Driver {
   void copy(Tensor& to, const Tensor& from) const override {
-    copy_elements(from.dtype(), to.raw(), from.raw(), from.size());
+    convert_elements(to.dtype(), to.raw(), from.dtype(), from.raw(), from.size());
   }
   void write(Tensor& scalar, double value) const override { write_scalar(scalar, value); }
 
   void write_weights_grad(Tensor& result, const Walk& given, const Tables& tables) const override {
     Walk walk = given;
     walk.scale = 1;
-    walk.weights = nullptr;
+    walk.bags.weights = nullptr;
+    walk.summed = false;
     const Scratch<Products> products(walk.count);
     for_each_batch(walk, [&](const Batch& batch) {
-      simd<ProductKernel>().measure(products.data(), tables, batch);
+      simd<ProductKernel>().measure(products.data(), tables.param, batch);
     });
     const Scratch<float> values(walk.count);
     for (int64_t i = 0; i < walk.count; ++i) values[i] = walk.width ? products[i].param_grad : 0;
@@ -115,22 +114,77 @@ class CpuDriver : public Driver {
   }
 
   Totals totals(const Walk& walk, const Tables& tables) const override {
-    return total_products(walk, tables);
+    return total_products(walk, tables.param);
   }
-  void update(const Definition& definition, const RuleBytes& rule, const Walk& walk,
+  void update(const Definition& definition, const RuleBytes& rule, const Walk& given,
               const Tables& tables) const override {
+    Walk walk = given;
+    // A repeated row reports where it first comes, and zeros elsewhere.
+    std::optional<Scratch<char>> gradient;
+    for (const Rows& report : tables.reports) {
+      const int64_t bytes = walk.summed ? walk.count * report.stride : 0;
+      if (bytes == 0) continue;
+      if (report.data == walk.grad.data) {
+        walk.grad.data = std::memcpy(gradient.emplace(bytes).data(), report.data, bytes);
+      }
+      std::memset(report.data, 0, bytes);
+    }
     for_each_batch(walk, [&](const Batch& batch) { definition.update(rule, tables, batch); });
   }
 };
 
 }  // namespace
 
+Settings read_settings(const Layout& layout, const std::function<double(const char*)>& argument) {
+  check_definition(layout);
+  Settings settings = {};
+  settings.layout = &layout;
+  const auto number = [&](const char* name, const Range& range) {
+    return in_range(name, argument(name), range);
+  };
+  for (const auto& [name, doc, offset, flag, fallback, range] : layout.definition.arguments) {
+    if (flag) {
+      set_member(settings.rule, offset, argument(name.c_str()) != 0);
+    } else {
+      set_member(settings.rule, offset, static_cast<float>(number(name.c_str(), range)));
+    }
+  }
+  const double loss_scale = number("loss_scale", kFinite);
+  OPREG_CHECK(std::abs(loss_scale) >= kPositive.least, "argument 'loss_scale' must not be 0");
+  settings.grad_scale = static_cast<float>(1 / loss_scale);
+  if (!layout.own_weight_decay && layout.param.input != Layout::kAbsent) {
+    settings.weight_decay = static_cast<float>(number("weight_decay", kFinite));
+  }
+  settings.stochastic = argument("stochastic_rounding") != 0 ||
+                        (layout.lengths != Layout::kAbsent && argument("round_option") != 0);
+  settings.summed = layout.form != Form::Dense && argument("sum_duplicates") != 0;
+  return settings;
+}
+
+void set_rate(const Definition& definition, RuleBytes& rule, double lr) {
+  const auto rate = static_cast<float>(lr);
+  OPREG_CHECK(definition.lr_argument.empty() || rate > 0, "the learning rate, ",
+              definition.lr_argument, ", must be above 0, got ", rate);
+  set_member(rule, definition.lr_offset, rate);
+}
+
+void set_norms(Step& step, const Totals& totals) {
+  step.param_squares = totals.param_param;
+  step.grad_squares = totals.grad_grad;
+  const double decay = step.weight_decay;
+  const double added =
+      decay == 0 ? 0 : decay * (2 * totals.param_grad + decay * totals.param_param);
+  step.decayed_grad_squares = std::max(totals.grad_grad + added, 0.0);
+}
+
 UpdatePlan plan_update(PlanContext& c) {
   const Layout& layout = *static_cast<const Layout*>(c.schema()->data.get());
-  check_definition(layout);
-  UpdatePlan plan = {};
-  plan.layout = &layout;
-  read_arguments(c, layout, plan);
+  const auto argument = [&](const char* name) {
+    const Argument& given = c.arg(name);
+    return given.type == ArgType::Int ? static_cast<double>(given.i) : given.f;
+  };
+  UpdatePlan plan = {read_settings(layout, argument), 0, 0, 0};
+  if (has_input(c, layout.counter)) plan.halflife = c.int_arg("counter_halflife");
 
   const int model = has_input(c, layout.param.input) ? layout.param.input : layout.grad;
   const Shape& shape = c.expect_min_rank(model, layout.form == Form::Dense ? 0 : 1).shape;
@@ -142,12 +196,14 @@ UpdatePlan plan_update(PlanContext& c) {
     } else {
       expect_like(c, state.input, model);
     }
-    c.set_output(state.output, c.input(state.input));
+    const TensorInfo& given = c.input(state.input);
+    const bool widen = given.dtype == DType::Float16 && c.bool_arg("widen_state");
+    c.set_output(state.output, widen ? DType::Float32 : given.dtype, given.shape);
   }
   for (const int i : {layout.row_state.input, layout.counter}) {
     if (has_input(c, i)) c.expect_size(i, plan.rows);
   }
-  for (const int i : {layout.tensor_state.input, layout.lr, layout.iter}) {
+  for (const int i : {layout.tensor_state.input, layout.lr, layout.iter, layout.seed}) {
     if (has_input(c, i)) c.expect_size(i, 1);
   }
   check_gradient(c, layout, model);
@@ -170,9 +226,9 @@ Walk unchecked_walk(const RunContext& c, const UpdatePlan& plan) {
   Walk walk = layout.form != Form::Dense ? Walk::over_indices(c.indices(layout.indices), plan.width)
               : by_row                   ? Walk::over_rows(plan.rows, plan.width)
                                          : Walk::over_elements(plan.rows * plan.width);
-  walk.pooled = has_input(c, layout.lengths);
-  if (walk.pooled) walk.lengths = c.indices(layout.lengths);
-  walk.mean = layout.form == Form::FusedMean;
+  if (has_input(c, layout.lengths)) walk.bags.count = c.input(layout.lengths).size();
+  walk.bags.mean = layout.form == Form::FusedMean;
+  walk.summed = plan.summed;
   walk.scale = plan.grad_scale;
   walk.weight_decay = plan.weight_decay;
   walk.row_state = by_row;
@@ -181,7 +237,7 @@ Walk unchecked_walk(const RunContext& c, const UpdatePlan& plan) {
   return walk;
 }
 
-void take_step(RunContext& c, const UpdatePlan& plan, const Walk& walk, const Driver& driver) {
+void take_step(RunContext& c, const UpdatePlan& plan, Walk walk, const Driver& driver) {
   const Layout& layout = *plan.layout;
   const Definition& definition = layout.definition;
   RuleBytes rule = plan.rule;
@@ -189,29 +245,17 @@ void take_step(RunContext& c, const UpdatePlan& plan, const Walk& walk, const Dr
   step.sparse = walk.sparse;
   step.weight_decay = plan.weight_decay;
   if (has_input(c, layout.iter)) step.number = read_iter(c, layout.iter) + 1;
-  if (has_input(c, layout.lr)) {
-    const auto lr = static_cast<float>(c.scalar(layout.lr));
-    OPREG_CHECK(definition.lr_argument.empty() || lr > 0, c.input_name(layout.lr),
-                " must be above 0, got ", lr);
-    set_member(rule, definition.lr_offset, lr);
-  }
+  if (has_input(c, layout.lr)) set_rate(definition, rule, c.scalar(layout.lr));
   const bool has_state = has_input(c, layout.tensor_state.input);
   const float state = step.state = has_state ? c.scalar(layout.tensor_state.input) : 0;
 
-  const Tables tables = gather_tables(c, plan, walk, driver);
+  walk.grad = rows_of(c.input(layout.grad), walk.width);
+  const Tables tables = gather_tables(c, plan, walk.width, driver);
   if (has_output(c, layout.weights_grad)) {
     // Uses the rows as the lookup saw them, so it must precede every update.
     driver.write_weights_grad(c.output(layout.weights_grad), walk, tables);
   }
-  if (definition.norms) {
-    const Totals totals = driver.totals(walk, tables);
-    step.param_squares = totals.param_param;
-    step.grad_squares = totals.grad_grad;
-    const double decay = walk.weight_decay;
-    const double added =
-        decay == 0 ? 0 : decay * (2 * totals.param_grad + decay * totals.param_param);
-    step.decayed_grad_squares = std::max(totals.grad_grad + added, 0.0);
-  }
+  if (definition.norms) set_norms(step, driver.totals(walk, tables));
   definition.begin_step(rule, step);
   driver.update(definition, rule, walk, tables);
   if (has_state) write_tensor_state(c, layout, tables, walk.count > 0 ? step.state : state, driver);
@@ -222,20 +266,26 @@ void take_step(RunContext& c, const UpdatePlan& plan, const Walk& walk, const Dr
 void run_update(RunContext& c, const UpdatePlan& plan) {
   Walk walk = unchecked_walk(c, plan);
   if (walk.sparse) c.checked_indices(plan.layout->indices, plan.rows);
-  if (walk.pooled) c.checked_lengths(plan.layout->lengths, walk.count);
-  if (!has_input(c, plan.layout->weights)) return take_step(c, plan, walk, CpuDriver());
-  const Tensor& given = c.input(plan.layout->weights);
-  const Scratch<float> weights(walk.count);
-  convert_elements(DType::Float32, weights.data(), given.dtype(), given.raw(), walk.count);
-  walk.weights = weights.data();
+  const Layout& layout = *plan.layout;
+  std::optional<Scratch<int64_t>> offsets;
+  if (has_input(c, layout.lengths)) {
+    const Indices lengths = c.checked_lengths(layout.lengths, walk.count);
+    int64_t* starts = offsets.emplace(lengths.size + 1).data();
+    starts[0] = 0;
+    for (int64_t bag = 0; bag < lengths.size; ++bag) starts[bag + 1] = starts[bag] + lengths[bag];
+    walk.bags.offsets = starts;
+  }
+  std::optional<Scratch<float>> weights;
+  if (has_input(c, layout.weights)) {
+    const Tensor& given = c.input(layout.weights);
+    walk.bags.weights = weights.emplace(walk.count).data();
+    convert_elements(DType::Float32, weights->data(), given.dtype(), given.raw(), walk.count);
+  }
   take_step(c, plan, walk, CpuDriver());
 }
 
 double float_arg_in(const OperatorContext& c, std::string_view name, const Range& range) {
-  const double value = c.float_arg(name);
-  OPREG_CHECK(value >= range.least && value <= range.most, "argument '", name, "' must be ",
-              range.description, ", got ", value);
-  return value;
+  return in_range(name, c.float_arg(name), range);
 }
 
 void expect_row_per_index(const PlanContext& c, int i, int table, int indices) {

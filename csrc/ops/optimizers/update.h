@@ -1,8 +1,10 @@
 // The plan and the CPU kernel that all the forms of all the rules share.
 #pragma once
 
-#include "kernels/optimizers/walk.h"
+#include <functional>
+
 #include "ops/optimizers/optimizer.h"
+#include "ops/optimizers/rows.h"
 
 namespace opreg::optimizers {
 
@@ -21,19 +23,30 @@ struct Layout {
   Updated param, row_state, tensor_state;
   std::vector<Updated> states;
   int indices = kAbsent, grad = kAbsent, lr = kAbsent, iter = kAbsent;
-  int lengths = kAbsent, weights = kAbsent, counter = kAbsent;
+  int lengths = kAbsent, weights = kAbsent, counter = kAbsent, seed = kAbsent;
   std::vector<int> reports;
   int tensor_report = kAbsent, weights_grad = kAbsent;
   bool own_weight_decay = false;
 };
 
-struct UpdatePlan {
+// An operator's arguments, checked.
+struct Settings {
   const Layout* layout;
   RuleBytes rule;  // With its arguments set.
-  int64_t rows, width;
   float grad_scale, weight_decay;
+  bool stochastic, summed;
+};
+
+// `argument(name)` gives the value of a number or a flag.
+Settings read_settings(const Layout& layout, const std::function<double(const char*)>& argument);
+// Refuses a rate that the rule cannot take.
+void set_rate(const Definition& definition, RuleBytes& rule, double lr);
+// Gives a step the sums of squares that follow from the totals.
+void set_norms(Step& step, const Totals& totals);
+
+struct UpdatePlan : Settings {
+  int64_t rows, width;
   double halflife;
-  bool stochastic;
 };
 
 UpdatePlan plan_update(PlanContext& c);
@@ -42,6 +55,7 @@ void run_update(RunContext& c, const UpdatePlan& plan);
 // The parts of a step that touch tensors, and so differ from one device to another.
 class Driver {
  public:
+  // Only a CPU's driver is asked to widen.
   virtual void copy(Tensor& to, const Tensor& from) const = 0;
   virtual void write(Tensor& scalar, double value) const = 0;
   virtual void write_weights_grad(Tensor& result, const Walk&, const Tables&) const = 0;
@@ -49,16 +63,12 @@ class Driver {
   virtual void update(const Definition&, const RuleBytes&, const Walk&, const Tables&) const = 0;
 };
 
-// Reads no tensor's elements, so it checks none, and leaves out the weights.
+// Reads no tensor's elements, so it checks none, and leaves out offsets, weights and gradient.
 Walk unchecked_walk(const RunContext& c, const UpdatePlan& plan);
 // The inputs of one number must be on the host.
-void take_step(RunContext& c, const UpdatePlan& plan, const Walk& walk, const Driver& driver);
+void take_step(RunContext& c, const UpdatePlan& plan, Walk walk, const Driver& driver);
 
 // Helpers for the family's other operators.
-
-inline Array array_of(const Tensor& tensor) {
-  return {const_cast<void*>(tensor.raw()), tensor.dtype()};
-}
 
 double float_arg_in(const OperatorContext& c, std::string_view name, const Range& range);
 // Input `i` has a row of input `table` for each element of input `indices`.

@@ -136,7 +136,7 @@ void run_scatter(RunContext& c, const int& terms) {
   for (int k = 0; k < terms; ++k) {
     const auto weight = static_cast<T>(c.scalar(4 + 2 * k));
     for_each_batch(walk, [&](const Batch& batch) {
-      const RowView<T> slices(c.input(3 + 2 * k), width);
+      const RowConverter<T> slices(rows_of(c.input(3 + 2 * k), width));
       edit_rows<T>(table, batch, [&slices, weight, width](T* row, const Visit& visit) {
         const T* x = slices.read(visit.source);
         for (int64_t i = 0; i < width; ++i) row[i] += weight * x[i];

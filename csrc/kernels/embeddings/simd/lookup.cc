@@ -85,7 +85,7 @@ struct Reader {
   int64_t stride, offset, span, ahead, end;
   Bags bags;
 
-  OPREG_INLINE Reader(const Table& table, const Bags& all, int64_t last_bag, int64_t from,
+  OPREG_INLINE Reader(const Rows& table, const Bags& all, int64_t last_bag, int64_t from,
                       int64_t bytes)
       : data(static_cast<const char*>(table.data)),
         stride(table.stride),
@@ -111,15 +111,16 @@ struct Pass {
 // Sums some columns in `Vectors` registers. A vector that would pass the end of the row moves back
 // and repeats columns of its neighbour, so only rows narrower than a vector need a partial load.
 template <class Row, int Vectors, class N>
-__attribute__((noinline)) void sum_columns(typename Row::Real* sums, const Table& table,
-                                           const Bags& bags, Pass pass, N n) {
+__attribute__((noinline)) void sum_columns(const Rows& sums, const Rows& table, const Bags& bags,
+                                           Pass pass, N n) {
   using Real = typename Row::Real;
   constexpr int64_t kStep = kLanes<Real>;
   const int64_t width = table.width, last_column = width < kStep ? 0 : width - kStep;
   const int64_t offset = pass.column * Row::kBits / 8;
+  const int64_t row_bytes = table.row_bytes();
   const bool reaches_end = pass.column + Vectors * kStep >= width;
   const Reader reader(table, bags, pass.horizon, offset,
-                      reaches_end ? table.stride - offset : Vectors * kStep * Row::kBits / 8);
+                      reaches_end ? row_bytes - offset : Vectors * kStep * Row::kBits / 8);
   const auto* weights = static_cast<const Real*>(bags.weights);
   int64_t columns[Vectors];
 #pragma GCC unroll 16
@@ -136,7 +137,7 @@ __attribute__((noinline)) void sum_columns(typename Row::Real* sums, const Table
       const char* row = reader.row(k);
       Real weight = weights ? weights[k] : 1;
       if constexpr (Row::kAffine) {
-        const auto affine = Row::affine(row + reader.stride);
+        const auto affine = Row::affine(row + row_bytes);
         bias += weight * affine.bias;
         weight *= affine.scale;
       }
@@ -145,20 +146,20 @@ __attribute__((noinline)) void sum_columns(typename Row::Real* sums, const Table
         totals[v] += weight * Row::read(row + uint64_t(columns[v]) * Row::kBits / 8, n);
       }
     }
+    auto* sum = reinterpret_cast<Real*>(sums[bag]);
     const Real share = reader.bags.mean && end > begin ? 1 / Real(end - begin) : 1;
 #pragma GCC unroll 16
     for (int v = 0; v < Vectors; ++v) {
       if constexpr (Row::kAffine) totals[v] += bias;
-      store(sums + bag * width + columns[v], totals[v] * share, n);
+      store(sum + columns[v], totals[v] * share, n);
     }
   }
 }
 
 template <class Row>
-void sum_as(void* out, const Table& table, const Bags& bags, int64_t first, int64_t last) {
+void sum_as(const Rows& sums, const Rows& table, const Bags& bags, int64_t first, int64_t last) {
   constexpr int kMost = kBytes == 64 ? 16 : 8;
   constexpr int64_t kStep = kLanes<typename Row::Real>, kBlock = kMost * kStep;
-  auto* sums = static_cast<typename Row::Real*>(out);
   const int64_t width = table.width;
   if (width < kStep)
     return sum_columns<Row, 1>(sums, table, bags, {0, first, last, last}, int(width));
@@ -179,10 +180,10 @@ void sum_as(void* out, const Table& table, const Bags& bags, int64_t first, int6
 }
 
 template <class Row>
-void dot_as(void* out, const void* vectors, const Table& table, const Bags& bags, int64_t first,
+void dot_as(void* out, const void* vectors, const Rows& table, const Bags& bags, int64_t first,
             int64_t last) {
   using Real = typename Row::Real;
-  const Reader reader(table, bags, last, 0, table.stride);
+  const Reader reader(table, bags, last, 0, table.row_bytes());
   for (int64_t bag = first; bag < last; ++bag) {
     const Real* vector = static_cast<const Real*>(vectors) + bag * table.width;
     for (int64_t k = bags.start(bag); k < bags.start(bag + 1); ++k) {
@@ -195,8 +196,8 @@ void dot_as(void* out, const void* vectors, const Table& table, const Bags& bags
   }
 }
 
-// Both tables are in the order of Format.
-void sum(void* sums, const Table& table, const Bags& bags, int64_t first, int64_t last) {
+// Both tables are in the order of RowFormat.
+void sum(const Rows& sums, const Rows& table, const Bags& bags, int64_t first, int64_t last) {
   constexpr decltype(&sum) kByFormat[] = {
       sum_as<FloatRow<float>>,          sum_as<FloatRow<Float16>>, sum_as<FloatRow<BFloat16>>,
       sum_as<FloatRow<double, double>>, sum_as<QuantizedRow<8>>,   sum_as<QuantizedRow<4>>,
@@ -204,7 +205,7 @@ void sum(void* sums, const Table& table, const Bags& bags, int64_t first, int64_
   kByFormat[static_cast<int>(table.format)](sums, table, bags, first, last);
 }
 
-void dot(void* dots, const void* vectors, const Table& table, const Bags& bags, int64_t first,
+void dot(void* dots, const void* vectors, const Rows& table, const Bags& bags, int64_t first,
          int64_t last) {
   constexpr decltype(&dot) kByFormat[] = {dot_as<FloatRow<float>>, dot_as<FloatRow<Float16>>,
                                           dot_as<FloatRow<BFloat16>>,

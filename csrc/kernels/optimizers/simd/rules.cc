@@ -5,16 +5,16 @@
 namespace opreg::optimizers {
 namespace {
 
-void measure(Products* products, const Tables& t, const Batch& batch) {
-  const Prefetcher params(t.param, t.stride);
+void measure(Products* products, const Rows& table, const Batch& batch) {
+  const Prefetcher params(table);
   const auto prefetch = [&](const Visit& visit, Request kind) {
     if (kind == Request::Fetch) params.whole(visit.row, kind);
   };
   for_each_visit(batch, params.distance(1), prefetch, [&](Visit visit) {
     Floats param_param = {}, param_grad = {}, grad_grad = {};
     vec::for_each<float>(batch.width, [&](int64_t i, auto n) {
-      const Floats param = MixedStorage::read(t.param, visit.row * t.stride + i, n);
-      const Floats grad = visit.scale * MixedStorage::read(t.grad, visit.source * t.stride + i, n);
+      const Floats param = Untyped::read({table, visit.row}, i, n);
+      const Floats grad = visit.scale * Untyped::read({batch.grad, visit.source}, i, n);
       param_param += param * param;
       param_grad += param * grad;
       grad_grad += grad * grad;

@@ -23,81 +23,102 @@ constexpr bool kCheapHalves = true;
 constexpr bool kCheapHalves = false;
 #endif
 
-// The parameter and all its states are of type T, and round to nearest. The gradient is float32.
-template <class T>
-struct TypedStorage {
-  using ForGradient = TypedStorage<float>;  // And for reports, which have its type.
+// One row of an array.
+struct Row {
+  char* data = nullptr;
+  RowFormat format = RowFormat::Absent;
 
-  OPREG_INLINE TypedStorage(const Tables&, const Visit&) {}
-  OPREG_INLINE void seek(int64_t) {}
+  Row() = default;
+  OPREG_INLINE Row(const Rows& rows, int64_t row) : data(rows[row]), format(rows.format) {}
 
-  template <class N>
-  static OPREG_INLINE Floats read(Array array, int64_t at, N n) {
-    return vec::load(static_cast<const T*>(array.data) + at, n);
-  }
-  template <class N>
-  static OPREG_INLINE void write(Array array, int64_t at, Floats x, N n) {
-    vec::store(static_cast<T*>(array.data) + at, x, n);
-  }
-  template <class N>
-  OPREG_INLINE void round(Array array, int64_t at, Floats x, N n) {
-    write(array, at, x, n);
+  template <class T>
+  OPREG_INLINE T* at(int64_t column) const {
+    return reinterpret_cast<T*>(data) + column;
   }
 };
 
-// Any other mix of types. One kernel with branches that always go the same way stands in for dozens
-// of instantiations. On AVX2 they make a float16 step about a quarter slower.
-struct MixedStorage {
-  using ForGradient = MixedStorage;
-
-  bool stochastic;
+// The random bits for the vectors of one visit, if it rounds stochastically.
+struct Noise {
+  bool enabled;
   uint64_t key;
-  UInt32s noise = {};
+  UInt32s bits = {};
 
-  OPREG_INLINE MixedStorage(const Tables& tables, const Visit& visit)
-      : stochastic(tables.stochastic), key(stochastic ? tables.random.bits(visit.position) : 0) {}
+  OPREG_INLINE Noise(bool stochastic, const Tables& tables, const Visit& visit)
+      : enabled(stochastic), key(enabled ? tables.random.bits(visit.position) : 0) {}
 
   OPREG_INLINE void seek(int64_t column) {
     UInt32s lanes = {};
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) lanes[i] = i;
-    if (stochastic) noise = noise_at(key, lanes + static_cast<uint32_t>(column));
+    if (enabled) bits = noise_at(key, lanes + static_cast<uint32_t>(column));
   }
-
-  template <class N>
-  static OPREG_CONVERSION Floats read(Array array, int64_t at, N n) {
-    if (array.dtype == DType::Float16) return vec::load(static_cast<Float16*>(array.data) + at, n);
-    if (array.dtype == DType::Float32) return TypedStorage<float>::read(array, at, n);
-    return array.data ? vec::load(static_cast<BFloat16*>(array.data) + at, n) : Floats{};
-  }
-
-  template <class N>
-  static OPREG_CONVERSION void write(Array array, int64_t at, Floats x, N n) {
-    if (array.dtype == DType::Float16) {
-      vec::store(static_cast<Float16*>(array.data) + at, x, n);
-    } else if (array.dtype == DType::Float32) {
-      TypedStorage<float>::write(array, at, x, n);
-    } else if (array.data) {
-      vec::store(static_cast<BFloat16*>(array.data) + at, x, n);
-    }
-  }
-
-  template <class V, class Bits>
-  static OPREG_CONVERSION V round_for(DType dtype, V x, Bits bits) {
-    if (dtype == DType::Float16) return round_randomly(x, bits, Tag<Float16>{});
-    return dtype == DType::BFloat16 ? round_randomly(x, bits, Tag<BFloat16>{}) : x;
-  }
-
-  // Writes a parameter or a state.
-  template <class N>
-  OPREG_INLINE void round(Array array, int64_t at, Floats x, N n) {
-    if (stochastic) {
-      x = round_for(array.dtype, x, noise);
-      noise = next_noise(noise);
-    }
-    write(array, at, x, n);
+  OPREG_INLINE UInt32s take() {
+    const UInt32s taken = bits;
+    bits = next_noise(bits);
+    return taken;
   }
 };
+
+// Access to an array whose type is known when the kernel is built.
+template <class T>
+struct Typed {
+  template <class N>
+  static OPREG_INLINE Floats read(Row row, int64_t column, N n) {
+    return vec::load(row.at<T>(column), n);
+  }
+  template <class N>
+  static OPREG_INLINE void write(Row row, int64_t column, Floats x, N n) {
+    vec::store(row.at<T>(column), x, n);
+  }
+  static OPREG_INLINE Floats round(Row, Floats x, [[maybe_unused]] UInt32s bits) {
+    if constexpr (vec::kIsHalf<T>) x = round_randomly(x, bits, Tag<T>{});
+    return x;
+  }
+};
+
+// Access to an array of any type, through branches that always go the same way.
+struct Untyped {
+  template <class N>
+  static OPREG_CONVERSION Floats read(Row row, int64_t column, N n) {
+    if (row.format == RowFormat::Float32) return Typed<float>::read(row, column, n);
+    if (row.format == RowFormat::Float16) return Typed<Float16>::read(row, column, n);
+    return row.format == RowFormat::BFloat16 ? Typed<BFloat16>::read(row, column, n) : Floats{};
+  }
+  template <class N>
+  static OPREG_CONVERSION void write(Row row, int64_t column, Floats x, N n) {
+    if (row.format == RowFormat::Float32) return Typed<float>::write(row, column, x, n);
+    if (row.format == RowFormat::Float16) return Typed<Float16>::write(row, column, x, n);
+    if (row.format == RowFormat::BFloat16) Typed<BFloat16>::write(row, column, x, n);
+  }
+  template <class V>
+  static OPREG_CONVERSION V round(Row row, V x, UInt32s bits) {
+    if (row.format == RowFormat::Float16) return Typed<Float16>::round(row, x, bits);
+    return row.format == RowFormat::BFloat16 ? Typed<BFloat16>::round(row, x, bits) : x;
+  }
+};
+
+// The types of the parameter and of its states. The gradient and the reports are float32.
+template <class P, class S, bool Stochastic>
+struct TypedStorage {
+  using Param = Typed<P>;
+  using State = Typed<S>;
+  using Gradient = Typed<float>;
+  static OPREG_INLINE bool stochastic(const Tables&) { return Stochastic; }
+};
+
+// Any other mix. One kernel stands in for dozens, and on AVX2 is about a quarter slower.
+struct MixedStorage {
+  using Param = Untyped;
+  using State = Untyped;
+  using Gradient = Untyped;
+  static OPREG_INLINE bool stochastic(const Tables& tables) { return tables.stochastic; }
+};
+
+// Writes a parameter or a state.
+template <class Access, class N>
+OPREG_INLINE void store_rounded(Row row, int64_t column, Floats x, Noise& noise, N n) {
+  Access::write(row, column, noise.enabled ? Access::round(row, x, noise.take()) : x, n);
+}
 
 #undef OPREG_CONVERSION
 
@@ -111,22 +132,19 @@ enum class Request { Fetch, Claim };
 class Prefetcher {
  public:
   Prefetcher() = default;
-  OPREG_INLINE Prefetcher(Array array, int64_t row_elements)
-      : base_(reinterpret_cast<uintptr_t>(array.data)),
-        bytes_(row_elements * (kHalves.contains(array.dtype)   ? 2
-                               : array.dtype == DType::Float32 ? 4
-                                                               : 8)) {
+  OPREG_INLINE explicit Prefetcher(const Rows& rows)
+      : base_(reinterpret_cast<uintptr_t>(rows.data)), stride_(rows.stride) {
     // A row that may straddle one more line gets one more request, needed or not, because a loop
     // whose length varied would be mispredicted.
-    const int64_t span = bytes_ < kMaxSpan ? bytes_ : kMaxSpan;
-    last_ = (base_ | bytes_) % kLine == 0 ? span - kLine : span - 1;
+    const int64_t span = rows.row_bytes() < kMaxSpan ? rows.row_bytes() : kMaxSpan;
+    last_ = span == 0 ? 0 : (base_ | stride_ | span) % kLine == 0 ? span - kLine : span - 1;
   }
 
   OPREG_INLINE void first_element(int64_t row, Request kind) const {
-    request(base_ + row * bytes_, kind);
+    request(base_ + row * stride_, kind);
   }
   OPREG_INLINE void whole(int64_t row, Request kind) const {
-    const uintptr_t first = base_ + row * bytes_;
+    const uintptr_t first = base_ + row * stride_;
 #pragma GCC unroll 16
     for (int64_t at = 0; at < kMaxSpan; at += kLine) {
       if (at >= last_) break;
@@ -153,15 +171,15 @@ class Prefetcher {
   }
 
   uintptr_t base_;
-  int64_t bytes_, last_;
+  int64_t stride_, last_;
 };
 
 // Calls `body` on each visit in order. `prefetch` fetches it `distance` visits earlier, and then
 // claims it.
 template <class Prefetch, class Body>
-OPREG_INLINE void for_each_visit(Batch batch, int distance, Prefetch prefetch, Body body) {
+OPREG_INLINE void for_each_visit(const Batch& batch, int distance, Prefetch prefetch, Body body) {
   const int prefetched = batch.scattered ? batch.count : 0;
-  const int claimed = batch.pooled ? prefetched : 0;
+  const int claimed = batch.looked_up ? prefetched : 0;
   const int near = (distance + 3) / 4;
   for (int v = -distance; v < batch.count; ++v) {
     if (v + distance < prefetched) prefetch(batch.visits[v + distance], Request::Fetch);

@@ -60,8 +60,9 @@ def _draw_case(name: str, rule: Rule, d: Draw) -> Case:
     by_row = "indices" in ports or {"row", "steps"} & set(rule.states.values())
     shape = d.shape(min_rank=1 if by_row else 0, max_rank=3)
     # A half that rounds the other way would be too far off for a float32 computed from it, so mixed
-    # types come without duplicates.
+    # types come without duplicates, unless those are summed.
     mixed = d.flag()
+    summed = "indices" in ports and d.flag()
 
     def dtype() -> Any:
         return d.choice(np.float32, d.dtype, np.float16) if mixed else d.dtype
@@ -69,11 +70,12 @@ def _draw_case(name: str, rule: Rule, d: Draw) -> Case:
     x: Arrays = {"param": d.tensor(shape, -2, 2), "iter": np.array([d.choice(4, 0, 9, 700)])}
     x |= {state: _draw_state(d, kind, shape, dtype()) for state, kind in rule.states.items()}
     x["lr"] = np.array([d.real(-0.3, 0.2)], np.float32)
+    x["seed"] = None
     x["alpha"] = d.maybe(np.array(0.25, np.float32))
     if "indices" in ports:
         x["lengths"] = d.lengths(high=3 if shape[0] else 0)
         x["indices"] = d.indices(x["lengths"].sum(), shape[0])
-        if mixed:
+        if mixed and not summed:
             x["lengths"] = np.diff(np.minimum(np.cumsum([0, *x["lengths"]]), shape[0]))
             x["indices"] = d.rng.permutation(shape[0])[: x["lengths"].sum()]
         x["weights"] = d.tensor(x["indices"].shape, -1, 1, dtype())
@@ -86,6 +88,7 @@ def _draw_case(name: str, rule: Rule, d: Draw) -> Case:
         for arg, values in ranges.items()
         if arg in schema.parameters
     }
+    args |= {"sum_duplicates": 1} if summed else {}
     outputs = d.integer(schema.min_outputs, len(schema.outputs))
     return Case(*(x[port] for port in ports), outputs=outputs, **args)
 
@@ -104,6 +107,16 @@ def _visits(name: str, rule: Rule, x: Arrays) -> Iterator[tuple[Any, Any, float]
         yield ..., ..., 1
 
 
+def _gradients(name: str, rule: Rule, x: Arrays, summed: bool) -> list[tuple[Any, Any, Any]]:
+    """Return each update's row, the row of the reports that it writes, and its gradient."""
+    updates: dict[Any, tuple[Any, Any, Any]] = {}
+    for position, (row, source, factor) in enumerate(_visits(name, rule, x)):
+        key = row if summed else position
+        _, first, total = updates.get(key, (row, source, 0))
+        updates[key] = row, first, total + _wide(x["grad"][source]) * factor
+    return list(updates.values())
+
+
 def _wide(x: Any) -> Any:
     return np.array(x, np.float64 if is_float(x.dtype) else x.dtype)
 
@@ -111,6 +124,7 @@ def _wide(x: Any) -> Any:
 def _reference(name: str, rule: Rule, *inputs: Array, **given: Any) -> list[Array | None]:
     schema = schema_of(name)
     x: Arrays = dict(zip((port.name for port in schema.inputs), inputs, strict=False))
+    x = {port: value for port, value in x.items() if value is not None}
     x.setdefault("param", np.zeros_like(x["grad"]))
     defaults = {arg: each.default for arg, each in schema.parameters.items()}
     args = {"weight_decay": 0} | {
@@ -121,14 +135,12 @@ def _reference(name: str, rule: Rule, *inputs: Array, **given: Any) -> list[Arra
     scalars = [state for state, kind in rule.states.items() if kind == "scalar"]
     step |= {state: _wide(x[state]).item() for state in scalars}
     tables = ["param", *(state for state in rule.states if state not in scalars)]
-    visits = list(_visits(name, rule, x))
+    visits = _gradients(name, rule, x, bool(args.get("sum_duplicates")))
 
-    def gradient(row: Any, source: Any, factor: float, decay: float) -> Any:
+    def gradient(row: Any, source: Any, grad: Any, decay: float) -> Any:
         if args.get("counter_halflife", 0) > 0 and "counter" in x and x["counter"][row] > 0:
             decay *= args["counter_halflife"] / x["counter"][row]
-        return _wide(x["grad"][source]) * factor / args["loss_scale"] + decay * _wide(
-            x["param"][row]
-        )
+        return grad / args["loss_scale"] + decay * _wide(x["param"][row])
 
     decay = 0 if rule.decoupled else args["weight_decay"]
     step["norms"] = Values(
@@ -140,13 +152,14 @@ def _reference(name: str, rule: Rule, *inputs: Array, **given: Any) -> list[Arra
     results: Arrays = {key: np.zeros_like(x["grad"]) for key in names}
     results |= {key: x[key] for key in ("param", *rule.states)}
     if "weights" in x:
-        dots = [np.sum(_wide(x["param"][row]) * _wide(x["grad"][bag])) for row, bag, _ in visits]
+        entries = _visits(name, rule, x)
+        dots = [np.sum(_wide(x["param"][row]) * _wide(x["grad"][bag])) for row, bag, _ in entries]
         results["weights_grad"] = np.array(dots).astype(x["weights"].dtype)
     if scalars and "effective_lr" in results:
         results["effective_lr"] = None
-    for row, source, factor in visits if math.prod(x["param"].shape[1:]) else []:
+    for row, source, grad in visits if math.prod(x["param"].shape[1:]) else []:
         v = Values(**step, **{key: _wide(x[key][row]) for key in tables})
-        v.grad = gradient(row, source, factor, decay)
+        v.grad = gradient(row, source, grad, decay)
         rule.update(v)
         for key in tables:
             x[key][row] = getattr(v, key)
