@@ -17,6 +17,7 @@ from opreg.train.optimizers.builders import (
     build_sgd,
     build_storm,
     build_wngrad,
+    builder_for,
     get_lr_injection,
     set_lr_injection,
 )
@@ -66,6 +67,7 @@ __all__ = [
     "build_sgd",
     "build_storm",
     "build_wngrad",
+    "builder_for",
     "clip_gradients",
     "get_lr_injection",
     "reset_optimizer_instance_count",

@@ -14,7 +14,13 @@ GroupFtrl plan_group_ftrl(PlanContext& c) {
   c.expect_same_shape(2, 0);
   if (c.has_input(3)) c.expect_size(3, 1);
   c.set_output(0, param);
-  c.set_output(1, c.input(1));
+  for (const int i : {1, 2}) {
+    const DType dtype = c.input(i).dtype;
+    OPREG_CHECK(dtype == DType::Float32 || dtype == param.dtype, c.input_name(i),
+                " must be float32 or of the type of ", c.input_name(0), ", got ", dtype);
+  }
+  const bool widen = c.input(1).dtype == DType::Float16 && c.bool_arg("widen_state");
+  c.set_output(1, widen ? DType::Float32 : c.input(1).dtype, c.input(1).shape);
   const auto arg = [&](const char* name, const Range& range) {
     return static_cast<float>(float_arg_in(c, name, range));
   };
@@ -55,8 +61,8 @@ void run_group_ftrl(RunContext& c, const GroupFtrl& plan) {
 OPREG_OPERATOR(GFtrl)
     .doc("FTRL with a group lasso, which zeroes all the weights of an input together.")
     .input("param", kHalves | DType::Float32, "The weights. A group runs along axis 0.")
-    .input("n_z", like("param"), "As in Ftrl.")
-    .input("grad", like("param"), "The gradient.")
+    .input("n_z", kStored, "As in Ftrl: float32, or of the type of param.")
+    .input("grad", kStored, "The gradient: float32, or of the type of param.")
     .optional_input("alpha", kFloats, "Overrides the argument.")
     .output("output_param", "The new param.")
     .output("output_n_z", "The new n_z.")
@@ -64,6 +70,7 @@ OPREG_OPERATOR(GFtrl)
     .arg("beta", 1.0, "Damps the first steps.")
     .arg("lambda1", 0.001, "The penalty on each group's norm.")
     .arg("lambda2", 0.001, "The L2 penalty.")
+    .arg("widen_state", 0, "A float16 n_z is replaced by a float32 one.")
     .allow_in_place("param", "output_param")
     .allow_in_place("n_z", "output_n_z")
     .plan(plan_group_ftrl)

@@ -8,11 +8,13 @@ import numpy as np
 from opreg.errors import Error
 from opreg.graph.blobs import BlobReference, Blobs
 from opreg.graph.scope import CurrentDeviceScope, DeviceScope, EmptyDeviceScope
+from opreg.optim.rules import rule_of
 from opreg.runtime.current import current_workspace
 from opreg.train.model_helper import ModelHelper
 from opreg.train.optimizers import classes
 from opreg.train.optimizers.base import Optimizer
 from opreg.train.optimizers.clipping import global_norm
+from opreg.train.optimizers.updates import RuleOptimizer, Update
 from opreg.train.parameters import ParameterInfo
 
 LR_INJECTION = "lr_injection"
@@ -129,6 +131,25 @@ build_rms_prop = _builder("build_rms_prop", classes.RmsPropOptimizer)
 build_sgd = _builder("build_sgd", classes.SgdOptimizer)
 build_storm = _builder("build_storm", classes.StormOptimizer, parameters_first=True)
 build_wngrad = _builder("build_wngrad", classes.WngradOptimizer, parameters_first=True)
+
+
+def builder_for(rule: str) -> Callable[..., Optimizer]:
+    """Return a function like `build_adam` for a rule that a plug-in declares, such as "Lion".
+
+    It takes the rule's own arguments by keyword, with their declared defaults.
+    """
+    declared = rule_of(rule)
+
+    class Declared(RuleOptimizer):
+        def __init__(self, rate: float, policy: str = "fixed", **kwargs: Any) -> None:
+            self._args = {name: kwargs.pop(name) for name in declared.defaults if name in kwargs}
+            super().__init__(rate, policy, **{"weight_decay": declared.weight_decay, **kwargs})
+
+        def _update(self, info: ParameterInfo, sparse: bool) -> Update:
+            return Update(rule, {"weight_decay": float(self.weight_decay), **self._args})
+
+    Declared.__name__ = Declared.__qualname__ = f"{rule}Optimizer"
+    return _builder(f"build_{rule.lower()}", Declared)
 
 
 def build_ftrl(

@@ -7,13 +7,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from opreg.errors import Error
-from opreg.graph.blobs import BlobReference
+from opreg.graph.blobs import BlobReference, GradientSlice
 from opreg.graph.net import Net
-from opreg.graph.operators import DataType
-from opreg.train.optimizers.base import RuleOptimizer, State, Update
+from opreg.train.optimizers.base import Optimizer
+from opreg.train.optimizers.updates import RuleOptimizer, Update
 from opreg.train.parameters import ParameterInfo
 
 Aggregator = str | None
+
+_MOMENTUM = {"moment": "_momentum"}
+_MOMENTS = {"moment_1": "_first_moment", "moment_2": "_second_moment"}
+
+
+def _own(optimizer: Optimizer, names: str) -> dict[str, Any]:
+    """Return the options that have the same names as the operator's arguments."""
+    return {name: getattr(optimizer, name) for name in names.split()}
 
 
 def _refuse(**options: Any) -> None:
@@ -36,7 +44,7 @@ class SgdOptimizer(RuleOptimizer):
         policy: str = "fixed",
         momentum: float = 0.0,
         nesterov: bool = True,
-        sparse_dedup_aggregator: Aggregator = None,
+        sparse_dedup_aggregator: Aggregator = "sum",
         lars: float | None = None,
         **kwargs: Any,
     ) -> None:
@@ -45,10 +53,8 @@ class SgdOptimizer(RuleOptimizer):
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
         if not self.momentum:
-            return Update("SGD", "SparseSGD", {})
-        args = {"momentum": self.momentum, "nesterov": self.nesterov}
-        states = {"moment": State("_momentum")}
-        return Update("MomentumSGDUpdate", "SparseMomentumSGDUpdate", states, args, sign=1)
+            return Update("SGD")
+        return Update("MomentumSGDUpdate", _own(self, "momentum nesterov"), _MOMENTUM)
 
 
 class LarsOptimizer(RuleOptimizer):
@@ -67,8 +73,7 @@ class LarsOptimizer(RuleOptimizer):
         self.momentum, self.trust, self.nesterov = momentum, trust, nesterov
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
-        args = {"momentum": self.momentum, "trust": self.trust, "nesterov": self.nesterov}
-        return Update("LarsUpdate", "SparseLars", {"moment": State("_momentum")}, args)
+        return Update("LarsUpdate", _own(self, "momentum trust nesterov"), _MOMENTUM)
 
 
 class AdagradOptimizer(RuleOptimizer):
@@ -84,7 +89,7 @@ class AdagradOptimizer(RuleOptimizer):
         decay: float = 1,
         weight_decay: float = 0.0,
         policy: str = "fixed",
-        sparse_dedup_aggregator: Aggregator = None,
+        sparse_dedup_aggregator: Aggregator = "sum",
         rowWise: bool = False,
         engine: str = "",
         lars: float | None = None,
@@ -103,6 +108,8 @@ class AdagradOptimizer(RuleOptimizer):
             ema_options=ema_options,
             weight_scale=weight_scale,
         )
+        if counter_halflife > 0 and not rowWise:
+            raise Error("counter_halflife needs rowWise=True")
         if rowWise and decay != 1:
             raise Error(f"row-wise Adagrad has no decay, got {decay}")
         super().__init__(
@@ -119,19 +126,25 @@ class AdagradOptimizer(RuleOptimizer):
         self._reports = _rate_reports(output_effective_lr, output_effective_lr_and_update)
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
-        args: dict[str, Any] = {"epsilon": self.epsilon}
+        args = _own(self, "epsilon")
         if info.shape is not None and len(info.shape) == 1:
             args["weight_decay"] = None
-        if not (self.rowWise and sparse):
-            args["decay"] = None if self.decay == 1 else self.decay
-            states = {"moment": State("_squared_sum")}
-            return Update("Adagrad", "SparseAdagrad", states, args, {} if sparse else self._reports)
-        states = {"moment": State("_avg_squared_sum", "row")}
-        if self.counter_halflife > 0:
-            args["counter_halflife"] = self.counter_halflife
-            states["counter"] = State("_update_counter", "row", data_type=DataType.DOUBLE)
-            states["last_update"] = State("_prev_update_iter", "row", 0, DataType.INT64)
-        return Update("Adagrad", "RowWiseSparseAdagrad", states, args)
+        if self.rowWise and sparse:
+            args["counter_halflife"] = self.counter_halflife if self.counter_halflife > 0 else None
+            return Update("RowWiseAdagrad", args, {"moment": "_avg_squared_sum"})
+        args["decay"] = None if self.decay == 1 else self.decay
+        return Update("Adagrad", args, {"moment": "_squared_sum"}, {} if sparse else self._reports)
+
+    def _more_state(
+        self, init: Net, blobs: Mapping[str, BlobReference]
+    ) -> dict[str, BlobReference]:
+        if self.counter_halflife <= 0 or "indices" not in blobs:
+            return {}
+        param = blobs["param"]
+        return {
+            "counter": self._add_state(init, param, "_update_counter", "row", "float64"),
+            "last_update": self._add_state(init, param, "_prev_update_iter", "row", "int64"),
+        }
 
     def _after_update(self, net: Net, blobs: Mapping[str, BlobReference]) -> None:
         if "counter" in blobs:
@@ -148,7 +161,7 @@ class WngradOptimizer(RuleOptimizer):
         alpha: float = 1.0,
         epsilon: float = 1e-9,
         policy: str = "fixed",
-        sparse_dedup_aggregator: Aggregator = None,
+        sparse_dedup_aggregator: Aggregator = "sum",
         engine: str = "",
         moment_init: float = 100.0,
         lars: float | None = None,
@@ -161,9 +174,10 @@ class WngradOptimizer(RuleOptimizer):
         self._reports = _rate_reports(output_effective_lr, output_effective_lr_and_update)
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
-        states = {"seq_b": State("_moment", "tensor", float(self.moment_init))}
         reports = {} if sparse else self._reports
-        return Update("Wngrad", "SparseWngrad", states, {"epsilon": self.epsilon}, reports)
+        return Update(
+            "Wngrad", _own(self, "epsilon"), {"seq_b": "_moment"}, reports, self.moment_init
+        )
 
 
 class StormOptimizer(RuleOptimizer):
@@ -176,7 +190,7 @@ class StormOptimizer(RuleOptimizer):
         beta: float = 0.1,
         grad_sq_init: float = 0.01,
         policy: str = "fixed",
-        sparse_dedup_aggregator: Aggregator = None,
+        sparse_dedup_aggregator: Aggregator = "sum",
         lars: float | None = None,
         **kwargs: Any,
     ) -> None:
@@ -184,13 +198,7 @@ class StormOptimizer(RuleOptimizer):
         self.momentum, self.beta, self.grad_sq_init = momentum, beta, grad_sq_init
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
-        states = {
-            "moment": State("_moment"),
-            "grad_sq_sum": State("_grad_sq_sum", "tensor", float(self.grad_sq_init)),
-        }
-        return Update(
-            "Storm", "SparseStorm", states, {"momentum": self.momentum, "beta": self.beta}
-        )
+        return Update("Storm", _own(self, "momentum beta"), start=self.grad_sq_init)
 
 
 class AdadeltaOptimizer(RuleOptimizer):
@@ -202,7 +210,7 @@ class AdadeltaOptimizer(RuleOptimizer):
         epsilon: float = 1e-4,
         decay: float = 0.95,
         policy: str = "fixed",
-        sparse_dedup_aggregator: Aggregator = None,
+        sparse_dedup_aggregator: Aggregator = "sum",
         engine: str = "",
         **kwargs: Any,
     ) -> None:
@@ -210,12 +218,8 @@ class AdadeltaOptimizer(RuleOptimizer):
         self.epsilon, self.decay = epsilon, decay
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
-        states = {
-            "moment": State("_squared_moment"),
-            "moment_delta": State("_squared_moment_update"),
-        }
-        args = {"epsilon": self.epsilon, "decay": self.decay}
-        return Update("Adadelta", "SparseAdadelta", states, args)
+        suffixes = {"moment": "_squared_moment", "moment_delta": "_squared_moment_update"}
+        return Update("Adadelta", _own(self, "epsilon decay"), suffixes)
 
 
 class FtrlOptimizer(RuleOptimizer):
@@ -227,7 +231,7 @@ class FtrlOptimizer(RuleOptimizer):
         beta: float = 1e-4,
         lambda1: float = 0,
         lambda2: float = 0,
-        sparse_dedup_aggregator: Aggregator = None,
+        sparse_dedup_aggregator: Aggregator = "sum",
         engine: str = "",
         **kwargs: Any,
     ) -> None:
@@ -237,25 +241,39 @@ class FtrlOptimizer(RuleOptimizer):
         self.beta, self.lambda1, self.lambda2 = beta, lambda1, lambda2
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
-        args = {name: getattr(self, name) for name in ("alpha", "beta", "lambda1", "lambda2")}
-        return Update("Ftrl", "SparseFtrl", {"n_z": State("_ftrl_nz", "pair")}, args)
+        return Update("Ftrl", _own(self, "alpha beta lambda1 lambda2"), {"n_z": "_ftrl_nz"})
 
 
-class GFtrlOptimizer(FtrlOptimizer):
-    """FTRL with a group penalty, for dense gradients."""
+class GFtrlOptimizer(Optimizer):
+    """FTRL with a group penalty, for dense gradients. As in Caffe2, the last two are unused."""
 
-    _divides_by_loss_scale = False
+    def __init__(
+        self,
+        alpha: float = 0.01,
+        beta: float = 1e-4,
+        lambda1: float = 0,
+        lambda2: float = 0,
+        sparse_dedup_aggregator: Aggregator = None,
+        engine: str = "",
+    ) -> None:
+        super().__init__()
+        self.alpha, self.beta, self.lambda1, self.lambda2 = alpha, beta, lambda1, lambda2
 
-    def _update(self, info: ParameterInfo, sparse: bool) -> Update:
-        args = super()._update(info, sparse).args
-        return Update("GFtrl", None, {"n_z": State("_gftrl_nz", "pair")}, args)
+    def scale_learning_rate(self, scale: float) -> None:
+        self.alpha *= scale
+
+    def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
+        param, grad = param_info.blob, param_info.grad
+        if isinstance(grad, GradientSlice):
+            raise Error(f"GFtrl cannot update '{param}', whose gradient is sparse")
+        if self.alpha != 0:
+            n_z = self._add_state(param_init_net, param, "_gftrl_nz", "pair", "float32")
+            args = _own(self, "alpha beta lambda1 lambda2")
+            net.GFtrl([param, n_z, grad], [param, n_z], widen_state=1, **args)
 
 
 class AdamOptimizer(RuleOptimizer):
     """Adam. `rowWise` and `use_smart_decay` apply to the parameters with sparse gradients."""
-
-    # In float16 the second moment underflows, and `epsilon` is too small to bound the step.
-    _default_state_dtype = "float32"
 
     def __init__(
         self,
@@ -267,7 +285,7 @@ class AdamOptimizer(RuleOptimizer):
         use_lr_adaption: bool = False,
         lr_alpha: float = 0.01,
         normalized_lr_adaption: bool = True,
-        sparse_dedup_aggregator: Aggregator = None,
+        sparse_dedup_aggregator: Aggregator = "sum",
         rowWise: bool = False,
         engine: str = "",
         enableRAdam: bool = False,
@@ -286,17 +304,14 @@ class AdamOptimizer(RuleOptimizer):
         self.rowWise, self.enableRAdam, self.use_smart_decay = rowWise, enableRAdam, use_smart_decay
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
-        states = {"moment_1": State("_first_moment"), "moment_2": State("_second_moment")}
-        args = {name: getattr(self, name) for name in ("beta1", "beta2", "epsilon")}
+        rule, args, suffixes = "Adam", _own(self, "beta1 beta2 epsilon"), _MOMENTS
         args["enableRAdam"] = self.enableRAdam or None
-        operator = "SparseAdam"
         if sparse and self.rowWise:
-            operator, states["moment_2"] = "RowWiseSparseAdam", State("_avg_second_moment", "row")
+            rule, suffixes = "RowWiseAdam", _MOMENTS | {"moment_2": "_avg_second_moment"}
         if sparse and self.use_smart_decay:
-            operator = "SmartDecaySparseAdam"
-            states["last_seen"] = State("_last_seen", "row", 0, DataType.INT64)
+            rule = "SmartDecayAdam"
         reports = {"grad": "_effective_grad"} if self.use_lr_adaption else {}
-        return Update("Adam", operator, states, args, reports)
+        return Update(rule, args, suffixes, reports)
 
     def _after_update(self, net: Net, blobs: Mapping[str, BlobReference]) -> None:
         if self.use_lr_adaption:
@@ -310,8 +325,6 @@ class AdamOptimizer(RuleOptimizer):
 
 class AdamWOptimizer(RuleOptimizer):
     """Adam whose weight decay shrinks the parameter directly, bypassing the moments."""
-
-    _default_state_dtype = "float32"
 
     def __init__(
         self,
@@ -327,9 +340,7 @@ class AdamWOptimizer(RuleOptimizer):
         self.beta1, self.beta2, self.epsilon = beta1, beta2, epsilon
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
-        states = {"moment_1": State("_first_moment"), "moment_2": State("_second_moment")}
-        args = {name: getattr(self, name) for name in ("beta1", "beta2", "epsilon", "weight_decay")}
-        return Update("AdamW", "SparseAdamW", states, args)
+        return Update("AdamW", _own(self, "beta1 beta2 epsilon weight_decay"), _MOMENTS)
 
 
 class DecayAdagradOptimizer(RuleOptimizer):
@@ -355,9 +366,8 @@ class DecayAdagradOptimizer(RuleOptimizer):
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
         # Caffe2's checkpoints have this misspelt name.
-        states = {"moment_1": State("_first_mo1ment"), "moment_2": State("_second_moment")}
-        args = {name: getattr(self, name) for name in ("beta1", "epsilon", "bias_correction_first")}
-        return Update("DecayAdagrad", "SparseDecayAdagrad", states, args)
+        suffixes = _MOMENTS | {"moment_1": "_first_mo1ment"}
+        return Update("DecayAdagrad", _own(self, "beta1 epsilon bias_correction_first"), suffixes)
 
 
 class RmsPropOptimizer(RuleOptimizer):
@@ -377,6 +387,4 @@ class RmsPropOptimizer(RuleOptimizer):
         self.decay, self.momentum, self.epsilon = decay, momentum, epsilon
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
-        states = {"mean_squares": State("_mean_squares"), "moment": State("_momentum")}
-        args = {name: getattr(self, name) for name in ("decay", "momentum", "epsilon")}
-        return Update("RmsPropUpdate", "SparseRmsProp", states, args)
+        return Update("RmsPropUpdate", _own(self, "decay momentum epsilon"), _MOMENTUM)

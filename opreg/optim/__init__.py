@@ -1,0 +1,1 @@
+"""What the builders and the PyTorch classes share: each rule, and the policy for its state."""
