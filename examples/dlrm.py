@@ -94,7 +94,7 @@ def main(argv: list[str] | None = None) -> float:
     loss = model.AveragedLoss(model.SigmoidCrossEntropyWithLogits([logits, "labels"]), "loss")
     model.AddGradientOperators([loss])
     # The tables get row-wise Adagrad, fused with their lookups' gradients; the layers get Adagrad.
-    optimizer.build_adagrad(model, 0.03, rowWise=True, stochastic_rounding=True)
+    optimizer.build_adagrad(model, 0.03, rowWise=True)
     if distributed.size() > 1:
         distributed.parallelize(model).convert(predict_net)
 

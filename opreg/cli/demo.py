@@ -15,9 +15,11 @@ from pathlib import Path
 import numpy as np
 
 import opreg
-from opreg import core
+from opreg import core, optimizer
 from opreg.graph.tensors import Array
+from opreg.initializers import Initializer
 from opreg.io import save_net
+from opreg.model_helper import ModelHelper
 
 DATA = Path(__file__).parent / "data" / "adult.csv.gz"
 TRAINING_ROWS, BATCH, EPOCHS = 26_000, 100, 8
@@ -52,47 +54,30 @@ def add_model(net: core.Net) -> core.BlobReference:
     return net.FC([hidden, "w2", "b2"], "logit")
 
 
-def make_init_net(rows: int) -> core.Net:
-    """Make the weights and Adadelta's two running averages. The table and its own are float16."""
-    net = core.Net("random_weights")
-    for name, shape in {"table": (rows, WIDTH), **DENSE_WEIGHTS}.items():
-        bound = 0.05 if name == "table" else 0.3
-        blobs = [net.UniformFill([], name, shape=shape, min=-bound, max=bound)]
-        blobs += [
-            net.ConstantFill(name, f"{name}_{state}", value=0.0) for state in ("moment", "delta")
-        ]
-        for blob in blobs if name == "table" else ():
-            net.FloatToHalf(blob, blob)
-    net.ConstantFill([], "iteration", shape=[1], value=0, dtype=core.DataType.INT64)
-    return net
-
-
-def make_train_net() -> core.Net:
-    """One step of training: forward, backward and update."""
-    net = core.Net("train")
-    losses = net.SigmoidCrossEntropyWithLogits([add_model(net), "labels"], "losses")
-    gradients = net.AddGradientOperators([net.AveragedLoss(losses, "loss")])
-
-    # Updates add `lr` times their step, so descending takes a negative rate.
-    iteration = net.Iter("iteration", "iteration")
-    lr = net.LearningRate(iteration, "lr", base_lr=-1.0, policy="exp", gamma=0.999)
-    for name in ("table", *DENSE_WEIGHTS):
-        state, gradient = [name, f"{name}_moment", f"{name}_delta"], gradients[name]
-        if isinstance(gradient, core.GradientSlice):  # Only the rows that the batch touched.
-            net.SparseAdadelta([*state, gradient.indices, gradient.values, lr], state)
-        else:
-            net.Adadelta([*state, gradient, lr], state)
-    return net
+def make_trainer(rows: int) -> ModelHelper:
+    """Return two nets: one makes the weights and the optimizer's state, and one takes a step."""
+    model = ModelHelper("train")
+    table = model.create_param(
+        "table", [rows, WIDTH], Initializer("UniformFill", min=-0.05, max=0.05)
+    )
+    model.param_init_net.FloatToHalf(table, table)
+    for name, shape in DENSE_WEIGHTS.items():
+        model.create_param(name, shape, Initializer("UniformFill", min=-0.3, max=0.3))
+    losses = model.net.SigmoidCrossEntropyWithLogits([add_model(model.net), "labels"], "losses")
+    model.AddGradientOperators([model.net.AveragedLoss(losses, "loss")])
+    # The table gets a sparse update, of only the rows that the batch touched.
+    optimizer.build_adadelta(model, 1.0, epsilon=1e-5, policy="exp", gamma=0.999)
+    return model
 
 
 def train(ids: Array, labels: Array, rows: int) -> opreg.Workspace:
     from rich.console import Console
     from rich.progress import track
 
-    workspace = opreg.Workspace(seed=0)
-    workspace.run(make_init_net(rows))
+    model, workspace = make_trainer(rows), opreg.Workspace(seed=0)
+    workspace.run(model.param_init_net)
     workspace.update(as_bags(ids[:BATCH]), labels=labels[:BATCH])
-    step = workspace.create_net(make_train_net())  # Checked once, and then run many times.
+    step = workspace.create_net(model.net)  # Checked once, and then run many times.
 
     rng = np.random.default_rng(0)
     batches = np.concatenate([rng.permutation(len(ids)) for _ in range(EPOCHS)]).reshape(-1, BATCH)

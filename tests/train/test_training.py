@@ -2,6 +2,7 @@
 
 import runpy
 
+import ml_dtypes
 import numpy as np
 import pytest
 from paths import ROOT
@@ -88,10 +89,20 @@ def test_the_fused_update_equals_the_sparse_one(name, reducer):
     assert all(not np.array_equal(result[param], START[param]) for param in START)
 
 
-@pytest.mark.parametrize("name", sorted(set(BUILDERS) - {"storm"}))  # Storm's two forms differ.
-def test_summing_duplicates_matches_the_dense_update(name):
-    summed = trained(name, sparse_dedup_aggregator="sum", weight_decay=0.1)
+@pytest.mark.parametrize("options", [{}, {"fuse": False}, {"sparse_dedup_aggregator": "sum"}])
+@pytest.mark.parametrize("name", BUILDERS)
+def test_repeated_ids_take_the_dense_step(name, options):
+    summed = trained(name, weight_decay=0.1, **options)
     assert_same_parameters(summed, trained(name, make_model(dense=True), weight_decay=0.1))
+
+
+def test_an_adapted_rate_sees_the_summed_gradient():
+    options = {"use_lr_adaption": True, "lr_alpha": 0.5}
+    sparse, dense = (make_model(dense=dense) for dense in (False, True))
+    rates = [
+        build(model, "adam", **options).make_unique_blob_name("lr") for model in (sparse, dense)
+    ]
+    assert run(sparse)[rates[0]] == pytest.approx(run(dense)[rates[1]], rel=1e-5)
 
 
 def test_averaging_duplicates():
@@ -182,12 +193,12 @@ def test_parameters_that_share_a_gradient_blob():
 @pytest.mark.parametrize(
     ("name", "options", "state_dtype"),
     [
-        ("adadelta", {}, np.float16),
-        ("adadelta", {"state_dtype": np.float32}, np.float32),
+        ("adadelta", {}, np.float32),
+        ("adadelta", {"state_dtype": "bfloat16"}, ml_dtypes.bfloat16),
         ("adagrad", {"rowWise": True, "counter_halflife": 2, "weight_decay": 0.1}, np.float32),
         ("adam", {}, np.float32),
         ("adam", {"use_smart_decay": True}, np.float32),
-        ("adam", {"rowWise": True, "stochastic_rounding": True}, np.float32),
+        ("adam", {"rowWise": True, "stochastic_rounding": False}, np.float32),
     ],
 )
 def test_half_tables(name, options, state_dtype):

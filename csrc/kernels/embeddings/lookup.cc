@@ -12,7 +12,8 @@ namespace {
 constexpr int64_t kTasksPerThread = 4;
 
 int64_t work_of(const Rows& table, const Bags& bags) {
-  return bags.count == 0 ? 0 : (bags.entries() + bags.count) * (table.width + tuning::kLookupMissCost);
+  return bags.count == 0 ? 0
+                         : (bags.entries() + bags.count) * (table.width + tuning::kLookupMissCost);
 }
 
 int64_t tasks_for(int64_t work) {

@@ -54,6 +54,7 @@ OPREG_DECLARATIONS {
       .all_forms("Wngrad");
 
   Optimizer<Storm>("Momentum whose rate and memory adapt to the gradient's norms.")
+      .needs_float32_state()
       .state("moment", kMean)
       .state("grad_sq_sum", "One number: the sum of the gradient's squared norms.", Per::Tensor)
       .with_norms()
