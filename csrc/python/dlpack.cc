@@ -1,6 +1,6 @@
 // Tensors to and from DLPack capsules, of version 1 or from before there were versions.
 #include "core/backend.h"
-#include "python/bindings.h"
+#include "python/host.h"
 
 namespace opreg::python {
 namespace {
@@ -179,6 +179,18 @@ void bind_dlpack(py::class_<Tensor>& tensor) {
            py::arg("max_version") = py::none(), py::arg("dl_device") = py::none(),
            py::arg("copy") = py::none())
       .def("__dlpack_device__", dlpack_device);
+}
+
+Foreign peek_dlpack(py::object capsule) {
+  const auto* managed =
+      static_cast<Unversioned*>(PyCapsule_GetPointer(capsule.ptr(), Unversioned::kFresh));
+  if (!managed) throw py::error_already_set();
+  const Layout& layout = managed->layout;
+  OPREG_CHECK(layout.device_type == kHost, "expected a tensor on the CPU");
+  const Shape shape(layout.shape, layout.rank);
+  return {std::move(capsule), static_cast<char*>(layout.data) + layout.byte_offset,
+          find_dtype(layout), shape,
+          layout.strides ? Shape(layout.strides, layout.rank) : shape.strides()};
 }
 
 }  // namespace opreg::python

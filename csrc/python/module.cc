@@ -76,6 +76,7 @@ PYBIND11_MODULE(_native, module) {
   bind_tensor(module);
   bind_workspace(module);
   bind_registry(module);
+  bind_host(module);
 }
 
 }  // namespace opreg::python

@@ -1,10 +1,6 @@
-"""opreg's update rules as `torch.optim.Optimizer` classes. See docs/optimizers.md.
+"""Embedding tables and sparse optimizers for PyTorch. See docs/pytorch.md."""
 
-They update CPU and CUDA tensors in place and take dense and sparse gradients. Where PyTorch has
-the same rule, the arguments, the results and the keys of `state_dict` are PyTorch's.
-"""
-
-from opreg.torch._rules import (
+from opreg.torch._classes import (
     SGD,
     Adadelta,
     Adagrad,
@@ -18,9 +14,20 @@ from opreg.torch._rules import (
     RowWiseAdagrad,
     RowWiseAdam,
     SmartDecayAdam,
+    SparseAdam,
     Storm,
     Wngrad,
+    optimizer_for,
 )
+from opreg.torch._clipping import clip_grad_norm_
+from opreg.torch._collection import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    KeyedTensor,
+    PoolingType,
+)
+from opreg.torch._convert import convert
+from opreg.torch._tables import Embedding, EmbeddingBag
 
 __all__ = [
     "SGD",
@@ -29,13 +36,23 @@ __all__ = [
     "Adam",
     "AdamW",
     "DecayAdagrad",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "EmbeddingBagConfig",
     "Ftrl",
+    "KeyedTensor",
     "Lars",
+    "PoolingType",
     "RAdam",
     "RMSprop",
     "RowWiseAdagrad",
     "RowWiseAdam",
     "SmartDecayAdam",
+    "SparseAdam",
     "Storm",
     "Wngrad",
+    "clip_grad_norm_",
+    "convert",
+    "optimizer_for",
 ]

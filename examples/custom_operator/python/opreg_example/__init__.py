@@ -3,9 +3,13 @@
 from pathlib import Path
 
 import opreg
+from opreg import optimizer
 from opreg.gradients import Builder, Gradients, Op, gradient
 
 opreg.load_library(Path(__file__).with_name("libexample.so"))
+
+# For nets. For PyTorch, the class is `opreg.torch.optimizer_for("Lion")`.
+build_lion = optimizer.builder_for("Lion")
 
 
 # Made of differentiable operators, so second-order gradients come for free.

@@ -1,10 +1,10 @@
-"""Each rule's arguments and states under PyTorch's names, and their operators."""
+"""Each rule's arguments and states under PyTorch's names, and the rules that they run."""
 
+import functools
 from typing import Any, ClassVar
 
-import torch
-
-from opreg.torch._optimizer import Group, Optimizer, Params, State, Update
+from opreg.optim.rules import rule_of
+from opreg.torch._base import Group, Optimizer, Params, Update
 
 _Betas = tuple[float, float]
 
@@ -22,6 +22,8 @@ class SGD(Optimizer):
         nesterov: bool = False,
         **options: Any,
     ) -> None:
+        if nesterov and not momentum:
+            raise ValueError("nesterov needs a momentum and no dampening")
         super().__init__(
             params,
             options,
@@ -32,13 +34,12 @@ class SGD(Optimizer):
             nesterov=nesterov,
         )
 
-    def _update(self, group: Group, step: int) -> Update:
+    def _update(self, group: Group, step: int, state: Group) -> Update:
         if not group["momentum"]:
-            return Update("SGD", "SparseSGD", -group["lr"], {}, {})
+            return Update("SGD", group["lr"], {})
         args = {"momentum": group["momentum"], "nesterov": group["nesterov"], "lr_inside": False}
-        args["dampening"] = group["dampening"] if step else 0
-        states = {"moment": State("momentum_buffer")}
-        return Update("MomentumSGDUpdate", "SparseMomentumSGDUpdate", group["lr"], states, args)
+        args["dampening"] = group["dampening"] if "momentum_buffer" in state else 0
+        return Update("MomentumSGDUpdate", group["lr"], args, ("momentum_buffer",))
 
 
 class Adadelta(Optimizer):
@@ -55,16 +56,15 @@ class Adadelta(Optimizer):
     ) -> None:
         super().__init__(params, options, lr=lr, rho=rho, eps=eps, weight_decay=weight_decay)
 
-    def _update(self, group: Group, step: int) -> Update:
-        states = {"moment": State("square_avg"), "moment_delta": State("acc_delta")}
+    def _update(self, group: Group, step: int, state: Group) -> Update:
         args = {"decay": group["rho"], "epsilon": group["eps"]}
-        return Update("Adadelta", "SparseAdadelta", -group["lr"], states, args)
+        return Update("Adadelta", group["lr"], args, ("square_avg", "acc_delta"))
 
 
 class Adagrad(Optimizer):
     """As `torch.optim.Adagrad`."""
 
-    _operators, _per = ("Adagrad", "SparseAdagrad"), "element"
+    _rule = "Adagrad"
 
     def __init__(
         self,
@@ -86,16 +86,15 @@ class Adagrad(Optimizer):
             eps=eps,
         )
 
-    def _update(self, group: Group, step: int) -> Update:
-        lr = -group["lr"] / (1 + step * group["lr_decay"])
-        states = {"moment": State("sum", self._per, group["initial_accumulator_value"])}
-        return Update(*self._operators, lr, states, {"epsilon": group["eps"]})
+    def _update(self, group: Group, step: int, state: Group) -> Update:
+        lr, start = group["lr"] / (1 + step * group["lr_decay"]), group["initial_accumulator_value"]
+        return Update(self._rule, lr, {"epsilon": group["eps"]}, ("sum",), start)
 
 
 class RowWiseAdagrad(Adagrad):
     """Adagrad with one number of state for each row."""
 
-    _operators, _per = ("RowWiseAdagrad", "RowWiseSparseAdagrad"), "row"
+    _rule = "RowWiseAdagrad"
 
 
 class RMSprop(Optimizer):
@@ -121,17 +120,17 @@ class RMSprop(Optimizer):
             momentum=momentum,
         )
 
-    def _update(self, group: Group, step: int) -> Update:
-        states = {"mean_squares": State("square_avg"), "moment": State("momentum_buffer")}
+    def _update(self, group: Group, step: int, state: Group) -> Update:
         args = {"decay": group["alpha"], "epsilon": group["eps"], "momentum": group["momentum"]}
         args |= {"epsilon_inside": False, "lr_inside": False}
-        return Update("RmsPropUpdate", "SparseRmsProp", -group["lr"], states, args)
+        keys = "square_avg", "momentum_buffer" if group["momentum"] else None
+        return Update("RmsPropUpdate", group["lr"], args, keys)
 
 
 class _TwoMoments(Optimizer):
-    _operators: ClassVar[tuple[str, str]]
+    _rule: ClassVar[str]
     _args: ClassVar[Group] = {}
-    _states: ClassVar = {"moment_1": State("exp_avg"), "moment_2": State("exp_avg_sq")}
+    _keys: ClassVar[tuple[str, ...]] = ("exp_avg", "exp_avg_sq")
 
     def __init__(
         self,
@@ -144,16 +143,16 @@ class _TwoMoments(Optimizer):
     ) -> None:
         super().__init__(params, options, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
-    def _update(self, group: Group, step: int) -> Update:
-        beta1, beta2 = map(float, group["betas"])
+    def _update(self, group: Group, step: int, state: Group) -> Update:
+        beta1, beta2 = group["betas"]
         args = {"beta1": beta1, "beta2": beta2, "epsilon": group["eps"], **self._args}
-        return Update(*self._operators, -group["lr"], self._states, args)
+        return Update(self._rule, group["lr"], args, self._keys)
 
 
 class Adam(_TwoMoments):
     """As `torch.optim.Adam`, without `amsgrad`."""
 
-    _operators, _args = ("Adam", "SparseAdam"), {"correct_epsilon": True}
+    _rule, _args = "Adam", {"correct_epsilon": True}
 
     def __init__(
         self,
@@ -166,22 +165,18 @@ class Adam(_TwoMoments):
         decoupled_weight_decay: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, **options)
-        self.defaults["decoupled_weight_decay"] = decoupled_weight_decay
-        for group in self.param_groups:
-            group.setdefault("decoupled_weight_decay", decoupled_weight_decay)
+        own = {"betas": betas, "eps": eps, "decoupled_weight_decay": decoupled_weight_decay}
+        Optimizer.__init__(self, params, options, lr=lr, weight_decay=weight_decay, **own)
 
-    def _update(self, group: Group, step: int) -> Update:
-        update = super()._update(group, step)
-        if group["decoupled_weight_decay"]:
-            return update._replace(dense="AdamW", sparse="SparseAdamW")
-        return update
+    def _update(self, group: Group, step: int, state: Group) -> Update:
+        update = super()._update(group, step, state)
+        return update._replace(rule="AdamW") if group["decoupled_weight_decay"] else update
 
 
 class AdamW(_TwoMoments):
     """As `torch.optim.AdamW`, without `amsgrad`."""
 
-    _operators, _args = ("AdamW", "SparseAdamW"), {"correct_epsilon": True}
+    _rule, _args = "AdamW", {"correct_epsilon": True}
 
     def __init__(
         self,
@@ -201,20 +196,36 @@ class RAdam(Adam):
     _args: ClassVar = {"enableRAdam": True}
 
 
+class SparseAdam(_TwoMoments):
+    """As `torch.optim.SparseAdam`, whose `eps` is added before the bias correction.
+
+    It takes dense gradients too.
+    """
+
+    _rule = "Adam"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: _Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, maximize=maximize, **options)
+
+
 class RowWiseAdam(_TwoMoments):
     """Adam with one second moment for each row."""
 
-    _operators = ("RowWiseAdam", "RowWiseSparseAdam")
-    _states: ClassVar = _TwoMoments._states | {"moment_2": State("exp_avg_sq", "row")}
+    _rule = "RowWiseAdam"
 
 
 class SmartDecayAdam(_TwoMoments):
     """Adam without bias correction, in which a row makes up for the steps that it sat out."""
 
-    _operators = ("SmartDecayAdam", "SmartDecaySparseAdam")
-    _states: ClassVar = _TwoMoments._states | {
-        "last_seen": State("last_seen", "row", dtype=torch.int64)
-    }
+    _rule, _keys = "SmartDecayAdam", (*_TwoMoments._keys, "last_seen")
 
 
 class DecayAdagrad(Optimizer):
@@ -231,10 +242,9 @@ class DecayAdagrad(Optimizer):
     ) -> None:
         super().__init__(params, options, lr=lr, beta=beta, eps=eps, weight_decay=weight_decay)
 
-    def _update(self, group: Group, step: int) -> Update:
-        states = {"moment_1": State("exp_avg"), "moment_2": State("sum")}
+    def _update(self, group: Group, step: int, state: Group) -> Update:
         args = {"beta1": group["beta"], "epsilon": group["eps"]}
-        return Update("DecayAdagrad", "SparseDecayAdagrad", -group["lr"], states, args)
+        return Update("DecayAdagrad", group["lr"], args, ("exp_avg", "sum"))
 
 
 class Ftrl(Optimizer):
@@ -252,9 +262,9 @@ class Ftrl(Optimizer):
     ) -> None:
         super().__init__(params, options, lr=lr, beta=beta, l1=l1, l2=l2, weight_decay=weight_decay)
 
-    def _update(self, group: Group, step: int) -> Update:
+    def _update(self, group: Group, step: int, state: Group) -> Update:
         args = {"beta": group["beta"], "lambda1": group["l1"], "lambda2": group["l2"]}
-        return Update("Ftrl", "SparseFtrl", group["lr"], {"n_z": State("n_z", "pair")}, args)
+        return Update("Ftrl", group["lr"], args, ("n_z",))
 
 
 class Wngrad(Optimizer):
@@ -273,9 +283,10 @@ class Wngrad(Optimizer):
             params, options, lr=lr, initial_value=initial_value, eps=eps, weight_decay=weight_decay
         )
 
-    def _update(self, group: Group, step: int) -> Update:
-        states = {"seq_b": State("b", "tensor", group["initial_value"], torch.float32)}
-        return Update("Wngrad", "SparseWngrad", -group["lr"], states, {"epsilon": group["eps"]})
+    def _update(self, group: Group, step: int, state: Group) -> Update:
+        return Update(
+            "Wngrad", group["lr"], {"epsilon": group["eps"]}, ("b",), group["initial_value"]
+        )
 
 
 class Storm(Optimizer):
@@ -294,11 +305,9 @@ class Storm(Optimizer):
             params, options, lr=lr, momentum=momentum, beta=beta, weight_decay=weight_decay
         )
 
-    def _update(self, group: Group, step: int) -> Update:
-        total = State("grad_sq_sum", "tensor", dtype=torch.float32)
-        states = {"moment": State("momentum_buffer"), "grad_sq_sum": total}
+    def _update(self, group: Group, step: int, state: Group) -> Update:
         args = {"momentum": group["momentum"], "beta": group["beta"]}
-        return Update("Storm", "SparseStorm", -group["lr"], states, args)
+        return Update("Storm", group["lr"], args, ("momentum_buffer", "grad_sq_sum"))
 
 
 class Lars(Optimizer):
@@ -324,7 +333,43 @@ class Lars(Optimizer):
             nesterov=nesterov,
         )
 
-    def _update(self, group: Group, step: int) -> Update:
+    def _update(self, group: Group, step: int, state: Group) -> Update:
         args = {name: group[name] for name in ("momentum", "trust", "nesterov")}
-        states = {"moment": State("momentum_buffer")}
-        return Update("LarsUpdate", "SparseLars", -group["lr"], states, args)
+        return Update("LarsUpdate", group["lr"], args, ("momentum_buffer",))
+
+
+def optimizer_for(rule: str) -> type[Optimizer]:
+    """Return an optimizer class for a rule that a plug-in declares, such as "Lion".
+
+    It takes `params`, `lr`, and the rule's own arguments by keyword, with their declared defaults.
+    Its states have the names that the declaration gives them.
+    """
+    return _declared_class(rule_of(rule).name)
+
+
+@functools.cache
+def _declared_class(name: str) -> type[Optimizer]:
+    rule = rule_of(name)
+
+    class Declared(Optimizer):
+        __doc__ = rule.doc
+
+        def __init__(self, params: Params, lr: float = 1e-3, **options: Any) -> None:
+            own = {**rule.defaults, "weight_decay": rule.weight_decay}
+            own |= {key: options.pop(key) for key in own if key in options}
+            super().__init__(params, options, lr=lr, **own)
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return _new_declared, (name,), self.__getstate__()
+
+        def _update(self, group: Group, step: int, state: Group) -> Update:
+            args = {key: group[key] for key in rule.defaults}
+            return Update(name, group["lr"], args, tuple(rule.states))
+
+    Declared.__name__ = Declared.__qualname__ = name
+    return Declared
+
+
+def _new_declared(name: str) -> Any:
+    """Pickles name this function."""
+    return object.__new__(_declared_class(name))

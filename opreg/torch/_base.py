@@ -1,0 +1,319 @@
+"""What the optimizer classes share: their options, their state, and the step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from opreg import _native
+from opreg.errors import Error
+from opreg.optim import policy
+from opreg.optim.rules import Rule, rule_of
+from opreg.torch import _cuda
+from opreg.torch._host import host
+
+Group = dict[str, Any]
+Params = Iterable[Any]
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_SHARED_OPTIONS = {
+    "maximize": False,
+    "loss_scale": 1.0,
+    "stochastic_rounding": True,
+    "seed": policy.SEED,
+    "state_dtype": torch.float32,
+    "coalesce": True,
+}
+_IGNORED = {"foreach", "fused", "capturable"}  # They choose among PyTorch's implementations.
+_MUST_BE_OFF = ("amsgrad", "centered", "differentiable")
+
+
+class Update(NamedTuple):
+    """One step of one parameter, in the terms of a rule."""
+
+    rule: str
+    lr: float  # Positive.
+    args: Mapping[str, Any]
+    # The key in `optimizer.state[param]` of each of the rule's states. None is a state not kept.
+    keys: tuple[str | None, ...] = ()
+    start: float = 0  # Of the last state.
+
+
+class _State(NamedTuple):
+    key: str | None
+    kind: str
+    dtype: Any
+    start: float
+
+    def shape_beside(self, param: Any) -> tuple[int, ...]:
+        whole = {"element": param.shape, "pair": (*param.shape, 2), "tensor": (1,)}
+        return tuple(whole.get(self.kind, param.shape[:1]))
+
+    def made_from(self, old: Any, param: Any) -> Any:
+        """Return the state in its type: `old`, which may have been loaded, or a new one."""
+        if old is not None:
+            return old.to(param.device, self.dtype)
+        with torch.inference_mode(False):
+            if self.kind == "element":
+                return torch.full_like(param, self.start, dtype=self.dtype)
+            return param.new_full(self.shape_beside(param), self.start, dtype=self.dtype)
+
+
+class _Plan(NamedTuple):
+    """What the parameters of a group share in one step, if they have taken equally many."""
+
+    operator: str
+    args: Mapping[str, Any]
+    settings: _native.RuleSettings
+    lr: float
+    states: list[_State]
+
+
+@functools.lru_cache(256)
+def _settings(operator: str, **args: float) -> _native.RuleSettings:
+    return _native.RuleSettings(operator, args)
+
+
+def _name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
+    def __init__(self, params: Params, options: Group, **defaults: Any) -> None:
+        for name in options.keys() - {*_SHARED_OPTIONS, *_IGNORED, *_MUST_BE_OFF}:
+            raise TypeError(f"{type(self).__name__} takes no argument '{name}'")
+        used = {name: value for name, value in options.items() if name not in _IGNORED}
+        super().__init__(params, defaults | _SHARED_OPTIONS | used)
+
+    def _update(self, group: Group, step: int, state: Group) -> Update:
+        """Describe the step that follows `step` earlier ones. Only the keys of `state` count."""
+        raise NotImplementedError
+
+    def _parameters(self) -> Iterable[tuple[Group, Any]]:
+        return ((group, param) for group in self.param_groups for param in group["params"])
+
+    # Options
+
+    def add_param_group(self, param_group: Group) -> None:
+        self._check(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    def _check(self, group: Group) -> None:
+        for name in ("lr", "eps", "weight_decay", "momentum", "initial_accumulator_value"):
+            if not group.get(name, 0) >= 0:
+                raise ValueError(f"{name} must be at least 0, got {group[name]}")
+        if not all(0 <= beta < 1 for beta in group.get("betas", ())):
+            raise ValueError(f"betas must be at least 0 and below 1, got {group['betas']}")
+        if group.get("nesterov") and group["momentum"] and group.get("dampening"):
+            raise ValueError("nesterov needs a momentum and no dampening")
+        for name in filter(group.get, _MUST_BE_OFF):
+            raise ValueError(f"{type(self).__name__} does not support {name}")
+        rule, dtype = rule_of(self._update(group, 0, {}).rule), group["state_dtype"]
+        try:
+            policy.check_seed(group["seed"])
+            if dtype is not None:
+                name = _name(dtype) if isinstance(dtype, torch.dtype) else repr(dtype)
+                policy.check_state_dtype(rule, name, group["stochastic_rounding"])
+        except Error as error:
+            raise ValueError(*error.args) from None
+
+    def _plan(self, group: Group, step: int, state: Group, dtype: Any, sparse: bool) -> _Plan:
+        if dtype not in _DTYPES:
+            raise Error(f"a parameter must be float32, float16 or bfloat16, got {dtype}")
+        update = self._update(group, step, state)
+        rule = rule_of(update.rule)
+        args = {
+            "weight_decay": group.get("weight_decay", 0),
+            "loss_scale": -group["loss_scale"] if group["maximize"] else group["loss_scale"],
+            "stochastic_rounding": group["stochastic_rounding"],
+            **({"sum_duplicates": group["coalesce"]} if sparse else {}),
+            **update.args,
+        }
+        args = {name: x if isinstance(x, int) else float(x) for name, x in args.items()}
+        operator = rule.sparse if sparse else rule.dense
+        asked = _state_dtype(group, rule, dtype)
+        states = [
+            _State(key, kind, getattr(torch, policy.state_dtype(kind, asked)), 0)
+            for key, kind in zip(update.keys, rule.states.values(), strict=True)
+        ]
+        states[-1:] = [last._replace(start=update.start) for last in states[-1:]]
+        lr = rule.sign * float(update.lr)
+        return _Plan(operator, args, _settings(operator, **args), lr, states)
+
+    # State
+
+    def share_memory(self) -> None:
+        """Create all the state now, in shared memory, so that processes can train as Hogwild does.
+
+        Each process counts its own steps.
+        """
+        for group, param in self._parameters():
+            state = self.state[param]
+            step = int(state.setdefault("step", int(bool(state))))
+            for each in self._plan(group, step, state, param.dtype, False).states:
+                if each.key:
+                    state[each.key] = each.made_from(state.get(each.key), param).share_memory_()
+
+    def load_state_dict(self, state_dict: Group) -> None:
+        """As PyTorch's, except that states keep their precision, and their shapes are checked."""
+        loaded: list[Group] = []
+
+        def take_state(_: Any, saved: Group) -> Group:
+            groups = list(map(self._upgraded, saved["param_groups"]))
+            keys = [(group, key) for group in groups for key in group["params"]]
+            if [len(g["params"]) for g in groups] == [len(g["params"]) for g in self.param_groups]:
+                for (group, key), (_, param) in zip(keys, self._parameters(), strict=True):
+                    loaded.append(self._loaded(saved["state"].get(key, {}), group, param, key))
+            # PyTorch would cast every state to its parameter's type.
+            ours = {key for _, key in keys}
+            others = {key: value for key, value in saved["state"].items() if key not in ours}
+            return saved | {"param_groups": groups, "state": others}
+
+        def put_state(_: Any) -> None:
+            pairs = zip(self._parameters(), loaded, strict=True)
+            self.state.update({param: state for (_, param), state in pairs if state})
+
+        # The user's hooks run before the first of these, and after the second.
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(put_state, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _upgraded(self, saved: Group) -> Group:
+        """Return a saved group with all the options. PyTorch's and version 1's have no seed."""
+        group = self.defaults | saved
+        if "seed" not in saved:
+            group["stochastic_rounding"] |= self.defaults["stochastic_rounding"]
+            rule = rule_of(self._update(group, 0, {}).rule)
+            if group["state_dtype"] != torch.bfloat16 or rule.needs_float32_state:
+                own = self.defaults["state_dtype"]
+                group["state_dtype"] = torch.float32 if "state_dtype" in saved else own
+            group["stochastic_rounding"] |= group["state_dtype"] == torch.bfloat16
+        self._check(group)
+        return group
+
+    def _loaded(self, saved: Group, group: Group, param: Any, number: Any) -> Group:
+        state = {key: value for key, value in saved.items() if value is not None}
+        if not state:
+            return state
+        state["step"] = int(state.get("step", 1))  # PyTorch's SGD does not count its steps.
+        dtype = param.dtype if param.dtype in _DTYPES else torch.float32
+        known = {each.key: each for each in self._plan(group, 1, state, dtype, False).states}
+        for key, value in state.items():
+            if not torch.is_tensor(value):
+                continue
+            each = known.get(key)
+            if each and value.shape != each.shape_beside(param):
+                raise ValueError(
+                    f"'{key}' of parameter {number} must have shape {each.shape_beside(param)}, "
+                    f"got {tuple(value.shape)}"
+                )
+            value = value.detach().to_dense()
+            state[key] = value.to(param.device, each.dtype if each else value.dtype, copy=True)
+        return state
+
+    # The step
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, and return what `closure` returns."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        with torch.no_grad():
+            work, number = _Work(), 0
+            for group in self.param_groups:
+                self._check(group)
+                self._gather(work, group, number)
+                number += len(group["params"])
+            work.run()
+        return loss
+
+    def _gather(self, work: _Work, group: Group, first: int) -> None:
+        # A model may have thousands of small parameters, so the usual way through is kept short.
+        plans: dict[tuple[Any, ...], _Plan] = {}
+        noise = policy.first_noise(group["seed"])
+        for number, param in enumerate(group["params"], first):
+            grad, ids = param.grad, None
+            if grad is None:
+                continue
+            if grad.is_sparse and grad.sparse_dim() == 1:
+                grad, ids = grad._values(), grad._indices().contiguous()
+            elif grad.layout is not torch.strided or grad.is_neg():
+                grad = grad.to_dense().resolve_neg()
+            state = self.state[param]
+            step = int(state.get("step", 0))
+            key = step, len(state), param.dtype, ids is not None
+            plan = plans.get(key) or plans.setdefault(key, self._plan(group, step, state, *key[2:]))
+            usual = param.is_cpu and param.is_contiguous() and grad.is_contiguous()
+            states = []
+            for each in plan.states:
+                value = state.get(each.key)
+                if each.key and (value is None or value.dtype is not each.dtype or not usual):
+                    value = each.made_from(value, param)
+                    work.new_states.append((state, each.key, value))
+                usual = usual and (value is None or value.is_contiguous())
+                states.append(value)
+            tensors = [param, states, grad, ids]
+            if not usual:
+                tensors = work.packed(*tensors)
+            if param.is_cpu:
+                work.jobs.append((plan.settings, plan.lr, step, noise + step, number, *tensors))
+            else:
+                call = plan.operator, plan.args, plan.lr, step, noise + step, number, *tensors
+                work.on_devices.append(_cuda.prepare(*call))
+            work.counts.append((state, step + 1))
+            work.params.append(param)
+
+
+def _state_dtype(group: Group, rule: Rule, param_dtype: Any) -> str:
+    if group["state_dtype"] is not None:
+        return _name(group["state_dtype"])
+    halves = param_dtype != torch.float32 and group["stochastic_rounding"]
+    return "bfloat16" if halves and not rule.needs_float32_state else "float32"
+
+
+class _Work:
+    """One step of all the parameters. Nothing changes before `run`."""
+
+    def __init__(self) -> None:
+        self.jobs: list[tuple[Any, ...]] = []
+        self.on_devices: list[Callable[[], None]] = []
+        self.params: list[Any] = []
+        self.counts: list[tuple[Group, int]] = []
+        self.new_states: list[tuple[Group, str, Any]] = []
+        self._copies: list[tuple[Any, Any]] = []
+
+    def packed(self, param: Any, states: list[Any], grad: Any, ids: Any) -> list[Any]:
+        """Return contiguous views of the tensors, or else copies that `run` writes back."""
+        # All axes but the first go in the parameter's order, so channels-last is no copy.
+        order = [0, *sorted(range(1, param.ndim), key=param.stride, reverse=True)]
+
+        def in_order(x: Any) -> Any:
+            return x.permute(*order, *range(len(order), x.ndim)) if x.ndim >= len(order) > 1 else x
+
+        def updated(x: Any) -> Any:
+            view = in_order(x.detach())
+            packed = view.contiguous()
+            if packed is not view:
+                self._copies.append((view, packed))
+            return packed
+
+        kept = [None if state is None else updated(state) for state in states]
+        return [updated(param), kept, in_order(grad).contiguous(), ids]
+
+    def run(self) -> None:
+        host.update(self.jobs, torch.get_num_threads())
+        for call in self.on_devices:
+            call()
+        for view, packed in self._copies:
+            view.copy_(packed)
+        for state, key, value in self.new_states:
+            state[key] = value
+        for state, count in self.counts:
+            state["step"] = count
+        # Autograd must notice if it saved the old values.
+        torch.autograd.graph.increment_version(self.params)

@@ -1,0 +1,169 @@
+"""Many pooled tables as one module, under TorchRec's names."""
+
+import enum
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from opreg.torch._tables import EmbeddingBag, look_up
+
+
+class PoolingType(enum.Enum):
+    SUM = "SUM"
+    MEAN = "MEAN"
+
+
+@dataclass
+class EmbeddingBagConfig:
+    """One table. Without `feature_names`, it serves the feature of its own name.
+
+    `pooling` is "sum", "mean", or a PoolingType of opreg's or of TorchRec's.
+    """
+
+    num_embeddings: int
+    embedding_dim: int
+    name: str = ""
+    feature_names: Sequence[str] = field(default_factory=list)
+    pooling: Any = PoolingType.SUM
+
+
+@dataclass(eq=False)
+class KeyedTensor:
+    """The pooled rows of several features side by side. `result[feature]` has one's columns."""
+
+    _keys: list[str]
+    _widths: list[int]
+    _values: Any
+    _parts: dict[str, Any] | None = None
+
+    def keys(self) -> list[str]:
+        return self._keys
+
+    def length_per_key(self) -> list[int]:
+        return self._widths
+
+    def values(self) -> Any:
+        return self._values
+
+    def to_dict(self) -> dict[str, Any]:
+        # One split has one gradient, where each slice would make a whole one of its own.
+        if self._parts is None:
+            self._parts = dict(zip(self._keys, self._values.split(self._widths, 1), strict=True))
+        return self._parts
+
+    def __getitem__(self, feature: str) -> Any:
+        return self.to_dict()[feature]
+
+
+def _by_feature(jagged: Any, weighted: bool) -> dict[str, tuple[Any, ...]]:
+    """Split what is shaped like a KeyedJaggedTensor: each key's bags in turn, equally many."""
+    keys, ids = list(jagged.keys()), jagged.values()
+    lengths = jagged.lengths() if hasattr(jagged, "lengths") else jagged.offsets().diff()
+    if getattr(jagged, "variable_stride_per_key", bool)() or lengths.numel() % max(len(keys), 1):
+        raise ValueError(f"each of the {len(keys)} features must have the same number of bags")
+    lengths = lengths.reshape(len(keys), lengths.numel() // max(len(keys), 1))
+    counts = lengths.sum(1).tolist()
+    if sum(counts) != len(ids):
+        raise ValueError(f"the lengths add up to {sum(counts)}, but there are {len(ids)} ids")
+    parts = [ids.split(counts), (lengths.cumsum(1) - lengths).unbind()]
+    parts += [jagged.weights().split(counts)] if weighted else []
+    return dict(zip(keys, zip(*parts, strict=True), strict=True))
+
+
+class EmbeddingBagCollection(nn.Module):  # type: ignore[misc]
+    """Pooled lookups in all of `tables`, in one parallel call.
+
+    It takes a dict from feature to `(ids, offsets)`, with weights as a third if `is_weighted`, or
+    anything shaped like a KeyedJaggedTensor. A feature that several tables serve has the key
+    `FEATURE@TABLE` in the result. Rows start uniform within `num_embeddings ** -0.5` of zero.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingBagConfig],
+        is_weighted: bool = False,
+        device: Any = None,
+        *,
+        storage: Any = None,
+    ) -> None:
+        super().__init__()
+        self._configs, self._is_weighted = list(tables), is_weighted
+        if not self._configs:
+            raise ValueError("a collection needs at least one table")
+        self.embedding_bags = nn.ModuleDict()
+        self._features: list[tuple[str, str]] = []  # Each with the name of its table.
+        for config in self._configs:
+            mode = str(getattr(config.pooling, "name", config.pooling)).lower()
+            if mode not in ("sum", "mean"):
+                raise ValueError(f"'{config.name}' must pool by sum or mean, got {config.pooling}")
+            if not config.name or config.name in self.embedding_bags:
+                raise ValueError(f"each table needs a name of its own, got '{config.name}'")
+            if isinstance(config.feature_names, str):
+                raise TypeError(f"the feature_names of '{config.name}' must be a list")
+            shape, bound = (
+                (config.num_embeddings, config.embedding_dim),
+                config.num_embeddings**-0.5,
+            )
+            rows = torch.empty(shape, dtype=storage, device=device).uniform_(-bound, bound)
+            table = EmbeddingBag(*shape, mode=mode, _weight=rows, storage=storage)
+            self.embedding_bags[config.name] = table
+            self._features += [
+                (each, config.name) for each in config.feature_names or [config.name]
+            ]
+        uses = Counter(feature for feature, _ in self._features)
+        self._keys = [f"{f}@{table}" if uses[f] > 1 else f for f, table in self._features]
+        self._widths = [self.embedding_bags[table].embedding_dim for _, table in self._features]
+
+    def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
+        return self._configs
+
+    def is_weighted(self) -> bool:
+        return self._is_weighted
+
+    def forward(self, features: Any) -> KeyedTensor:
+        if not isinstance(features, Mapping):
+            features = _by_feature(features, self._is_weighted)
+        calls = []
+        for feature, table in self._features:
+            if feature not in features:
+                raise KeyError(f"the batch has no feature '{feature}', only {list(features)}")
+            given = features[feature]
+            if not isinstance(given, (tuple, list)) or len(given) != 2 + self._is_weighted:
+                wanted = "ids, offsets" + ", weights" * self._is_weighted
+                raise ValueError(f"feature '{feature}' must be ({wanted})")
+            calls.append((self.embedding_bags[table], *given, None)[:4])
+        values = self._in_one_call(calls)
+        if values is None:
+            values = torch.cat([table(*arguments) for table, *arguments in calls], 1)
+        return KeyedTensor(self._keys, self._widths, values)
+
+    def _in_one_call(self, calls: list[tuple[Any, ...]]) -> Any:
+        """Return the pooled rows, or None if a table needs more than the pooled kernel."""
+        numbers: dict[Any, int] = {}
+        requests, batch = [], None
+        columns = itertools.accumulate(self._widths, initial=0)
+        for key, (table, ids, offsets, weights), column in zip(
+            self._keys, calls, columns, strict=False
+        ):
+            if type(table) is not EmbeddingBag or table._is_plain(ids):
+                return None
+            bags, request = table._request(ids, offsets, weights, column)
+            widened = table.storage is not None or table.weight.dtype is torch.float32
+            if not (widened and table._is_one_call(request)):
+                return None
+            if batch not in (None, bags):
+                raise ValueError(f"'{key}' has {bags} bags, but '{self._keys[0]}' has {batch}")
+            batch = bags
+            requests.append((numbers.setdefault(table._prepare(ids), len(numbers)), request))
+        try:
+            return look_up(list(numbers), requests, (batch, sum(self._widths)))
+        except IndexError as error:
+            for key, (table, ids, _, _) in zip(self._keys, calls, strict=True):
+                if ((ids < 0) | (ids >= table.num_embeddings)).any():
+                    raise IndexError(f"feature '{key}': {error}") from None
+            raise

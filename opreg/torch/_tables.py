@@ -1,0 +1,241 @@
+"""Embedding and EmbeddingBag on opreg's kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from opreg.torch import _lookups
+from opreg.torch._lookups import Request
+
+_STORED = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def look_up(tables: list[Any], requests: list[tuple[int, Request]], shape: Any) -> Any:
+    compiling = torch.compiler.is_compiling()
+    run = _lookups.look_up_between_graphs if compiling else _lookups.look_up
+    return run(tables, requests, shape)
+
+
+def check_storage(weight: Any, storage: Any) -> None:
+    """Refuse a type that tables are not stored in, or that cannot hold these rows."""
+    if storage not in _STORED:
+        raise ValueError(f"storage must be None or one of {_STORED}, got {storage!r}")
+    if weight.dtype == storage or weight.is_meta or weight.numel() == 0:
+        return
+    least, most = torch.aminmax(weight.detach())
+    largest = torch.maximum(-least, most)
+    if largest.isfinite() and not largest.to(storage).isfinite():
+        raise ValueError(f"{storage} cannot hold a table with values up to {largest.item():g}")
+
+
+class Table(nn.Module):  # type: ignore[misc]
+    """What the two modules share. Each derives from this and then from PyTorch's."""
+
+    weight: Any
+    storage: Any = None
+
+    def __init__(self, *args: Any, storage: Any = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.sparse = True  # DistributedDataParallel goes by this.
+        self._store_as(storage)
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, storage: Any = None, **kwargs: Any) -> Any:
+        """As PyTorch's, with `storage`."""
+        table = super().from_pretrained(*args, **kwargs)
+        table._store_as(storage)
+        return table
+
+    def _store_as(self, storage: Any) -> None:
+        if storage is None:
+            return
+        check_storage(self.weight, storage)
+        self.storage, self.weight.data = storage, self.weight.data.to(storage)
+        _widen_gradient(self.weight)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + f", storage={self.storage}" * (self.storage is not None)
+
+    def _is_plain(self, ids: Any) -> bool:
+        """Whether the lookup must be PyTorch's, with a dense gradient: a graph is being taken."""
+        weight = self.weight
+        if torch.compiler.is_compiling():
+            trains = torch.is_grad_enabled() and weight.requires_grad
+            return torch.compiler.is_exporting() or not trains or not self.sparse
+        return (
+            not self.sparse
+            or not isinstance(ids, torch.Tensor)
+            or torch.jit.is_tracing()
+            or torch._C._are_functorch_transforms_active()
+            or not weight.is_leaf
+        )
+
+    def _has_kernels(self, ids: Any) -> bool:
+        weight = self.weight
+        return (
+            weight.is_cpu
+            and ids.is_cpu
+            and weight.dtype in _STORED
+            and type(weight) in (nn.Parameter, torch.Tensor)
+            and type(ids) is torch.Tensor
+            and not ids.is_nested
+            and weight.is_contiguous()
+        )
+
+    def _prepare(self, ids: Any) -> Any:
+        """Return the weight, ready for a lookup of `ids`."""
+        weight = self.weight
+        # Copying, pickling and `to` all forget the type of a parameter's gradient.
+        if self.storage is not None:
+            _widen_gradient(weight)
+        if self.max_norm is not None:
+            _limit_norms(weight, ids, self.max_norm, self.norm_type)
+        return weight
+
+    def _result(self, rows: Any) -> Any:
+        dtype = self.weight.dtype if self.storage is None else torch.float32
+        return rows if rows.dtype is dtype else rows.to(dtype)
+
+    def _rows(self, weight: Any, ids: Any) -> Any:
+        """Return a row for each id, with a sparse gradient."""
+        padding = -1 if self.padding_idx is None else self.padding_idx
+        if self._has_kernels(ids):
+            request = Request(ids, padding=padding)
+            rows = look_up([weight], [(0, request)], (*ids.shape, weight.shape[1]))
+        elif self.storage is not None:
+            rows = _lookups.WidenedRows.apply(weight, ids, padding)
+        else:
+            rows = functional.embedding(ids.clone(), weight, self.padding_idx, sparse=True)
+        if self.scale_grad_by_freq and rows.requires_grad:
+            _, which, counts = ids.unique(return_inverse=True, return_counts=True)
+            rows.register_hook(lambda grad: grad / counts[which].unsqueeze(-1))
+        return rows
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _widen_gradient(weight: Any) -> None:
+    if weight.grad_dtype is not torch.float32:
+        grad, weight.grad = weight.grad, None
+        weight.grad_dtype = torch.float32
+        weight.grad = None if grad is None else grad.float()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _limit_norms(weight: Any, ids: Any, max_norm: float, norm_type: float) -> None:
+    with torch.no_grad():
+        rows, size = ids.flatten().unique().long(), len(weight)
+        if not rows.is_meta and len(bad := rows[(rows < 0) | (rows >= size)]):
+            raise IndexError(f"id {bad[0]} is not in a table of {size} rows")
+        values = weight[rows].to(torch.promote_types(weight.dtype, torch.float32))
+        torch.embedding_renorm_(values, torch.arange(len(rows)).to(rows), max_norm, norm_type)
+        weight[rows] = values.to(weight.dtype)
+
+
+class Embedding(Table, nn.Embedding):  # type: ignore[misc]
+    """`torch.nn.Embedding`, with all its arguments. Its gradient is sparse whatever `sparse` says.
+
+    With `storage`, the rows are kept in that type, and results and gradients are float32.
+    """
+
+    def forward(self, input: Any) -> Any:
+        if self._is_plain(input):
+            options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
+            rows = functional.embedding(input, self.weight, *options)
+            return rows if self.storage is None else rows.float()
+        return self._result(self._rows(self._prepare(input), input))
+
+
+class EmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
+    """`torch.nn.EmbeddingBag`, with all its arguments. Its gradient is sparse in every mode.
+
+    With `storage`, the rows are kept in that type, and results and gradients are float32.
+    """
+
+    def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Any:
+        if self._is_plain(input):
+            return self._plain(input, offsets, per_sample_weights)
+        if input.is_nested:
+            if offsets is not None:
+                raise ValueError("a nested input has its own offsets")
+            weights = None if per_sample_weights is None else per_sample_weights.values()
+            ends = input.offsets()
+            return self.forward(
+                input.values(), ends if self.include_last_offset else ends[:-1], weights
+            )
+        bags, request = self._request(input, offsets, per_sample_weights)
+        weight = self._prepare(input)
+        if self._is_one_call(request):
+            return self._result(look_up([weight], [(0, request)], (bags, weight.shape[1])))
+        rows = self._rows(weight, input.flatten())
+        return self._result(self._pool(rows, input, offsets, per_sample_weights))
+
+    def _request(
+        self, ids: Any, offsets: Any, weights: Any, column: int = 0
+    ) -> tuple[int, Request]:
+        """Check the arguments as PyTorch does, and return the number of bags and the request."""
+        if weights is not None and weights.shape != ids.shape:
+            shapes = f"{tuple(ids.shape)}, got {tuple(weights.shape)}"
+            raise ValueError(f"per_sample_weights must have the shape of the ids, {shapes}")
+        if weights is not None and self.mode != "sum":
+            raise NotImplementedError(f"per_sample_weights need mode='sum', got '{self.mode}'")
+        if self.mode not in ("sum", "mean", "max"):
+            raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {self.mode!r}")
+        if ids.ndim == 2 and offsets is None:
+            bags, offsets = ids.shape
+        elif ids.ndim == 1 and offsets is not None and offsets.ndim == 1:
+            bags = len(offsets) - self.include_last_offset
+            if bags < 0:
+                raise ValueError("with include_last_offset, offsets cannot be empty")
+        else:
+            raise ValueError("give 2-D ids without offsets, or 1-D ids with 1-D offsets")
+        padding = -1 if self.padding_idx is None else self.padding_idx
+        weights = None if weights is None else weights.float()
+        return bags, Request(ids, offsets, weights, self.mode == "mean", padding, column)
+
+    def _is_one_call(self, request: Request) -> bool:
+        """Whether the pooled kernel gives both the result and all of its gradients."""
+        return (
+            self._has_kernels(request.ids)
+            and self.mode != "max"
+            and not self.scale_grad_by_freq
+            and (request.weights is None or not request.weights.requires_grad)
+        )
+
+    def _pool(self, rows: Any, ids: Any, offsets: Any, weights: Any) -> Any:
+        """Pool a row for each id with PyTorch's own operator."""
+        places = torch.arange(ids.numel(), device=ids.device).view(ids.shape)
+        padding = None
+        if self.padding_idx is not None:
+            padding, rows = rows.shape[0], functional.pad(rows, (0, 0, 0, 1))
+            places = places.masked_fill(ids == self.padding_idx, padding)
+        return functional.embedding_bag(
+            places,
+            rows,
+            None if offsets is None else offsets.to(torch.int64, copy=True),
+            mode=self.mode,
+            per_sample_weights=None if weights is None else weights.to(rows.dtype),
+            include_last_offset=self.include_last_offset,
+            padding_idx=padding,
+        )
+
+    def _plain(self, ids: Any, offsets: Any, weights: Any) -> Any:
+        if self.storage is not None:
+            options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
+            rows = functional.embedding(ids.flatten(), self.weight, *options)
+            return self._pool(rows.float(), ids, offsets, weights)
+        return functional.embedding_bag(
+            ids,
+            self.weight,
+            offsets,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.mode,
+            per_sample_weights=weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=self.padding_idx,
+        )
