@@ -198,9 +198,7 @@ class Sharder:
             ports.update(grad=grad, indices=route.ids, lengths=route.lengths, weights=route.weights)
             op_type = op.type.replace("LengthsMean", "LengthsWeightedSum")
             inputs = [ports.get(port.name.lower(), "") for port in schema_of(op_type).inputs]
-            updates.append(
-                OperatorDef(type=op_type, input=filter(None, inputs), output=op.output, arg=op.arg)
-            )
+            updates.append(OperatorDef(type=op_type, input=inputs, output=op.output, arg=op.arg))
         self._exchange(groups, results, by_bag=True)
         self._ops += updates
 

@@ -19,9 +19,6 @@ def _with_values(grad: Gradient, values: BlobReference) -> Gradient:
     return GradientSlice(grad.indices, values) if isinstance(grad, GradientSlice) else values
 
 
-take_pooled_gradient = Net.take_pooled_gradient
-
-
 def _summed(net: Net, grad: Gradient) -> Gradient:
     """Return a gradient in which no row is repeated."""
     return net.DeduplicateGradientSlices(grad) if isinstance(grad, GradientSlice) else grad

@@ -16,7 +16,6 @@ from opreg.graph.tensors import DTYPE_NAMES, data_type_of
 from opreg.optim import policy as state_policy
 from opreg.optim.rules import Rule, rule_of
 from opreg.train.optimizers.base import Optimizer
-from opreg.train.optimizers.clipping import take_pooled_gradient
 from opreg.train.parameters import Gradient, ParameterInfo
 
 POOLING = {"Sum": "sum", "Mean": "mean", "WeightedSum": "weighted_sum"}
@@ -159,7 +158,7 @@ class RuleOptimizer(Optimizer):
         # The update sums for itself, unless a report must line up with the summed gradient.
         if self.sparse_dedup_aggregator != "sum" or update.reports:
             grad = self.dedup(net, self.sparse_dedup_aggregator, grad)
-        if self.fuse and not update.reports and (pooled := take_pooled_gradient(net, grad)):
+        if self.fuse and not update.reports and (pooled := net.take_pooled_gradient(grad)):
             return rule.fused[POOLING[pooled.reducer]], pooled.ports
         indices, values = map(BlobReference, grad)
         return form, {"indices": indices, "grad": values}
