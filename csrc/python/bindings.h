@@ -12,8 +12,8 @@ namespace opreg::python {
 namespace py = pybind11;
 
 void bind_tensor(py::module_& module);
-void bind_dlpack(py::class_<Tensor>& tensor);
 void bind_host(py::module_& module);
+void bind_dlpack(py::module_& module, py::class_<Tensor>& tensor);
 void bind_registry(py::module_& module);
 void bind_workspace(py::module_& module);
 

@@ -159,11 +159,12 @@ Tensor from_dlpack(py::capsule capsule) {
 
 }  // namespace
 
-void bind_dlpack(py::class_<Tensor>& tensor) {
+void bind_dlpack(py::module_& module, py::class_<Tensor>& tensor) {
   // The protocol asks for a BufferError.
   const py::handle refusal = PyErr_NewException(
-      "opreg.ExportError",
+      "opreg._native.ExportError",
       py::make_tuple(py::handle(error_type), py::handle(PyExc_BufferError)).ptr(), nullptr);
+  module.attr("ExportError") = refusal;
   const auto export_or_refuse = [refusal](const Tensor& self, std::optional<int64_t> stream,
                                           std::optional<Pair> max_version,
                                           std::optional<Pair> dl_device, std::optional<bool> copy) {

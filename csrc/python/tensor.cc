@@ -131,7 +131,7 @@ py::object to_array(const Tensor& tensor, bool share) {
 
 void bind_tensor(py::module_& module) {
   py::class_<Tensor> type(module, "Tensor");
-  bind_dlpack(type);
+  bind_dlpack(module, type);
   type.def_static("from_array", from_array)
       .def_static("from_object",
                   [](py::object object) {

@@ -83,7 +83,7 @@ class Builder:
     def constant(self, value: Any, dtype: npt.DTypeLike | None = None) -> Value:
         if dtype is None and isinstance(value, list) and not value:
             dtype = np.int64
-        array = as_tensor_array(np.asarray(value, dtype))
+        array = as_tensor_array(value, dtype)
         result = self.value("constant").hold(array)
         if array.size > SMALL or array.dtype.hasobject:
             return result

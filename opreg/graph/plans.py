@@ -44,7 +44,8 @@ class ExecutionStep(_NetHolder):
         self._step = caffe2_pb2.ExecutionStep(name=name or "step", num_iter=num_iter)
         self._substeps: list[ExecutionStep] = []
         self._is_used, self._depth = False, 1
-        for net in [nets] if isinstance(nets, Net) else nets or ():
+        listed: Any = [nets] if isinstance(nets, Net) else nets
+        for net in listed or ():
             self.AddNet(net)
 
     def __str__(self) -> str:

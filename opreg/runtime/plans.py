@@ -126,7 +126,8 @@ class _PlanRun:
             except RuntimeError as error:
                 raise Error(f"the system refused the plan a thread: {error}") from None
 
-        for action in [*(partial(start, each) for each in actions), *meanwhile]:
+        starts: list[Action] = [partial(start, each) for each in actions]
+        for action in [*starts, *meanwhile]:
             self.guard(action)
         for thread, end in ends.items():
             while thread.ident and not end.is_set():

@@ -2,7 +2,7 @@
 // to the loads that costs nothing, and it compiles in a fraction of the time of a kernel each.
 #include <utility>
 
-#include "cuda/kernels/elementwise/map.h"
+#include "cuda/kernels/map.h"
 #include "cuda/kernels/packs.h"
 #include "kernels/elementwise/functors/logic.h"
 #include "kernels/elementwise/map_loops.h"

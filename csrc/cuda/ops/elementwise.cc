@@ -1,5 +1,5 @@
 // The elementwise operators. Their plans are the CPU's Programs, read for their functors.
-#include "cuda/kernels/elementwise/map.h"
+#include "cuda/kernels/map.h"
 #include "cuda/runtime/backend.h"
 #include "ops/elementwise/program.h"
 
