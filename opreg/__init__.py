@@ -3,13 +3,15 @@
 from opreg import ops
 from opreg.compat import python_operator as _python  # noqa: F401
 from opreg.errors import Error, OpregWarning
+from opreg.graph.schema import load_library
 from opreg.inference.optimizing import optimize
 from opreg.inference.predictor import Predictor
 from opreg.io.checkpoint import operators as _io  # noqa: F401  (The three register operators.)
 from opreg.runtime.eager import vjp
 from opreg.runtime.numpy_operator import register_operator
-from opreg.runtime.plugins import get_cmake_dir, get_include, load_library
 from opreg.runtime.settings import (
+    get_cmake_dir,
+    get_include,
     get_instruction_set,
     get_num_threads,
     instruction_sets,

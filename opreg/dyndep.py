@@ -1,6 +1,6 @@
 """Loading libraries of operators, under Caffe2's name."""
 
-from opreg.runtime.plugins import load_library
+from opreg.graph.schema import load_library
 
 __all__ = ["InitOpsLibrary"]
 

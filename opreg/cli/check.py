@@ -6,8 +6,7 @@ import time
 
 from opreg.cli._tables import print_table
 from opreg.errors import Error
-from opreg.graph.schema import operator_names, schema_of
-from opreg.runtime.plugins import import_entry_points
+from opreg.graph.schema import import_entry_points, operator_names, schema_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -34,8 +34,7 @@ def cuda() -> Cuda:
         return Cuda(problem="opreg was built without CUDA")
     version = 0
     try:
-        _native.load_library(os.path.abspath(path))
-        schema.forget_schemas()
+        schema.load_library(path)
         version = _native.cuda_version()
         return Cuda(_native.cuda_device_count(), version)
     except Error as error:

@@ -1,12 +1,14 @@
-"""The registry as Python sees it: each operator's declaration."""
+"""The registry as Python sees it: each operator's declaration, and the plug-ins that add some."""
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from opreg import _native
 from opreg._threads import imports_once
+from opreg.errors import Error, warn
 from opreg.graph.arguments import decode
 from opreg.graph.tensors import DTYPE_NAMES, OBJECT
 
@@ -99,32 +101,46 @@ def positions(ports: Sequence[Port], port: int, count: int) -> range:
     return range(port + extra * (port > many), min(port + 1 + extra * (port >= many), count))
 
 
-# Run when a name is missing or all are listed, to register what is slow to find.
-lazy_sources: list[Callable[[], None]] = []
 _schemas: dict[str, Schema] = {}
 
 
+def load_library(path: str | os.PathLike[str]) -> None:
+    """Register the operators of a shared library: all of them, or on an error none."""
+    if not os.path.isfile(path):
+        raise Error(f"cannot load '{os.fspath(path)}': there is no such file")
+    _native.load_library(os.path.abspath(path))
+    _schemas.clear()  # It may have added kernels.
+
+
+def import_entry_points(group: str) -> None:
+    """Import what installed packages list in a group. One that is broken spoils no other."""
+    from importlib import metadata
+
+    for entry in metadata.entry_points(group=group):
+        try:
+            loaded = entry.load()
+            if isinstance(loaded, (str, os.PathLike)):
+                load_library(loaded)
+        except Exception as error:
+            warn(f"the plug-in '{entry.name}' did not load: {error}")
+
+
 @imports_once
-def _load_lazy_sources() -> None:
-    for source in lazy_sources:
-        source()
+def _load_plug_ins() -> None:
+    """Finding them is slow, so it waits until a name is missing or all are listed."""
+    import_entry_points("opreg.plugins")
 
 
 def is_operator(name: str) -> bool:
     if name in _schemas or _native.has_operator(name):
         return True
-    _load_lazy_sources()
+    _load_plug_ins()
     return _native.has_operator(name)
 
 
 def operator_names() -> list[str]:
-    _load_lazy_sources()
+    _load_plug_ins()
     return _native.operator_names()
-
-
-def forget_schemas() -> None:
-    """Drop the cache, after a plug-in may have added kernels."""
-    _schemas.clear()
 
 
 def _ports(described: list[tuple[Any, ...]]) -> tuple[Port, ...]:

@@ -1,4 +1,4 @@
-"""Process-wide settings: threads and instruction set."""
+"""Process-wide settings: threads, instruction set, and the folders that plug-ins build with."""
 
 import os
 
@@ -27,6 +27,16 @@ def get_instruction_set() -> str:
 def set_instruction_set(name: str) -> None:
     """Choose among `instruction_sets()`. Call it while no net is running."""
     _native.set_instruction_set(name)
+
+
+def get_include() -> str:
+    """Return the folder that holds `opreg/core/operator.h`."""
+    return os.path.join(os.path.dirname(_native.__file__), "include")
+
+
+def get_cmake_dir() -> str:
+    """Return the value of `opreg_DIR` for `find_package(opreg)`."""
+    return os.path.join(os.path.dirname(_native.__file__), "cmake")
 
 
 def _read_environment() -> None:
