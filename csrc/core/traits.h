@@ -7,6 +7,7 @@
 namespace opreg::traits {
 
 // It pools the rows of each bag, or takes the gradient of that: "sum", "mean" or "weighted_sum".
+// With "none", it looks rows up one by one.
 inline constexpr Trait kPooling = {"pooling"};
 
 // Of update rules, all of which `Optimizer` declares.
@@ -51,7 +52,8 @@ inline constexpr Trait kWeights = {"weights"};
 inline constexpr Trait kGradientOf = {"gradient_of"};
 
 // An axis of its input is elsewhere in its output. The value is "permute" (by `axes`), "insert" or
-// "remove" (the axes in `dims`), "reshape", or "steps_first" (the batch is last but one).
+// "remove" (the axes in `dims`, or `axis` with `add_axis`), "reshape", or "steps_first" (the batch
+// is last but one).
 inline constexpr Trait kMovesAxes = {"moves_axes"};
 
 // Of operators that hold nets, which must name every blob that they touch.

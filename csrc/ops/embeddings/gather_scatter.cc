@@ -1,6 +1,7 @@
 // Reading and writing slices or single elements by index.
 #include "kernels/movement/gather_scatter.h"
 
+#include "core/traits.h"
 #include "ops/embeddings/segments.h"
 #include "ops/embeddings/slices.h"
 
@@ -85,6 +86,7 @@ OPREG_OPERATOR(Gather)
     .doc("Picks slices of DATA along an axis. On axis 0 the gradient is sparse.")
     .with(gather_ports)
     .with(slice_arguments<0>)
+    .trait(traits::kPooling, "none")
     .arg("dense_gradient", 0, "Whether the gradient is dense on axis 0 too.");
 
 OPREG_OPERATOR(BatchGather)

@@ -1,4 +1,5 @@
 // Pooled lookups and segment reductions.
+#include "core/traits.h"
 #include "kernels/movement/gather_scatter.h"
 #include "ops/embeddings/segments.h"
 
@@ -172,9 +173,11 @@ OPREG_DECLARATIONS {
   declare_reduction("LengthsSum", {kAll, kLengths, kSum});
   declare_reduction("LengthsMean", {kAll, kLengths, kMean});
   declare_reduction("LengthsWeightedSum", {kAll, kLengths, kWeighted});
-  declare_reduction("SparseLengthsSum", {kPicked, kLengths, kSum});
-  declare_reduction("SparseLengthsMean", {kPicked, kLengths, kMean});
-  declare_reduction("SparseLengthsWeightedSum", {kPicked, kLengths, kWeighted});
+  declare_reduction("SparseLengthsSum", {kPicked, kLengths, kSum}).trait(traits::kPooling, "sum");
+  declare_reduction("SparseLengthsMean", {kPicked, kLengths, kMean})
+      .trait(traits::kPooling, "mean");
+  declare_reduction("SparseLengthsWeightedSum", {kPicked, kLengths, kWeighted})
+      .trait(traits::kPooling, "weighted_sum");
   declare_reduction("SortedSegmentSum", {kAll, kSorted, kSum});
   declare_reduction("SortedSegmentMean", {kAll, kSorted, kMean});
   declare_reduction("SortedSegmentWeightedSum", {kAll, kSorted, kWeighted});

@@ -1,4 +1,5 @@
 // Joining tensors along an axis, and cutting them apart.
+#include "core/traits.h"
 #include "core/tuning.h"
 #include "ops/shape/moves.h"
 
@@ -166,6 +167,7 @@ void declare_concat(Schema& schema) {
       .output("Y", "The parts, one after another.")
       .optional_output("split_info", "Each part's size on the axis, as int32.")
       .with(declare_axis)
+      .trait(traits::kMovesAxes, "insert")
       .arg("widen", 0,
            "Whether types may mix: halves and float32 give float32, and integers int64.")
       .plan(plan_concat)
@@ -177,6 +179,7 @@ void declare_split(Schema& schema) {
       .optional_input("sizes", kIndices, "In place of the argument `split`.")
       .variadic_output("parts", "Consecutive parts of X.")
       .with(declare_axis)
+      .trait(traits::kMovesAxes, "remove")
       .optional_arg("split", ArgType::Ints, "Each part's size on the axis. By default, all equal.")
       .arg("uneven", 0, "Without `split`: whether the last parts may be smaller than the others.")
       .plan(plan_split)
