@@ -19,7 +19,7 @@ from opreg.runtime.settings import (
     set_num_threads,
 )
 from opreg.runtime.workspace import Workspace
-from opreg.train.distributed import collectives as _collectives  # noqa: F401
+from opreg.train.distributed import batch_operators as _batch_operators  # noqa: F401
 
 __version__ = "0.1.0"
 

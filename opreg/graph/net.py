@@ -250,7 +250,9 @@ class Net:
         self._define(backward.pooled)
         self._blobs().read.update(*(each.spread.input for each in backward.pooled.values()))
         self._unspread = Unspread(self._net, backward.pooled)
-        return gradient_map(backward)
+        gradients = gradient_map(backward)
+        self.add_attribute("backward_passes", (seeds_of(ys), dict(gradients)))  # For `parallelize`.
+        return gradients
 
     def take_pooled_gradient(self, grad: GradientSlice) -> PooledGradient | None:
         """Return a lookup's gradient in the form that a fused update reads, and leave it unspread.

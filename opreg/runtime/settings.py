@@ -5,6 +5,8 @@ import os
 from opreg import _native
 from opreg.errors import Error
 
+USABLE_CPUS = _native.num_threads()  # The default number of threads.
+
 
 def get_num_threads() -> int:
     return _native.num_threads()

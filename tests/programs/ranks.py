@@ -13,10 +13,17 @@ import opreg
 from opreg import core, distributed, ops, optimizer
 from opreg.initializers import Initializer
 from opreg.model_helper import ModelHelper
+from opreg.runtime import settings
+from opreg.train.distributed import world
+
+if sys.argv[1] == "share_cpus":  # As in a container that may use 8 of its host's CPUs.
+    del os.environ["OPREG_NUM_THREADS"]
+    settings.USABLE_CPUS = 8
+    opreg.set_num_threads(8)
 
 RANK, SIZE = distributed.rank(), distributed.size()
 ROWS, WIDTH = 23, 6  # No number of ranks here divides the rows.
-TABLES = ["sum", "mean", "weighted", "gathered"]
+TABLES = ["sum", "mean", "weighted", "gathered", "twice"]
 
 
 def collectives():
@@ -43,7 +50,26 @@ def collectives():
     assert ops.Allreduce(1.0) == SIZE
 
 
-def build(rule="adadelta", dtype=core.DataType.FLOAT):
+def split_messages():
+    class Limited:
+        def __getattr__(self, name):
+            def call(*arguments):
+                sizes = [x.nbytes for x in arguments if isinstance(x, np.ndarray)]
+                assert name == "Ialltoall" or all(size <= 12 for size in sizes)
+                return getattr(real, name)(*arguments)
+
+            return call
+
+    real, world.world()._comm = world.world()._comm, Limited()
+    world.MAX_MESSAGE_BYTES = 12
+    collectives()
+
+
+def share_cpus():
+    assert opreg.get_num_threads() == 8 // SIZE
+
+
+def build(rule="adadelta", dtype=core.DataType.FLOAT, **options):
     model = ModelHelper("model")
     for name in TABLES:
         model.create_param(name, [ROWS, WIDTH], Initializer("UniformFill", min=-1.0, dtype=dtype))
@@ -51,16 +77,23 @@ def build(rule="adadelta", dtype=core.DataType.FLOAT):
         model.SparseLengthsSum(["sum", "ids", "lengths"]),
         model.SparseLengthsMean(["mean", "ids", "lengths"]),
         model.SparseLengthsWeightedSum(["weighted", "weights", "ids", "lengths"]),
+        model.SparseLengthsMean(["twice", "ids", "lengths"]),
+        model.ReduceSum(
+            model.Cast(model.Gather(["twice", "pairs"]), to=core.DataType.FLOAT),
+            axes=[1],
+            keepdims=0,
+        ),
         model.Flatten(model.Cast(model.Gather(["gathered", "pairs"]), to=core.DataType.FLOAT)),
     ]
-    w = model.create_param("w", [1, 5 * WIDTH], Initializer("XavierFill"))
+    w = model.create_param("w", [1, 7 * WIDTH], Initializer("XavierFill"))
     b = model.create_param("b", [1], Initializer("ConstantFill"))
     logits = model.FC([model.Concat(vectors, 2, axis=1)[0], w, b], "logits")
     model.AddGradientOperators(
         [model.AveragedLoss(model.SigmoidCrossEntropyWithLogits([logits, "y"]))]
     )
     optimizer.reset_optimizer_instance_count()
-    getattr(optimizer, f"build_{rule}")(model, 1.0 if rule == "adadelta" else 0.1, epsilon=0.01)
+    rate = 1.0 if rule == "adadelta" else 0.1
+    getattr(optimizer, f"build_{rule}")(model, rate, epsilon=0.01, **options)
     return model
 
 
@@ -84,8 +117,8 @@ def start(model, seed):
     return ws
 
 
-def start_distributed(*options):
-    model = build(*options)
+def start_distributed(*arguments, **options):
+    model = build(*arguments, **options)
     job = distributed.parallelize(model, bucket_bytes=64)
     return job, model, start(model, seed=RANK)
 
@@ -97,17 +130,18 @@ def train(ws, model, batches):
 
 
 def matches_one_process(folder):
-    for rule, dtype in itertools.product(
-        ["adadelta", "adagrad"], [core.DataType.FLOAT, core.DataType.FLOAT16]
-    ):
-        job, model, ws = start_distributed(rule, dtype)
-        assert sum("Fused" in op.type for op in model.Proto().op) == 3
+    # A shard's rows have other numbers than the table's, so they would round at random otherwise.
+    half = {"dtype": core.DataType.FLOAT16, "stochastic_rounding": False}
+    cases = [{}, half, {"sparse_dedup_aggregator": "sum", "fuse": False}]
+    for rule, options in itertools.product(["adadelta", "adagrad", "adam"], cases):
+        job, model, ws = start_distributed(rule, **options)
+        assert sum("Fused" in op.type for op in model.Proto().op) == 3 * ("fuse" not in options)
         assert all(
             len(ws[name]) == len(rows) <= ROWS // SIZE + 1 for name, rows in job.shards.items()
         )
         assert job.shards["sum"] != job.shards["gathered"]
         job.save(ws, folder)
-        initial, single = distributed.merge(folder), build(rule, dtype)
+        initial, single = distributed.merge(folder), build(rule, **options)
         assert len(np.unique(initial["sum"], axis=0)) == ROWS
         alone = opreg.Workspace(initial)
 
@@ -120,12 +154,51 @@ def matches_one_process(folder):
         )
         for name, before in initial.items():
             expected = alone[name][job.shards.get(name, ...)]
-            tolerance = 1e-5 if dtype == core.DataType.FLOAT else 2e-3
+            tolerance = 2e-3 if options is half else 1e-5
             np.testing.assert_allclose(
                 ws[name], expected, rtol=tolerance, atol=tolerance, err_msg=name
             )
             assert name not in TABLES or np.abs(alone[name] - before).max() > 0.01
         ops.Barrier()
+
+
+def halves_round_alike_and_add_up():
+    """Each step is a tenth of the gap between two float16 numbers, and the ranks' seeds differ."""
+    model, ones = (
+        ModelHelper("model"),
+        Initializer("ConstantFill", value=1.0, dtype=core.DataType.FLOAT16),
+    )
+    table, w = (model.create_param(name, [SIZE, 256], ones) for name in ("table", "w"))
+    pooled = model.SparseLengthsSum([table, "ids", "lengths"])
+    model.AddGradientOperators([model.SumElements(pooled), model.SumElements(w)])
+    optimizer.build_sgd(model, 5e-5)
+    distributed.parallelize(model)
+    ws = opreg.Workspace({"ids": [RANK], "lengths": [1]}, seed=RANK)
+    ws.run(model.param_init_net)
+    ws.create_net(model.net).run(200)
+    for name in ("table", "w"):
+        assert ws[name].mean(dtype=float) == pytest.approx(0.99, abs=0.001)
+    assert np.array_equal(ws["w"], ops.Broadcast(ws["w"])) and len(np.unique(ws["w"])) > 3
+
+
+def resumes_with_half_state(folder):
+    """The checkpoint is from when a table's state had the table's type."""
+    model = ModelHelper("model")
+    zeros = Initializer("ConstantFill", dtype=core.DataType.FLOAT16)
+    table = model.create_param("table", [5, 2], zeros)
+    pooled = model.SparseLengthsSum([table, "ids", "lengths"])
+    model.AddGradientOperators([model.SumElements(model.Scale(pooled, scale=300.0))])
+    optimizer.build_adagrad(model, 0.5)
+    job, ws = distributed.parallelize(model), opreg.Workspace({"ids": [0], "lengths": [1]})
+    before = distributed.merge(folder)
+    assert before["table_squared_sum"].dtype == np.float16
+    job.load(ws, folder)
+    ws.run(model.net)
+    ops.Barrier()
+    job.save(ws, folder)
+    after = distributed.merge(folder)
+    assert after["table_squared_sum"][:, 0].tolist() == [4 + (300 * SIZE) ** 2, 4, 0, 0, 0]
+    assert after["table"][:, 0] == pytest.approx([-1, -0.5, 0, 0, 0], abs=1e-3)
 
 
 def traffic():
@@ -149,6 +222,7 @@ def traffic():
     ids = sum((bag != RANK).sum() for bag in owners)
     parts = sum(len(set(bag) - {RANK}) for bag in owners)
     formula = 8 * ids + (4 + 8 * WIDTH) * parts + 32 * (SIZE - 1) + 8 * 21 * (SIZE - 1) // SIZE
+    formula += 2 * (16 * (SIZE - 1) // SIZE)  # The mean and its gradient.
     assert ops.Allreduce(sent) == ops.Allreduce(formula) > 500
 
 

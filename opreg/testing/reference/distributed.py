@@ -34,6 +34,38 @@ def whole_share(x: Array, batch: Array) -> Array:
     return x * (len(batch) > 0)
 
 
+@scenario("WeighBatch")
+def weigh_batch(d: Draw, workspace: Workspace) -> None:
+    x, is_batch = d.tensor((d.size(2), d.size())), d.flag()
+    workspace.update(x=x, source=np.zeros(1 if is_batch else ()))
+    inputs, actions = ["x", "source"], ["keep", "keep", "mean"]
+    workspace.run(CreateOperator("WeighBatch", inputs, ["weight", "result"], actions=actions))
+    assert workspace["weight"].tolist() == (x.size if is_batch else [])
+    assert workspace["result"].ndim == 0
+
+
+@record(
+    "CombineBatches",
+    lambda d: Case(d.tensor(), np.array(d.size(), float), average=d.flag(), gradient=d.flag()),
+    dtypes=NUMBERS[:4],
+)
+def only_batch(x: Array, weight: Array, *, average: bool, gradient: bool) -> Array:
+    return x * bool(weight or not average)
+
+
+@scenario("CombineMoments", dtypes=["float32", "float64"])
+def only_moments(d: Draw, workspace: Workspace) -> None:
+    """With no momentum, the running statistics are the batch's own."""
+    shape = (d.size(1),)
+    mean, variance = d.tensor(shape), d.tensor(shape, 1, 2)
+    workspace.update(m=mean, v=variance, size=np.array(4 * mean.size))
+    inputs, outputs = ["m", "v", "size", "m", "v"], list("abcde")
+    workspace.run(CreateOperator("CombineMoments", inputs, outputs, momentum=0.0, epsilon=0.0))
+    expected = mean, variance * 4 / 3, mean, variance**-0.5, variance
+    for name, value in zip(outputs, expected, strict=True):
+        np.testing.assert_allclose(workspace[name], value, rtol=1e-6)
+
+
 @scenario(["CreateCommonWorld", "Barrier"])
 def common_world(d: Draw, workspace: Workspace) -> None:
     x = workspace["x"] = d.tensor()

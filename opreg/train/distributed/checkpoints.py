@@ -127,7 +127,7 @@ def load(workspace: Workspace, path: FilePath, tables: Mapping[str, Table]) -> N
 
     with here.together("loading a checkpoint"):
         sharded: Mapping[str, Table] = {}
-        if Path(path).is_dir():
+        if Path(path).is_dir() and not Path(path, "data.mdb").exists():  # An LMDB is a folder too.
             manifest = _read_manifest(path)
             sharded = manifest.tables
             for name in tables.keys() & sharded.keys():

@@ -1,6 +1,7 @@
 """The collective operators. MPI reads and writes the blobs' own memory."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ _RESULTS = Port("outputs", "One for each tensor, in place if it has its name.", 
 _TYPES = (*(number for number, name in DTYPE_NAMES.items() if name != "object"), OBJECT)
 
 
-def _collective(
+def collective(
     name: str, inputs: str, outputs: Sequence[Port], *parameters: Parameter, least: int = 1
 ) -> Callable[[Body], Body]:
     """Register `body(world, call, arrays)`, which returns the outputs, or None for one it wrote."""
@@ -69,6 +70,10 @@ def _receiver(call: Call, like: Array, rows: int) -> Array:
     return call.workspace.allocate(call.outputs[0], (rows, *like.shape[1:]), like.dtype)
 
 
+def _parts(array: Array, counts: list[int]) -> list[Array]:
+    return [array[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
+
+
 def _summable(array: Array) -> Array:
     """MPI cannot add halves, so they are summed as float32 and rounded once."""
     if array.dtype == bool:
@@ -105,14 +110,14 @@ def _create_common_world(call: Call) -> Callable[[], None]:
     return lambda: call.workspace.set_object(call.outputs[0], world())
 
 
-@_collective("Barrier", "No tensors.", [], least=0)
+@collective("Barrier", "No tensors.", [], least=0)
 def _barrier(here: World, call: Call, arrays: list[Array]) -> list[Array]:
     """Waits for every rank."""
     here.meet("Barrier")
     return []
 
 
-@_collective(
+@collective(
     "Broadcast",
     "Tensors, alike on all ranks.",
     [_RESULTS],
@@ -129,7 +134,7 @@ def _broadcast(here: World, call: Call, arrays: list[Array]) -> list[Array]:
     return results
 
 
-@_collective("Allreduce", "Tensors of one type and shape.", [_RESULTS])
+@collective("Allreduce", "Tensors of one type and shape.", [_RESULTS])
 def _allreduce(here: World, call: Call, arrays: list[Array]) -> list[Array]:
     """Sums over the ranks. As in Caffe2, several inputs are all added into one sum."""
     results = _writable(call, arrays)
@@ -146,14 +151,15 @@ def _allreduce(here: World, call: Call, arrays: list[Array]) -> list[Array]:
     return results
 
 
-@_collective("Allgather", "One tensor.", [Port("Y", "The rows of all ranks, in their order.")])
+@collective("Allgather", "One tensor.", [Port("Y", "The rows of all ranks, in their order.")])
 def _allgather(here: World, call: Call, arrays: list[Array]) -> list[Array]:
     """Joins the ranks' tensors along the first axis, on which they may differ."""
     if len(arrays) != 1:
         raise Error(f"expected one tensor, got {len(arrays)}")
     x = np.atleast_1d(arrays[0])
     counts = here.meet(f"Allgather of rows of {_described([x], 1)}", len(x))
-    here.allgather(x, _receiver(call, x, sum(counts)), counts)
+    parts = _parts(_receiver(call, x, sum(counts)), counts)
+    here.exchange([x] * here.size, parts)
     return []
 
 
@@ -162,18 +168,17 @@ _COUNTED = (
 )
 
 
-@_collective("ReduceScatter", _COUNTED, [Port("Y", "This rank's rows of the sum.")])
+@collective("ReduceScatter", _COUNTED, [Port("Y", "This rank's rows of the sum.")])
 def _reduce_scatter(here: World, call: Call, arrays: list[Array]) -> list[Array]:
     """Sums over the ranks, and leaves each with its share of the rows."""
     x, counts = _split(here, arrays)
-    wide = _summable(x)
     here.meet(f"ReduceScatter of {_described([x])} into {counts}")
-    result = np.empty((counts[here.rank], *x.shape[1:]), wide.dtype)
-    here.reduce_scatter(wide, counts, result)
-    return [result.astype(x.dtype, copy=False)]
+    terms = np.empty((here.size, counts[here.rank], *x.shape[1:]), x.dtype)
+    here.exchange(_parts(x, counts), list(terms))
+    return [_summable(terms).sum(axis=0).astype(x.dtype)]
 
 
-@_collective(
+@collective(
     "Alltoall",
     _COUNTED,
     [
@@ -185,11 +190,11 @@ def _alltoall(here: World, call: Call, arrays: list[Array]) -> list[Array | None
     """Sends each rank its share of the rows."""
     x, sent = _split(here, arrays)
     received = here.meet(f"Alltoall of rows of {_described([x], 1)}", sent)
-    here.alltoall(x, sent, _receiver(call, x, sum(received)), received)
+    here.exchange(_parts(x, sent), _parts(_receiver(call, x, sum(received)), received))
     return [None, np.array(received, np.int64)]
 
 
-@_collective(
+@collective(
     "AllreduceInBuckets",
     "Tensors of any types and shapes.",
     [_RESULTS],
@@ -221,7 +226,7 @@ def _allreduce_in_buckets(here: World, call: Call, arrays: list[Array]) -> list[
     return results
 
 
-@_collective(
+@collective(
     "ScaleByBatchShare",
     "A float tensor, then one with a row for each sample.",
     [Port("Y", "The product.")],

@@ -7,7 +7,6 @@ do. A rank that fails or exits takes part in that exchange too, so the others ra
 import atexit
 import contextlib
 import functools
-import math
 import os
 import sys
 import time
@@ -24,16 +23,15 @@ from opreg.runtime import settings
 
 _LAUNCHER_VARIABLES = ("PMI_", "PMIX_RANK", "OMPI_COMM_WORLD_", "MPI_LOCALNRANKS", "PALS_RANKID")
 _PATIENCE = 10  # Seconds that a failed rank waits for the others, before it aborts the job.
+MAX_MESSAGE_BYTES = 1 << 30  # Before MPI 4, a count is a signed 32-bit integer.
 _FAILED, _EXITED = "failed: ", "exited"
 
 
-def _bytes(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
-
-
-def _message(array: Array, counts: list[int]) -> tuple[Array, list[int]]:
-    row_bytes = math.prod(array.shape[1:]) * array.itemsize
-    return _bytes(array), [count * row_bytes for count in counts]
+def _pieces(array: Array, dtype: Any = np.uint8) -> list[Array]:
+    """Return views of an array's memory that each fit in a message."""
+    flat = array.reshape(-1).view(dtype)
+    step = MAX_MESSAGE_BYTES // flat.itemsize
+    return [flat[start : start + step] for start in range(0, flat.size, step)]
 
 
 class World:
@@ -52,16 +50,9 @@ class World:
     def allreduce(self, array: Array) -> None:
         """Sum in place."""
 
-    # Counts are of rows, for each rank.
-
-    def reduce_scatter(self, array: Array, counts: list[int], result: Array) -> None:
-        result[...] = array
-
-    def allgather(self, array: Array, result: Array, counts: list[int]) -> None:
-        result[...] = array
-
-    def alltoall(self, array: Array, sent: list[int], result: Array, received: list[int]) -> None:
-        result[...] = array
+    def exchange(self, outgoing: list[Array], incoming: list[Array]) -> None:
+        """Send an array to each rank, and fill one from each."""
+        incoming[0][...] = outgoing[0]
 
     @contextlib.contextmanager
     def together(self, intent: str) -> Iterator[None]:
@@ -87,11 +78,15 @@ class MpiWorld(World):
         self._share_cpus()
 
     def _share_cpus(self) -> None:
-        neighbours = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED)
-        unset = "OPREG_NUM_THREADS" not in os.environ
-        if unset and settings.get_num_threads() == os.cpu_count():
-            settings.set_num_threads(max(settings.get_num_threads() // neighbours.Get_size(), 1))
-        neighbours.Free()
+        """Divide the usable CPUs among the ranks that compete for them."""
+        usable = settings.USABLE_CPUS
+        mask = os.sched_getaffinity(0) if sys.platform == "linux" else set(range(usable))
+        machine = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED)
+        # Ranks that are bound to CPUs of their own still share a container's quota.
+        rivals = sum(usable < len(mask) or bool(mask & other) for other in machine.allgather(mask))
+        machine.Free()
+        if "OPREG_NUM_THREADS" not in os.environ and settings.get_num_threads() == usable:
+            settings.set_num_threads(max(usable // rivals, 1))
 
     def _on_exception(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
@@ -141,25 +136,23 @@ class MpiWorld(World):
         return self._heard[:, 1].tolist()
 
     def broadcast(self, array: Array, root: int) -> None:
-        self._comm.Bcast(_bytes(array), root)
+        for piece in _pieces(array):
+            self._comm.Bcast(piece, root)
         self.bytes_sent += array.nbytes * (self.size - 1) * (self.rank == root)
 
     def allreduce(self, array: Array) -> None:
-        self._comm.Allreduce(self._mpi.IN_PLACE, array)
+        for piece in _pieces(array, array.dtype):
+            self._comm.Allreduce(self._mpi.IN_PLACE, piece)
         self.bytes_sent += 2 * array.nbytes * (self.size - 1) // self.size  # The least possible.
 
-    def reduce_scatter(self, array: Array, counts: list[int], result: Array) -> None:
-        self._comm.Reduce_scatter(array, result, [n * math.prod(array.shape[1:]) for n in counts])
-        self.bytes_sent += array.nbytes - result.nbytes
-
-    def allgather(self, array: Array, result: Array, counts: list[int]) -> None:
-        self._comm.Allgatherv(_bytes(array), _message(result, counts))
-        self.bytes_sent += array.nbytes * (self.size - 1)
-
-    def alltoall(self, array: Array, sent: list[int], result: Array, received: list[int]) -> None:
-        outgoing = _message(array, sent)
-        self._comm.Alltoallv(outgoing, _message(result, received))
-        self.bytes_sent += array.nbytes - outgoing[1][self.rank]
+    def exchange(self, outgoing: list[Array], incoming: list[Array]) -> None:
+        # In pairs, since no rank knows whether two others have too much for one Alltoallv.
+        requests = []
+        for start, arrays in (self._comm.Irecv, incoming), (self._comm.Isend, outgoing):
+            for rank in (*range(self.rank, self.size), *range(self.rank)):
+                requests += [start(piece, rank, 0) for piece in _pieces(arrays[rank])]
+        self._mpi.Request.Waitall(requests)
+        self.bytes_sent += sum(x.nbytes for x in outgoing) - outgoing[self.rank].nbytes
 
 
 @functools.cache

@@ -1,0 +1,155 @@
+"""The operators with which the ranks compute a statistic of their joined batch. See losses.py."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from opreg.errors import Error
+from opreg.graph.schema import Effect, Parameter, Port
+from opreg.graph.tensors import Array
+from opreg.runtime.procedures import Call, procedure
+from opreg.train.distributed.collectives import collective
+from opreg.train.distributed.world import World, world
+
+_ADVICE = "If a blob that is fed holds no batch along its first axis, say so in `batch_axes`"
+
+
+def _floats_of_all(intent: str, number: float) -> Array:
+    return np.array(world().meet(intent, int(np.float64(number).view(np.int64)))).view(np.float64)
+
+
+def _count(size: int, label: Array | None = None, weights: Array | None = None) -> float:
+    """Return what a mean of so many elements was divided by, or a number in proportion to that."""
+    counted = label.ravel() != -1 if label is not None and label.dtype.kind == "i" else None
+    if weights is None:
+        return size if counted is None else int(counted.sum())
+    return weights.ravel()[... if counted is None else counted].sum(dtype=float)
+
+
+@procedure(
+    "WeighBatch",
+    family="distributed",
+    inputs=[
+        Port("X", "What is about to be reduced or differentiated."),
+        Port(
+            "others",
+            "Its `labels`, then its sources: the batches that it may come from.",
+            "many",
+            0,
+        ),
+    ],
+    outputs=[
+        Port("weight", "This rank's part in the result, or empty if the ranks need not combine."),
+        Port("source", "Stands for the result among later sources."),
+    ],
+    parameters=[
+        Parameter("labels", "1 for a weighted mean's labels, and 2 with their weights.", "int", 0),
+        Parameter(
+            "actions",
+            "For each rank of X: keep, refuse, seed or a statistic.",
+            "strings",
+            required=True,
+        ),
+        Parameter("after_total", "Whether sources of one element are no batch either.", "int", 0),
+        Parameter("subject", "What errors speak of.", "string", ""),
+    ],
+    effects=Effect.COLLECTIVE,
+)
+def _weigh_batch(call: Call) -> Callable[[], None]:
+    """Finds whether X holds this rank's samples or is the same on all, and what it counts for.
+
+    It holds samples if any of its sources has an axis.
+    """
+    workspace, subject = call.workspace, call.args["subject"]
+    x, *others = call.inputs
+    labels, names = others[: call.args["labels"]], others[call.args["labels"] :]
+    todo = dict(enumerate(call.args["actions"]))
+
+    def run() -> None:
+        shape = workspace.tensor(x).shape
+        size, action = math.prod(shape), todo.get(len(shape), "refuse")
+        sources = [each for name in names if (each := workspace.tensor(name).shape)]
+        if sources and call.args["after_total"]:
+            single = all(math.prod(each) == 1 for each in sources)
+            sources = [] if all(world().meet(subject, single)) else sources
+        rows = min((each[0] for each in sources), default=0)
+        if sources and (not shape or size == 1 < rows):
+            raise Error(
+                f"cannot distribute {subject}: the batch has become one number, other than by an "
+                f"operator that declares a sum or a mean. {_ADVICE}"
+            )
+        if sources and action == "refuse":
+            raise Error(
+                f"cannot distribute {subject}: it may mix the samples of a batch, other than by a "
+                f"sum or a mean over axes that its arguments name. {_ADVICE}"
+            )
+        weight = np.empty(0)
+        if action == "seed":
+            weight = np.array(float(bool(sources) or world().rank == 0))
+            if not sources:
+                losses = _floats_of_all(subject, workspace.view(x).sum(dtype=float))
+                if not np.allclose(losses, losses[0], rtol=1e-3, equal_nan=True):
+                    raise Error(
+                        f"{subject} must be the same on all ranks, but is {losses}. Feed them the "
+                        "same scalars, and name in `batch_axes` a batch that the init net fills"
+                    )
+        elif sources and action != "keep":
+            weight, sources = np.array(float(_count(size, *map(workspace.view, labels)))), []
+        workspace[call.outputs[0]] = weight
+        workspace[call.outputs[1]] = np.zeros((rows, 0) if sources else ())
+
+    return run
+
+
+@collective(
+    "CombineBatches",
+    "This rank's statistic or its gradient, then the weight from WeighBatch.",
+    [Port("Y", "That of the joined batch.")],
+    Parameter("average", "Whether the statistic is a mean, and not a sum.", "int", 0),
+    Parameter("gradient", "Whether the input is the statistic's gradient.", "int", 0),
+    least=2,
+)
+def _combine_batches(here: World, call: Call, arrays: list[Array]) -> list[Array]:
+    """Adds up or averages the ranks' statistics, or takes the gradient back through that."""
+    x, weight = arrays[:2]
+    if not weight.size:
+        return [x if call.inputs[0] == call.outputs[0] else x.copy()]
+    whole = _floats_of_all(f"CombineBatches of {list(x.shape)}", weight.item()).sum()
+    share = weight.item() / (whole or 1) if call.args["average"] else 1
+    before, after = (1, share) if call.args["gradient"] else (share, 1)
+    total = np.zeros(x.shape)
+    if before:  # The mean of nothing may be NaN.
+        total += x.astype(float) * before
+    here.allreduce(total)
+    return [np.array(total * after if after else np.zeros(x.shape)).astype(x.dtype)]
+
+
+@collective(
+    "CombineMoments",
+    "The mean, variance and size of this rank's batch, then the running mean and variance.",
+    [Port("moments", "SpatialBN's four statistics, then the joined batch's variance.", "many", 5)],
+    Parameter("epsilon", "As in SpatialBN.", "float", 1e-5),
+    Parameter("momentum", "As in SpatialBN.", "float", 0.9),
+    Parameter("unbiased", "As in SpatialBN.", "int", 1),
+    least=5,
+)
+def _combine_moments(here: World, call: Call, arrays: list[Array]) -> list[Array]:
+    """Gives the statistics that SpatialBN would find in the joined batch."""
+    own_mean, own_variance, size, old_mean, old_variance = (x.astype(float) for x in arrays[:5])
+    own = size.sum() / max(own_mean.size, 1)
+    count = _floats_of_all(f"CombineMoments of {own_mean.size} channels", own).sum()
+    mean = own_mean * own / (count or 1)
+    here.allreduce(mean)
+    variance = (own_variance + (own_mean - mean) ** 2) * own / (count or 1)
+    here.allreduce(variance)
+    keep = call.args["momentum"] if count else 1
+    correction = count / (count - 1) if call.args["unbiased"] and count > 1 else 1
+    results = (
+        keep * old_mean + (1 - keep) * mean,
+        keep * old_variance + (1 - keep) * correction * variance,
+        mean,
+        (variance + call.args["epsilon"]) ** -0.5,
+        variance,
+    )
+    return [each.astype(arrays[0].dtype) for each in results]
