@@ -72,9 +72,9 @@ class Builder:
         return Value(self, hint=f"{self.hint}_{hint}", is_variable=True)
 
     @contextlib.contextmanager
-    def nested(self) -> Iterator[Block]:
-        """Collect the nodes of a net that another operator runs."""
-        outer, self.block = self.block, Block()
+    def nested(self, block: Block | None = None) -> Iterator[Block]:
+        """Collect the nodes of a net that another operator runs, or add to the end of `block`."""
+        outer, self.block = self.block, block or Block()
         try:
             yield self.block
         finally:

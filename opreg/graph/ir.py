@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 SMALL = 64  # The most elements in a constant that is computed with while building.
 
 Shape = tuple[int | None, ...]
+T = TypeVar("T")
 V = TypeVar("V", bound="Value")
 
 
@@ -100,7 +101,7 @@ def namer(taken: Iterable[str]) -> Namer:
     return name_of
 
 
-def trimmed(values: Iterable[Value | None]) -> list[Value | None]:
+def trimmed(values: Iterable[T | None]) -> list[T | None]:
     """Drop the Nones at the end, since an operator's forms are told apart by the count."""
     listed = list(values)
     while listed and listed[-1] is None:
@@ -151,6 +152,10 @@ class Node:
         """All the values that it reads and writes, those of its blocks too."""
         blocks = {key: block.access for key, block in self.blocks.items()}
         return operator_access(self.type, self.inputs, [*self.outputs, *self.unlisted], blocks)
+
+    @property
+    def is_channels_last(self) -> bool:
+        return str(self.arg("order")).upper() == "NHWC"
 
     def has(self, trait: str) -> bool:
         return trait in self.schema.traits

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 from opreg._threads import imports_once
 from opreg.graph.autodiff import derivatives
 from opreg.graph.autodiff.builder import Builder, Gradient, Slice, Value
-from opreg.graph.ir import Node
+from opreg.graph.ir import Node, trimmed
 from opreg.graph.schema import Port, positions, schema_of
 
 Gradients = Sequence[Gradient | None]  # One for each input; trailing Nones may be left out.
@@ -146,12 +146,9 @@ def apply_recipe(g: Builder, op: Op) -> Gradients:
     targets: list[int | None] = []
     for name in recipe.outputs:
         targets += [i for i in inputs[name[1:]] if op.inputs[i] is not None] or [None]
-    for listed in (operands, targets):
-        while listed and listed[-1] is None:
-            listed.pop()
-    flags = [i is not None for i in targets]
-    results = g.call(recipe.type, *operands, outputs=flags, **op.args_for(recipe.type))
-    found = dict(zip(targets, results, strict=True))
+    flags = [i is not None for i in trimmed(targets)]
+    results = g.call(recipe.type, *trimmed(operands), outputs=flags, **op.args_for(recipe.type))
+    found = dict(zip(targets, results, strict=False))
     return [found.get(i) for i in range(len(op.inputs))]
 
 

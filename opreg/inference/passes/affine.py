@@ -6,7 +6,7 @@ import numpy as np
 
 from opreg.graph.ir import Node, Value
 from opreg.graph.tensors import Array
-from opreg.inference.passes.graph import Graph, is_channels_last
+from opreg.inference.passes.graph import Graph
 
 
 class Channels(NamedTuple):
@@ -58,7 +58,7 @@ def per_channel_operand(node: Node, x: Value, channels: Channels) -> int | None:
 
 def _channels(node: Node, w: Array) -> Channels:
     if node.type != "FC":
-        return Channels(w.ndim, w.ndim - 1 if is_channels_last(node) else 1)
+        return Channels(w.ndim, w.ndim - 1 if node.is_channels_last else 1)
     axis = node.arg("axis")
     return Channels(axis + 1, axis) if axis >= 0 else Channels(1, -1)
 
@@ -83,7 +83,7 @@ def _affine_map(node: Node, x: Value, channels: Channels, w: Array) -> Array | N
         else:
             scale, shift = (1, c) if sign == "+" else (c if sign == "*" else 1 / c, 0)
     elif node.type == "AffineChannel" or (node.type == "SpatialBN" and node.arg("is_test")):
-        axis = channels.rank - 1 if is_channels_last(node) else 1
+        axis = channels.rank - 1 if node.is_channels_last else 1
         shapes = {v.shape for v in others if v is not None}
         if (
             node.inputs[0] is not x

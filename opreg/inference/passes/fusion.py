@@ -9,7 +9,7 @@ from opreg.graph.ir import Node, Value
 from opreg.graph.schema import schema_of
 from opreg.graph.tensors import Array
 from opreg.inference.passes.affine import arithmetic_of, has_constant_weights
-from opreg.inference.passes.graph import Graph, is_channels_last
+from opreg.inference.passes.graph import Graph
 from opreg.inference.passes.layout import is_packable_conv
 
 BLOCK = int(schema_of("FusedConv").traits["packed_layer"])
@@ -58,7 +58,7 @@ def pack_weights(graph: Graph) -> None:
             continue
         (x, w), b = node.inputs[:2], node.input(2)
         outputs, dtype = w.shape[0], w.dtype
-        if is_channels_last(node) and is_packable_conv(graph, node):
+        if node.is_channels_last and is_packable_conv(graph, node):
             groups = node.arg("group")
             w = graph.derive(w, f"{groups} groups", functools.partial(pack_filter, groups=groups))
             node.become("FusedConv", winograd=None if graph.winograd else 0)

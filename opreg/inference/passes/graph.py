@@ -24,10 +24,6 @@ def aligned_copy(value: Array) -> Array:
     return copy
 
 
-def is_channels_last(node: Node) -> bool:
-    return str(node.arg("order")).upper() == "NHWC"
-
-
 def is_transparent(net: NetDef) -> bool:
     """Whether the net names every blob that it touches. Load and Python operators need not."""
     schemas = (is_operator(op.type) and schema_of(op.type) for op in all_operators(net.op))

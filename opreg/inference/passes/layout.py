@@ -9,7 +9,7 @@ from opreg.inference.passes.affine import (
     has_constant_weights,
     per_channel_operand,
 )
-from opreg.inference.passes.graph import Graph, is_channels_last
+from opreg.inference.passes.graph import Graph
 
 
 def _moved(axis: int, rank: int) -> int:
@@ -76,7 +76,7 @@ class _Layout:
         if others:
             return False
         if node.type == "Concat":
-            axis = node.arg("axis") if "axis" in node.args else 3 if is_channels_last(node) else 1
+            axis = node.arg("axis") if "axis" in node.args else 3 if node.is_channels_last else 1
             if node.arg("add_axis") or not -rank <= axis < rank:
                 return False
             node.set_args(axis=_moved(axis, rank), order=None)

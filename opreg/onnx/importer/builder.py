@@ -1,7 +1,5 @@
 """The IR's builder, with ONNX's sequences and the idioms that many lowerings share."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +8,7 @@ import numpy.typing as npt
 
 from opreg.errors import Error
 from opreg.graph import builder
-from opreg.graph.ir import Block, Value
+from opreg.graph.ir import Value
 from opreg.graph.tensors import Array, DType, data_type_of
 from opreg.onnx.tensors import widened
 
@@ -62,15 +60,6 @@ class Builder(builder.Builder):
             return self.call(op_type, x, *operands.values(), **args)
         return self.call(op_type, x, **known, **args)
 
-    @contextlib.contextmanager
-    def inside(self, block: Block) -> Iterator[None]:
-        """Add to the end of another block."""
-        current, self.block = self.block, block
-        try:
-            yield
-        finally:
-            self.block = current
-
     def append(self, buffer: Value, used: Value, rows: Value) -> Value:
         """Write rows after the `used` ones of a variable, and return how many are used then.
 
@@ -103,7 +92,7 @@ class Builder(builder.Builder):
         if not x.name and x.array is None:
             return self.cast(x, wide)
         if x not in self._widened:
-            with self.inside(self._main):
+            with self.nested(self._main):
                 self._widened[x] = self.cast(x, wide)
         return self._widened[x]
 

@@ -7,10 +7,10 @@ direction, and the number is linear in each direction.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from opreg.graph.autodiff.builder import Builder, Value
-from opreg.graph.autodiff.table import Gradients, Op
+from opreg.graph.autodiff.table import Gradients, Op, gradient
 
 _FIRST_ORDER_ARGS = ("no_bias", "no_gradient_to_input")
 
@@ -22,6 +22,14 @@ class Multilinear:
     operands: Sequence[str]  # The inputs that the operator and its gradient start with.
     results: Sequence[str]  # The operands, and perhaps "bias", by the gradient's outputs.
     derivative: str = ""  # The operator's derivative along directions, if it has a position.
+    args: dict[str, int] = field(default_factory=dict)  # For every operator that the rules add.
+
+    def register(self) -> None:
+        """Give the operator, its gradient and its derivative their rules."""
+        gradient(self.forward)(self.through_forward)
+        gradient(self.backward)(self.through_gradient)
+        if self.derivative:
+            gradient(self.derivative)(self.through_derivative)
 
     def _partial(
         self, g: Builder, op: Op, values: dict[str, Value], directions: list[Value], by: str | int
@@ -30,7 +38,7 @@ class Multilinear:
         if isinstance(by, int):
             others = directions[:by] + directions[by + 1 :]
             return self._partial(g, op, values, others, "position")
-        args = {name: value for name, value in op.args.items() if name not in _FIRST_ORDER_ARGS}
+        args = {k: v for k, v in (op.args | self.args).items() if k not in _FIRST_ORDER_ARGS}
         operands = [values[name] for name in self.operands]
         if by == "dY":
             name = self.derivative if directions else self.forward
@@ -39,6 +47,16 @@ class Multilinear:
         inputs = [*operands, values["dY"], *directions]
         found = g.call(self.backward, *inputs, outputs=wanted, **args)
         return found[wanted.index(True)]
+
+    def through_forward(self, g: Builder, op: Op) -> Gradients:
+        """Without a bias, Caffe2 moves up the results that come after its gradient."""
+        inputs, count = [*self.operands, "bias"], len(self.operands)
+        results = [name for name in self.results if op.node.input(inputs.index(name))]
+        args = op.args_for(self.backward) | ({"no_bias": 1} if results != [*self.results] else {})
+        unwanted = "X" if op.node.arg("no_gradient_to_input") else None
+        wanted = [op.needs(inputs.index(name)) and name != unwanted for name in results]
+        found = g.call(self.backward, *op.inputs[:count], op.grad(), outputs=wanted, **args)
+        return list(map(dict(zip(results, found, strict=True)).get, inputs))
 
     def through_derivative(self, g: Builder, op: Op) -> Gradients:
         count = len(self.operands)
@@ -69,11 +87,8 @@ class Multilinear:
         return [g.add_up(found, like) if found else None for found, like in sums]
 
 
-def is_channels_last(op: Op) -> bool:
-    return op.arg("order").upper() == "NHWC"
-
-
 def over_channels(g: Builder, op: Op, values: Value, image: Value) -> Value:
     """Spread one value for each channel over the shape of `image`."""
-    where = {} if is_channels_last(op) else {"broadcast": 1, "axis": 1}
+    is_last = op.node.is_channels_last or "order" not in op.schema.parameters  # As for FC.
+    where = {} if is_last else {"broadcast": 1, "axis": 1}
     return g.Add(g.fill(image, 0), values, **where)

@@ -9,6 +9,10 @@ from opreg.graph.autodiff.builder import Builder, Value
 from opreg.graph.autodiff.table import Gradients, Op, Outputs, decomposition, gradient
 from opreg.graph.tensors import is_float, numpy_dtype
 
+gradient("Sum")(lambda g, op: [op.raw_grad()] * len(op.inputs))
+gradient("Mean")(lambda g, op: list(g.MeanGradient(op.grad(), outputs=len(op.inputs))))
+gradient("MeanGradient")(lambda g, op: [g.Mean(*(op.grad(j) for j in range(len(op.outputs))))])
+
 # Functions of one tensor that have no gradient operator: dX from (g, x, y, dy).
 _COMPOSED: dict[str, Callable[[Builder, Value, Value, Value], Value]] = {
     "Negative": lambda g, x, y, dy: -dy,
@@ -98,7 +102,7 @@ _SLOPES: dict[str, Callable[..., Value]] = {
 
 @decomposition(*_SLOPES)
 def smooth_gradient(g: Builder, op: Op) -> Outputs:
-    ports = {port.name: value for port, value in zip(op.schema.inputs, op.inputs, strict=True)}
+    ports = op.node.ports()
     dy = ports.pop("dY")
     args = {name: op.arg(name) for name in op.schema.parameters}
     return [dy * _SLOPES[op.type](g, next(iter(ports.values())), **args)]
@@ -117,13 +121,8 @@ def piecewise_linear_gradient(g: Builder, op: Op) -> Gradients:
     return [None, g.call(op.type, op.inputs[0], op.grad(), **op.args)]
 
 
-@gradient("Scale")
+@gradient("Scale", "ScaleBlobs")
 def scale(g: Builder, op: Op) -> Gradients:
-    return [op.grad() * op.arg("scale")]
-
-
-@gradient("ScaleBlobs")
-def scale_blobs(g: Builder, op: Op) -> Gradients:
     positions = range(len(op.inputs))
     return [op.grad(j) * op.arg("scale") if op.has_grad(j) else None for j in positions]
 
@@ -232,21 +231,6 @@ def power(g: Builder, op: Op) -> Gradients:
 def row_mul(g: Builder, op: Op) -> Gradients:
     x, weights = op.inputs
     return [g.RowMul(op.grad(), weights), g.ResizeLike(g.ReduceTailSum(op.grad() * x), weights)]
-
-
-@gradient("Sum")
-def add_all(g: Builder, op: Op) -> Gradients:
-    return [op.raw_grad()] * len(op.inputs)
-
-
-@gradient("Mean")
-def mean(g: Builder, op: Op) -> Gradients:
-    return list(g.MeanGradient(op.grad(), outputs=len(op.inputs)))
-
-
-@gradient("MeanGradient")
-def mean_gradient(g: Builder, op: Op) -> Gradients:
-    return [g.Mean(*(op.grad(j) for j in range(len(op.outputs))))]
 
 
 @gradient(Max="MaxGradient", Min="MinGradient")

@@ -237,12 +237,6 @@ def unpack(g: Builder, op: Op) -> Gradients:
     return [None, g.BatchGatherGradient(packed, steps, repacked)]
 
 
-@gradient("SplitByLengths")
-def split_by_lengths(g: Builder, op: Op) -> Gradients:
-    pieces = (op.grad(j) for j in range(len(op.outputs)))
-    return [g.Concat(*pieces, outputs=2, **op.args_for("Concat"))[0]]
-
-
 @gradient("Partition")
 def partition(g: Builder, op: Op) -> Gradients:
     keys, count = op.inputs[0], len(op.inputs)

@@ -4,19 +4,8 @@ from opreg.graph.autodiff.builder import Builder
 from opreg.graph.autodiff.derivatives._multilinear import Multilinear
 from opreg.graph.autodiff.table import Gradients, Op, gradient
 
-_SAMPLER = Multilinear(
-    "GridSample", "GridSampleGradient", ("X", "position"), ("X", "position"), "GridSampleDerivative"
-)
-
-
-@gradient("GridSample")
-def grid_sample(g: Builder, op: Op) -> Gradients:
-    wanted = [op.needs(0), op.needs(1)]
-    return list(g.GridSampleGradient(*op.inputs, op.grad(), outputs=wanted, **op.args))
-
-
-gradient("GridSampleGradient")(_SAMPLER.through_gradient)
-gradient("GridSampleDerivative")(_SAMPLER.through_derivative)
+_BOTH = ("X", "position")
+Multilinear("GridSample", "GridSampleGradient", _BOTH, _BOTH, "GridSampleDerivative").register()
 
 
 @gradient("ResizeGradient")

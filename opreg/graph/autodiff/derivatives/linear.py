@@ -3,11 +3,22 @@
 from typing import Any
 
 from opreg.graph.autodiff.builder import Builder, Value
+from opreg.graph.autodiff.derivatives._multilinear import Multilinear
 from opreg.graph.autodiff.table import Gradients, Op, gradient
 
+gradient("FFT")(lambda g, op: [g.FFT(op.grad(), inverse=not op.arg("inverse"))])
 
-def _total(g: Builder, terms: list[Value]) -> Value | None:
-    return g.Sum(*terms) if len(terms) > 1 else next(iter(terms), None)
+_LAYER = ("X", "W"), ("W", "bias", "X")
+_BATCHED = Multilinear(
+    "BatchMatMul", "BatchMatMulGradient", ("A", "B"), ("A", "B"), args={"broadcast": 1}
+)
+
+for _form in (
+    Multilinear("FC", "FCGradient", *_LAYER),
+    Multilinear("FCTransposed", "FCTransposedGradient", *_LAYER),
+    _BATCHED,
+):
+    gradient(_form.backward)(_form.through_gradient)
 
 
 @gradient(FC="FCGradient", FCTransposed="FCTransposedGradient")
@@ -16,22 +27,6 @@ def fc(g: Builder, op: Op) -> Gradients:
     count = 3 if op.needs(0) else 2
     dw, db, *dx = g.call(op.partner, *op.inputs[:2], op.grad(), outputs=count, **op.args)
     return [dx[0] if dx else None, dw, db][: len(op.inputs)]
-
-
-@gradient(FCGradient="FC", FCTransposedGradient="FCTransposed")
-def fc_gradient(g: Builder, op: Op) -> Gradients:
-    x, w, dy = op.inputs
-    gw, gb, gx = (op.grad(j) if op.has_grad(j) else None for j in range(3))
-    to_x, to_w, to_dy = None, None, []
-    if gw is not None:
-        to_x = g.call(op.type, x, gw, dy, outputs=[False, False, True], **op.args)[2]
-        to_dy.append(g.call(op.partner, x, gw, **op.args))
-    if gx is not None:
-        to_w = g.call(op.type, gx, w, dy, **op.args)
-        to_dy.append(g.call(op.partner, gx, w, **op.args))
-    if gb is not None:
-        to_dy.append(g.fill(dy, 0) + gb)
-    return [to_x, to_w, _total(g, to_dy)]
 
 
 @gradient("MatMul")
@@ -63,11 +58,9 @@ def matmul(g: Builder, op: Op) -> Gradients:
 
 @gradient("BatchMatMul")
 def batch_matmul(g: Builder, op: Op) -> Gradients:
-    (a, b), dy = op.inputs, op.grad()
     if op.arg("broadcast"):
-        wanted, args = [op.needs(0), op.needs(1)], op.args_for("BatchMatMulGradient")
-        gradients: Gradients = g.BatchMatMulGradient(a, b, dy, outputs=wanted, **args)
-        return gradients
+        return _BATCHED.through_forward(g, op)
+    (a, b), dy = op.inputs, op.grad()
 
     # These are the nets that Caffe2 can run too. They would be wrong for vectors.
     def product(p: Value, q: Value, trans_p: bool, trans_q: bool) -> Any:
@@ -78,20 +71,6 @@ def batch_matmul(g: Builder, op: Op) -> Gradients:
         product(b, dy, trans_b, True) if trans_a else product(dy, b, False, not trans_b),
         product(dy, a, True, trans_a) if trans_b else product(a, dy, not trans_a, False),
     ]
-
-
-@gradient("BatchMatMulGradient")
-def batch_matmul_gradient(g: Builder, op: Op) -> Gradients:
-    a, b, dy = op.inputs
-    args = {**op.args, "broadcast": 1}
-    to_a, to_b, to_dy = None, None, []
-    if op.has_grad(0):
-        to_b = g.BatchMatMulGradient(op.grad(0), b, dy, outputs=[False, True], **args)[1]
-        to_dy.append(g.BatchMatMul(op.grad(0), b, **args))
-    if op.has_grad(1):
-        to_a = g.BatchMatMulGradient(a, op.grad(1), dy, **args)
-        to_dy.append(g.BatchMatMul(a, op.grad(1), **args))
-    return [to_a, to_b, _total(g, to_dy)]
 
 
 @gradient("BatchInverse")
@@ -108,8 +87,3 @@ def batch_determinant(g: Builder, op: Op) -> Gradients:
     steps = g.Range(g.Shape(inverse, axes=[-1]))
     identity = g.CastLike(g.EQ(steps, g.ExpandDims(steps, dims=[1])), inverse)
     return [g.BatchMatMul(inverse, factors * identity, trans_a=1)]
-
-
-@gradient("FFT")
-def fft(g: Builder, op: Op) -> Gradients:
-    return [g.FFT(op.grad(), inverse=not op.arg("inverse"))]

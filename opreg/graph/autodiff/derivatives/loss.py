@@ -61,15 +61,12 @@ def dot_product_gradient(g: Builder, op: Op) -> Gradients:
     return [*g.DotProductGradient(ddx, ddy, dz, outputs=2), g.ResizeLike(d_dz, dz)]
 
 
-def _opposite(op: Op, dx: Value) -> Outputs:
-    return [dx, -dx][: len(op.outputs)]
-
-
 @decomposition("SquaredL2DistanceGradient", "L1DistanceGradient")
 def distance_gradient(g: Builder, op: Op) -> Outputs:
     x, y, dz = op.inputs
     slope = g.Sign(x - y) if op.type == "L1DistanceGradient" else x - y
-    return _opposite(op, _times_rows(g, slope, dz))
+    dx = _times_rows(g, slope, dz)
+    return [dx, -dx]
 
 
 @decomposition("MSELossGradient", "HuberLossGradient")
@@ -79,8 +76,8 @@ def regression_gradient(g: Builder, op: Op) -> Outputs:
         slope = 2 * (x - y)
     else:
         slope = g.Clip(x - y, min=-float(op.arg("delta")), max=float(op.arg("delta")))
-    mean = op.arg("reduction") in ("mean", b"mean")
-    return _opposite(op, slope * (g.AveragedLossGradient(x, dz) if mean else dz))
+    dx = slope * (g.AveragedLossGradient(x, dz) if op.arg("reduction") == "mean" else dz)
+    return [dx, -dx]
 
 
 @decomposition("CosineSimilarityGradient")
@@ -90,7 +87,7 @@ def cosine_similarity_gradient(g: Builder, op: Op) -> Outputs:
     xy, scale = g.DotProduct(x, y), g.FlattenToVec(dz) * g.Rsqrt(xx * yy)
     dx = _times_rows(g, y - _times_rows(g, x, xy / xx), scale)
     dy = _times_rows(g, x - _times_rows(g, y, xy / yy), scale)
-    return [dx, dy][: len(op.outputs)]
+    return [dx, dy]
 
 
 @gradient("MarginRankingCriterionGradient", "CosineEmbeddingCriterionGradient")

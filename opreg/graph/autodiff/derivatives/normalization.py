@@ -108,10 +108,9 @@ def spatial_bn_gradient(g: Builder, op: Op) -> Outputs:
     channels, batches = _channel_args(op), op.arg("num_batches")
     affine_gradient = _by_channel(g, op, dy, scale)
     if not op.arg("is_test") and batches == 1:
-        results = _normalization_gradient(
+        return _normalization_gradient(
             g, x, affine_gradient, op.arg("epsilon"), over="channel", **channels
         )
-        return results[: len(op.outputs)]
 
     def affine(*inputs: Value) -> Value:
         return g.AffineChannel(*inputs, is_learnable=1, **channels)
@@ -124,7 +123,7 @@ def spatial_bn_gradient(g: Builder, op: Op) -> Outputs:
         dscale, dbias = (total / batches for total in sums)
         count = g.GroupSum(g.fill(x, 1), over="channel", **channels)
         dunit = affine(dy - affine(unit, dscale, dbias) / count, scale)
-    return [affine(dunit, rstd), dscale, dbias][: len(op.outputs)]
+    return [affine(dunit, rstd), dscale, dbias]
 
 
 @gradient("BatchRenorm")
@@ -146,10 +145,9 @@ def group_norm_gradient(g: Builder, op: Op) -> Outputs:
     else:
         (x, scale, _, dy), group = op.inputs[:4], 0
     affine_gradient = _by_channel(g, op, dy, scale)
-    results = _normalization_gradient(
+    return _normalization_gradient(
         g, x, affine_gradient, op.arg("epsilon"), over="group", group=group, **_channel_args(op)
     )
-    return results[: len(op.outputs)]
 
 
 @gradient("LayerNorm")
@@ -164,10 +162,9 @@ def layer_norm(g: Builder, op: Op) -> Gradients:
 def layer_norm_gradient(g: Builder, op: Op) -> Outputs:
     dy, x, affine = op.inputs[0], op.inputs[4], op.arg("elementwise_affine")
     affine_gradient = _by_column(g, op, dy, op.inputs[5]) if affine else lambda _: [dy]
-    results = _normalization_gradient(
+    return _normalization_gradient(
         g, x, affine_gradient, op.arg("epsilon"), over="row", axis=op.arg("axis")
     )
-    return results[: len(op.outputs)]
 
 
 @gradient("RMSNorm")
@@ -180,10 +177,9 @@ def rms_norm(g: Builder, op: Op) -> Gradients:
 def rms_norm_gradient(g: Builder, op: Op) -> Outputs:
     dy, x, scale, _ = op.inputs
     affine_gradient = _by_column(g, op, dy, scale)
-    results = _normalization_gradient(
+    return _normalization_gradient(
         g, x, affine_gradient, op.arg("eps"), centred=False, over="row", axis=op.arg("axis")
     )
-    return results[: len(op.outputs)]
 
 
 @decomposition("NormalizeGradient")

@@ -1,7 +1,6 @@
 """Gradients of the pooling family."""
 
 from opreg.graph.autodiff.builder import Builder, Value
-from opreg.graph.autodiff.derivatives._multilinear import is_channels_last
 from opreg.graph.autodiff.table import Gradients, Op, Outputs, decomposition, gradient
 
 
@@ -39,7 +38,7 @@ def lp_pool_gradient(g: Builder, op: Op) -> Outputs:
 
 def _channel_sums(g: Builder, op: Op, x: Value, auto_pad: str) -> Value:
     """Sum over LRN's windows, by making the channels the width of a 1-D image."""
-    if is_channels_last(op):
+    if op.node.is_channels_last:
         image, order = g.ExpandDims(g.Flatten(x, axis=-1), dims=[1]), "NCHW"
     else:
         image, order = g.Reshape(x, shape=[0, 0, -1]), "NHWC"

@@ -22,14 +22,8 @@ def _backward(
     g: Builder, op: Op, op_type: str, wrt: Sequence[int], rest: list[Value | None], **args: Any
 ) -> Gradients:
     """Call an operator that takes `op`'s inputs, each in its place, and then `rest`."""
-    inputs = _padded(op.inputs, wrt[-1] + 1)
-    while rest and rest[-1] is None:
-        rest.pop()
-    wanted = [op.needs(i) for i in wrt]
-    while wanted and not wanted[-1]:
-        wanted.pop()
-    results: list[Value | None] = g.call(op_type, *inputs, *rest, outputs=wanted, **args)
-    found = dict(zip(wrt, results, strict=False))
+    inputs, wanted = _padded(op.inputs, wrt[-1] + 1), [op.needs(i) for i in wrt]
+    found = dict(zip(wrt, g.call(op_type, *inputs, *rest, outputs=wanted, **args), strict=True))
     return [found.get(i) for i in range(len(op.inputs))]
 
 

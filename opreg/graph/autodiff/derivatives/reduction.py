@@ -6,6 +6,9 @@ from typing import Any
 from opreg.graph.autodiff.builder import Builder, Value
 from opreg.graph.autodiff.table import Gradients, Op, Outputs, decomposition, gradient
 
+gradient("ReduceSumGradient")(lambda g, op: [g.ReduceSum(op.grad(), *op.inputs[3:], **op.args)])
+gradient("ReduceTailSum")(lambda g, op: [g.BroadcastLike(op.grad(), op.inputs[0], axis=0)])
+
 
 class _Axes:
     """The dimensions of `x` that an operator reduces, for applying others to the same ones."""
@@ -19,11 +22,6 @@ class _Axes:
 
     def reduce(self, terms: Value, by: str = "ReduceSum") -> Any:
         return self._g.call(by, terms, *self._axes, **self._args)
-
-
-@gradient("ReduceSumGradient")
-def sum_gradient(g: Builder, op: Op) -> Gradients:
-    return [g.ReduceSum(op.grad(), *op.inputs[3:], **op.args)]
 
 
 # A mean is a weighted sum here, because over no elements its adjoint is 0 and not NaN.
@@ -109,11 +107,6 @@ def matrix_max_gradient(g: Builder, op: Op) -> Gradients:
     slopes = g.call(op.type, x, y, g.fill(dy, 1))
     axis = 1 if op.type == "ColwiseMaxGradient" else 2
     return [None, None, g.ReduceSum(op.grad() * slopes, axes=[axis], keepdims=0)]
-
-
-@gradient("ReduceTailSum")
-def tail_sum(g: Builder, op: Op) -> Gradients:
-    return [g.BroadcastLike(op.grad(), op.inputs[0], axis=0)]
 
 
 @gradient("SumReduceLike")

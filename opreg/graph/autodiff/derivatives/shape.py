@@ -3,6 +3,9 @@
 from opreg.graph.autodiff.builder import Builder
 from opreg.graph.autodiff.table import Gradients, Op, gradient
 
+gradient("ExpandDims")(lambda g, op: [g.Squeeze(op.grad(), *op.inputs[1:], **op.args)])
+gradient("Slice")(lambda g, op: [g.SliceGradient(*op.inputs, op.grad(), **op.args)])
+
 
 @gradient("Reshape")
 def reshape(g: Builder, op: Op) -> Gradients:
@@ -19,11 +22,6 @@ def squeeze(g: Builder, op: Op) -> Gradients:
     return [g.ExpandDims(op.grad(), *op.inputs[1:], **op.args)]
 
 
-@gradient("ExpandDims")
-def expand_dims(g: Builder, op: Op) -> Gradients:
-    return [g.Squeeze(op.grad(), *op.inputs[1:], **op.args)]
-
-
 @gradient("Concat", "DepthConcat")
 def concat(g: Builder, op: Op) -> Gradients:
     if op.arg("add_axis"):
@@ -31,21 +29,16 @@ def concat(g: Builder, op: Op) -> Gradients:
     elif len(op.outputs) > 1 and op.outputs[1] is not None:
         sizes = [op.outputs[1]]
     else:
-        axis = op.args.get("axis", 3 if op.arg("order") == "NHWC" else 1)
+        axis = op.args.get("axis", 3 if op.node.is_channels_last else 1)
         sizes = [g.Concat(*(g.Shape(part, axes=[axis]) for part in op.inputs), axis=0)]
     pieces = g.Split(op.grad(), *sizes, outputs=len(op.inputs), **op.args_for("Split"))
     return list(map(g.CastLike, pieces, op.inputs)) if op.arg("widen") else pieces
 
 
-@gradient("Split", "DepthSplit")
+@gradient("Split", "DepthSplit", "SplitByLengths")
 def split(g: Builder, op: Op) -> Gradients:
     parts = map(op.grad, range(len(op.outputs)))
     return g.Concat(*parts, outputs=2, **op.args_for("Concat"))[:1]
-
-
-@gradient("Slice")
-def slice_(g: Builder, op: Op) -> Gradients:
-    return [g.SliceGradient(*op.inputs, op.grad(), **op.args)]
 
 
 @gradient("SliceGradient")
@@ -74,6 +67,4 @@ def pad(g: Builder, op: Op) -> Gradients:
 
 @gradient(PadGradient="Pad", PadImageGradient="PadImage")
 def pad_gradient(g: Builder, op: Op) -> Gradients:
-    args = op.args
-    args["value"] = 0.0
-    return [g.call(op.partner, op.grad(), *op.inputs[1:], **args)]
+    return [g.call(op.partner, op.grad(), *op.inputs[1:], **op.args | {"value": 0.0})]

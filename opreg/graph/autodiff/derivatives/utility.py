@@ -3,6 +3,10 @@
 from opreg.graph.autodiff.builder import Builder, Slice
 from opreg.graph.autodiff.table import Gradients, Op, gradient
 
+gradient("Alias")(lambda g, op: [op.raw_grad()])
+gradient("EnsureDense")(lambda g, op: [op.grad()])
+gradient("ZeroGradient")(lambda g, op: [g.fill(op.inputs[0], 0)])
+
 
 @gradient(
     "Copy",
@@ -16,18 +20,3 @@ def copy(g: Builder, op: Op) -> Gradients:
     """A copy, and not the same value, so that a blob named after X holds the gradient."""
     dy = op.raw_grad()
     return [dy._replace(values=g.Copy(dy.values)) if isinstance(dy, Slice) else g.Copy(dy)]
-
-
-@gradient("Alias")
-def alias(g: Builder, op: Op) -> Gradients:
-    return [op.raw_grad()]
-
-
-@gradient("EnsureDense")
-def ensure_dense(g: Builder, op: Op) -> Gradients:
-    return [op.grad()]
-
-
-@gradient("ZeroGradient")
-def zero_gradient(g: Builder, op: Op) -> Gradients:
-    return [g.fill(op.inputs[0], 0)]

@@ -74,7 +74,7 @@ def if_(g: Builder, n: Node) -> Results:
     blobs = (chosen.get(pair, pair[0]) for pair in pairs)
     results = [_rebuilt(x, lambda _: next(blobs)) for x in branches[0]]
     for net, values in zip(nets.values(), branches, strict=True):
-        with g.inside(net):
+        with g.nested(net):
             _assign(g, results, values)
     reads = {x: None for net in nets.values() for x in net.access.reads}
     g.If(condition, *reads, outputs=list(chosen.values()), **nets)
