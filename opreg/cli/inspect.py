@@ -16,7 +16,6 @@ from opreg.cli import _models
 from opreg.cli._tables import print_table
 from opreg.errors import Error
 from opreg.graph.tensors import proto_to_array
-from opreg.io import wire
 from opreg.io.db.records import read_records
 from opreg.io.exported import Keys
 from opreg.io.files import printable
@@ -24,6 +23,7 @@ from opreg.io.formats import Format, identify_file
 from opreg.io.models import holds_weights
 from opreg.io.summary import BlobSummary
 from opreg.io.weights import load_blobs
+from opreg.proto import wire
 from opreg.proto.caffe2_pb2 import TensorProto, TensorProtos
 
 Report = dict[str, Any]

@@ -17,9 +17,9 @@ from opreg.graph.dataflow import nested_nets
 from opreg.graph.net import Net
 from opreg.graph.plans import Plan
 from opreg.graph.specs import MAX_NESTING
-from opreg.io import wire
 from opreg.io.files import FilePath, about, atomic_write, check_message_size, read_message_file
 from opreg.io.formats import identify
+from opreg.proto import wire
 from opreg.proto.caffe2_pb2 import NetDef, OperatorDef, PlanDef
 
 NetSource = Net | NetDef | bytes | FilePath

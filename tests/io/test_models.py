@@ -13,10 +13,10 @@ from opreg import brew, core, model_helper, net_drawer, workspace
 from opreg.core import CreateOperator
 from opreg.io import load_model, load_net, save_net, save_weights
 from opreg.io.models import weights_to_net
-from opreg.io.wire import delimited
 from opreg.predictor import mobile_exporter, predictor_exporter, predictor_py_utils
 from opreg.predictor_constants import predictor_constants
 from opreg.proto.caffe2_pb2 import CPU, CUDA, NetDef
+from opreg.proto.wire import delimited
 
 X = np.float32([[1, 2, 3]])
 WEIGHTS = {"w": np.float32([[1, 0, 0], [0, -1, 1]]), "b": np.float32([10, 20])}

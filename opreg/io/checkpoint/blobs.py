@@ -17,8 +17,8 @@ from opreg.graph.tensors import (
     numpy_dtype,
     proto_values,
 )
-from opreg.io import wire
 from opreg.io.checkpoint.objects import object_to_proto, proto_to_object
+from opreg.proto import wire
 from opreg.proto.caffe2_pb2 import BlobProto, TensorProto
 from opreg.runtime.workspace import Workspace
 

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from opreg.errors import Error
-from opreg.io import wire
 from opreg.io.checkpoint.blobs import (
     Allocate,
     Assembly,
@@ -25,6 +24,7 @@ from opreg.io.checkpoint.blobs import (
 from opreg.io.db.records import data_file, read_records, write_records
 from opreg.io.files import FilePath, about
 from opreg.io.formats import Format, identify_file
+from opreg.proto import wire
 from opreg.runtime.workspace import RandomState
 
 VERSION = 1

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from opreg.errors import Error
 from opreg.io.db import records
 from opreg.io.files import FilePath, locked
-from opreg.io.wire import PiecedRecord, Record
+from opreg.proto.wire import PiecedRecord, Record
 
 _PENDING_BYTES = 32 << 20
 

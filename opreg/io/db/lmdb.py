@@ -9,7 +9,7 @@ from opreg.errors import Error
 from opreg.io.db.lmdb_pages import Outdated, Tree
 from opreg.io.files import make_folders, replacing, require
 from opreg.io.formats import Format, identify_file
-from opreg.io.wire import PiecedRecord, Record
+from opreg.proto.wire import PiecedRecord, Record
 
 MAX_KEY_BYTES = 511
 

@@ -9,7 +9,7 @@ from typing import BinaryIO
 from opreg.errors import Error
 from opreg.io.files import atomic_write, locked, read_at
 from opreg.io.formats import Format, identify_file
-from opreg.io.wire import PiecedRecord, Record
+from opreg.proto.wire import PiecedRecord, Record
 
 MAX_KEY_BYTES = 2**16 - 1
 

@@ -8,8 +8,8 @@ from itertools import islice, takewhile
 
 from opreg._threads import new_lock
 from opreg.errors import Error
-from opreg.io import wire
 from opreg.io.db.records import read_records, resolve_type
+from opreg.proto import wire
 from opreg.proto.caffe2_pb2 import BlobProto
 
 _NAME, _SOURCE, _DB_TYPE, _KEY = 1, 2, 3, 4  # The fields of a DBReaderProto.

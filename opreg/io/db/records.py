@@ -8,7 +8,7 @@ from opreg.errors import Error
 from opreg.io.db import lmdb, minidb
 from opreg.io.files import MAX_MESSAGE_BYTES, FilePath, about
 from opreg.io.formats import Format, identify_file
-from opreg.io.wire import PiecedRecord, Record
+from opreg.proto.wire import PiecedRecord, Record
 
 BACKENDS = {"lmdb": lmdb, "minidb": minidb}
 
