@@ -8,56 +8,8 @@ from opreg.train.layers import dense, normalization, recurrent, sampling, simple
 from opreg.train.layers.defaults import Layer, arg_scope, with_defaults
 from opreg.train.optimizers import clipping
 
-__all__ = [
-    "Register",
-    "accuracy",
-    "add_weight_decay",
-    "arg_min",
-    "arg_scope",
-    "average_pool",
-    "batch_mat_mul",
-    "batch_renorm",
-    "concat",
-    "cond",
-    "conv",
-    "conv_nd",
-    "conv_transpose",
-    "db_input",
-    "deform_conv",
-    "depth_concat",
-    "drop_connect",
-    "dropout",
-    "elementwise_linear",
-    "fc",
-    "group_conv",
-    "gru",
-    "has_helper",
-    "instance_norm",
-    "iter",
-    "layer_norm",
-    "loop",
-    "lrn",
-    "lstm",
-    "mat_mul",
-    "max_pool",
-    "max_pool_with_index",
-    "maxout",
-    "negative_sampling",
-    "prelu",
-    "reduce_sum",
-    "relu",
-    "rnn",
-    "rrelu",
-    "softmax",
-    "spatial_bn",
-    "spatial_gn",
-    "spatial_transformer",
-    "sub",
-    "sum",
-    "tanh",
-    "transpose",
-    "unpool",
-]
+_imported = set(vars())  # So that `__all__` can leave them out.
+
 
 drop_connect = with_defaults(dense.drop_connect)
 elementwise_linear = with_defaults(dense.elementwise_linear)
@@ -112,6 +64,8 @@ iter = with_defaults(training.iter)
 loop = with_defaults(training.loop)
 
 
+__all__ = [name for name in vars() if name not in _imported and name[0] != "_"]
+__all__ += ["Register", "arg_scope", "has_helper"]
 _registered: dict[str, Layer] = {}
 
 
