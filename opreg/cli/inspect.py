@@ -10,7 +10,6 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from opreg.cli import _models
 from opreg.cli._tables import print_table
@@ -60,11 +59,9 @@ def _first_example(path: str) -> list[TensorProto]:
     if identify_file(path) not in (Format.MINIDB, Format.LMDB, Format.LMDB_FILE):
         return []
     _, value = next(read_records(path), (b"", b""))
-    try:
-        is_only_tensors = all(field.number == 1 for field in wire.fields(value))
-        return list(TensorProtos.FromString(value).protos) if is_only_tensors else []
-    except DecodeError:
-        return []
+    is_only_tensors = all(field.number == 1 for field in wire.fields(value))
+    example = wire.decode(TensorProtos, value) if is_only_tensors else None
+    return list(example.protos) if example else []
 
 
 def _data_set_report(path: str, example: list[TensorProto]) -> Report:

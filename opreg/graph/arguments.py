@@ -10,8 +10,8 @@ from opreg.errors import Error
 from opreg.graph.tensors import Array, is_float, packed_field
 from opreg.proto.caffe2_pb2 import Argument, NetDef, TensorProto
 
-_FLOATS = 5  # The field's number.
-_FLOAT_RECORD = np.dtype([("tag", "u1"), ("value", "<f4")])
+FLOATS_FIELD = 5
+TAGGED_FLOAT = np.dtype([("tag", "u1"), ("value", "<f4")])  # How Caffe2 stores each of them.
 
 
 def make_argument(name: str, value: Any) -> Argument:
@@ -24,9 +24,8 @@ def make_argument(name: str, value: Any) -> Argument:
 def fill_argument(argument: Argument, name: str, value: Any) -> None:
     argument.name = name
     if isinstance(value, np.ndarray) and is_float(value.dtype):
-        argument.MergeFromString(
-            packed_field(_FLOATS, value.astype(np.float32, copy=False).ravel())
-        )
+        floats = value.astype(np.float32, copy=False).ravel()
+        argument.MergeFromString(packed_field(FLOATS_FIELD, floats))
         return
     if isinstance(value, np.ndarray):
         value = value.ravel().tolist()
@@ -101,8 +100,8 @@ def _read_floats(argument: Argument) -> Array:
         return np.asarray(argument.floats, np.float32)
     if count > 256:
         data, start = argument.SerializeToString(), Argument(name=argument.name).ByteSize()
-        if len(data) == start + count * _FLOAT_RECORD.itemsize:
-            return np.frombuffer(data, _FLOAT_RECORD, offset=start)["value"].astype(np.float32)
+        if len(data) == start + count * TAGGED_FLOAT.itemsize:
+            return np.frombuffer(data, TAGGED_FLOAT, offset=start)["value"].astype(np.float32)
     return np.array(list(argument.floats), np.float32)
 
 

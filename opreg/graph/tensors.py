@@ -6,6 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from opreg.errors import Error
+from opreg.proto import wire
 from opreg.proto.caffe2_pb2 import TensorProto
 
 Array = npt.NDArray[Any]
@@ -101,12 +102,8 @@ def array_to_proto(value: Any, name: str | None = None) -> TensorProto:
 
 def packed_field(number: int, values: Array) -> bytes:
     """Encode fixed-width values as a packed field: parsing that is far faster than `extend`."""
-    header, size = bytearray([number << 3 | 2]), values.nbytes
-    while size >= 0x80:
-        header.append(size & 0x7F | 0x80)
-        size >>= 7
-    header.append(size)
-    return b"".join([header, np.ascontiguousarray(values, values.dtype.newbyteorder("<")).data])
+    stored = np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
+    return b"".join(wire.delimited(number, stored.view(np.uint8).data))
 
 
 def proto_values(proto: TensorProto) -> Array:

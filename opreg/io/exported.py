@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from opreg.errors import Error
 from opreg.io.messages import check_names
+from opreg.proto import wire
 from opreg.proto.caffe2_pb2 import NetDef
 from opreg.proto.metanet_pb2 import MetaNetDef
 
@@ -33,11 +33,10 @@ def read_meta_net(blobs: Mapping[str, Any]) -> MetaNetDef:
     stored = blobs.get(Keys.META_NET_DEF)
     if not isinstance(stored, np.ndarray) or stored.dtype != object or stored.size != 1:
         raise Error("it is a checkpoint, not an exported predictor: it holds no net")
-    try:
-        content = stored.item()
-        return MetaNetDef.FromString(content.encode() if isinstance(content, str) else content)
-    except DecodeError:
-        raise Error("its MetaNetDef is damaged") from None
+    data = stored.item()
+    if (meta := wire.decode(MetaNetDef, data.encode() if isinstance(data, str) else data)) is None:
+        raise Error("its MetaNetDef is damaged")
+    return meta
 
 
 def lookup(entries: Iterable[Any], key: str) -> Any:

@@ -10,9 +10,10 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
-from google.protobuf.message import DecodeError, EncodeError, Message
+from google.protobuf.message import DecodeError, EncodeError
 
 from opreg.errors import Error, warn
+from opreg.graph.arguments import FLOATS_FIELD, TAGGED_FLOAT
 from opreg.graph.dataflow import nested_nets
 from opreg.graph.net import Net
 from opreg.graph.plans import Plan
@@ -24,14 +25,9 @@ from opreg.proto.caffe2_pb2 import NetDef, OperatorDef, PlanDef
 
 NetSource = Net | NetDef | bytes | FilePath
 M = TypeVar("M", NetDef, PlanDef)
-T = TypeVar("T", bound=Message)
-
 TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txt", ".textproto", ".txtpb")
 
 _LARGE = 1 << 20
-_FLOATS = 5  # The field of an Argument.
-_TAGGED_FLOAT = np.dtype([("tag", "u1"), ("bits", "<u4")])
-
 _CAFFE_1 = "it is a Caffe 1 model, which Caffe2's caffe_translator must convert first"
 # Strings and comments are matched so as to be passed over.
 _OLD_FIELD_NAME = (
@@ -50,8 +46,7 @@ def load_plan(source: Plan | PlanDef | bytes | FilePath) -> PlanDef:
 
 
 def load_operator(data: bytes) -> OperatorDef:
-    op = _decode(OperatorDef, data)
-    if op is None:
+    if (op := wire.decode(OperatorDef, data)) is None:
         raise Error("the bytes are not a serialized OperatorDef")
     return op
 
@@ -105,7 +100,7 @@ def _expect(kind: type[M], message: NetDef | PlanDef) -> M:
     if isinstance(message, kind):
         return message
     if not _operators(message):  # Without any, the bytes of a net and of a plan look alike.
-        other = _decode(kind, message.SerializeToString())
+        other = wire.decode(kind, message.SerializeToString())
         if other is not None and _is_fully_known(other):
             return other
     raise Error(f"it is a {type(message).__name__}, not a {kind.__name__}")
@@ -153,10 +148,10 @@ def _is_binary_caffe_1(data: bytes) -> bool:
 
 def _parse_binary(data: bytes) -> NetDef | PlanDef | None:
     # A plan's nets can pass for operators, but then lack a type.
-    net = _decode_large_net(data) if len(data) > _LARGE else _decode(NetDef, data)
+    net = _decode_large_net(data) if len(data) > _LARGE else wire.decode(NetDef, data)
     if net is not None and all(op.type for op in net.op):
         return net
-    plan = _decode(PlanDef, data)
+    plan = wire.decode(PlanDef, data)
     return plan if plan is not None and (plan.execution_step or _operators(plan)) else net
 
 
@@ -196,18 +191,11 @@ def _pack_floats(message: wire.Buffer, path: Sequence[int] = (2, 5)) -> list[wir
 def _pack_argument(data: memoryview) -> list[wire.Buffer]:
     """Pack an argument that is its name and then only floats, and leave any other as it is."""
     start = next((field.end for field in wire.fields(data)), 0)
-    count, rest = divmod(len(data) - start, _TAGGED_FLOAT.itemsize)
-    run = np.frombuffer(data, _TAGGED_FLOAT, count, start)
-    if rest or (run["tag"] != _FLOATS << 3 | wire.FIXED32).any():
+    count, rest = divmod(len(data) - start, TAGGED_FLOAT.itemsize)
+    run = np.frombuffer(data, TAGGED_FLOAT, count, start)
+    if rest or (run["tag"] != FLOATS_FIELD << 3 | wire.FIXED32).any():
         return [data]
-    return [data[:start], *wire.delimited(_FLOATS, run["bits"].copy().view(np.uint8).data)]
-
-
-def _decode(kind: type[T], data: bytes) -> T | None:
-    try:
-        return kind.FromString(data)
-    except (DecodeError, UnicodeDecodeError):
-        return None
+    return [data[:start], *wire.delimited(FLOATS_FIELD, run["value"].copy().view(np.uint8).data)]
 
 
 def _is_fully_known(message: NetDef | PlanDef) -> bool:

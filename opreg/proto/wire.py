@@ -1,8 +1,11 @@
-"""The little of protobuf's wire format that its runtime does not expose."""
+"""Decoding a message, and the little of its wire format that protobuf does not expose."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from google.protobuf.message import DecodeError, Message
+
+M = TypeVar("M", bound=Message)
 Buffer = bytes | memoryview
 Record = tuple[bytes, bytes]  # A database's key and value.
 PiecedRecord = tuple[bytes, Sequence[Buffer]]  # The value in pieces, to spare joining them.
@@ -15,6 +18,14 @@ class Field(NamedTuple):
     wire_type: int
     payload: memoryview
     end: int  # Where the next field starts.
+
+
+def decode(kind: type[M], data: bytes) -> M | None:
+    """Return the message, or None if the bytes are not one."""
+    try:
+        return kind.FromString(data)
+    except (DecodeError, UnicodeDecodeError):
+        return None
 
 
 def varint(value: int) -> bytes:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from opreg.errors import Error
 from opreg.graph.tensors import (
@@ -92,10 +91,8 @@ def _object_bytes(name: str, value: Any) -> bytes:
 
 
 def _describe(name: str, data_type: Any, shape: tuple[int, ...], begin: int, end: int) -> Any:
-    tensor = TensorProto(name=name, data_type=data_type, dims=shape)
-    tensor.device_detail.device_type = 0
-    tensor.segment.begin, tensor.segment.end = begin, end
-    return tensor
+    place: Any = {"device_detail": {"device_type": 0}, "segment": {"begin": begin, "end": end}}
+    return TensorProto(name=name, data_type=data_type, dims=shape, **place)
 
 
 def _encode_values(chunk: Array, as_bfloat16: bool) -> tuple[TensorProto, list[wire.Buffer]]:
@@ -148,11 +145,8 @@ class Assembly:
         self._segments: dict[str, list[tuple[int, int]]] = {}
 
     def add(self, name: str, record: bytes) -> None:
-        try:
-            proto = BlobProto.FromString(record)
-        except (DecodeError, UnicodeDecodeError):
-            proto = BlobProto()
-        if not proto.type or not isinstance(proto.type, str):
+        proto = wire.decode(BlobProto, record)
+        if proto is None or not proto.type or not isinstance(proto.type, str):
             raise Error(f"it is damaged, or not a checkpoint: record '{name}' is not a blob")
         try:
             if name in self._values and (proto.type != "Tensor" or name not in self._segments):

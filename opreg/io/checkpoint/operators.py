@@ -13,13 +13,10 @@ from opreg.io.checkpoint.format import write_checkpoint
 from opreg.io.checkpoint.restoring import Loading
 from opreg.io.db.operators import ABSOLUTE_PATH, DB_TYPE, Run, in_root_folder, reader_in
 from opreg.io.db.records import resolve_type
-from opreg.proto.caffe2_pb2 import (
-    BlobSerializationOptions,
-    SerializationOptions,
-    TensorProto,
-)
+from opreg.proto.caffe2_pb2 import BlobSerializationOptions, SerializationOptions, TensorProto
 from opreg.runtime.procedures import Call, procedure
 
+_COUNTER_TYPES = TensorProto.INT64, TensorProto.INT32
 _STRIP_PREFIX = Parameter(
     "strip_prefix", "Names lose all up to the end of its first occurrence.", "string", ""
 )
@@ -114,11 +111,7 @@ def save(call: Call) -> Run:
     "Checkpoint",
     family="io",
     inputs=[
-        Port(
-            "iter",
-            "The iteration, which is saved too.",
-            data_types=(TensorProto.INT64, TensorProto.INT32),
-        ),
+        Port("iter", "The iteration, which is saved too.", data_types=_COUNTER_TYPES),
         Port("blobs", "As for Save.", "many", least=0),
     ],
     parameters=[

@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from opreg.errors import Error
 from opreg.graph.schema import Effect, Parameter, Port
 from opreg.graph.tensors import OBJECT, Array, proto_to_array
 from opreg.io.db.readers import DBReader
 from opreg.io.db.records import data_file, read_records
+from opreg.proto import wire
 from opreg.proto.caffe2_pb2 import TensorProtos
 from opreg.runtime.procedures import Call, procedure
 
@@ -42,11 +42,7 @@ def reader_in(call: Call, blob: str) -> DBReader:
     "DBExists",
     family="io",
     outputs=[Port("exists", "A bool scalar.")],
-    parameters=[
-        Parameter("db_name", "The path.", "string", required=True),
-        DB_TYPE,
-        ABSOLUTE_PATH,
-    ],
+    parameters=[Parameter("db_name", "The path.", "string", required=True), DB_TYPE, ABSOLUTE_PATH],
 )
 def db_exists(call: Call) -> Run:
     """Whether there is a database at a path."""
@@ -85,7 +81,9 @@ def create_db(call: Call) -> Run:
 def _read_example(reader: DBReader, count: int, like: list[Array] | None = None) -> list[Array]:
     key, value = reader.read()
     try:
-        protos = TensorProtos.FromString(value).protos
+        if (example := wire.decode(TensorProtos, value)) is None:
+            raise Error("it is damaged, or not a TensorProtos")
+        protos = example.protos
         if len(protos) != count:
             raise Error(f"it holds {len(protos)} tensors, and the operator has {count} outputs")
         arrays = [proto_to_array(proto) for proto in protos]
@@ -96,9 +94,8 @@ def _read_example(reader: DBReader, count: int, like: list[Array] | None = None)
                     f"began with {first.dtype}{list(first.shape)}"
                 )
         return arrays
-    except (DecodeError, Error) as error:
-        cause = error if isinstance(error, Error) else "it is damaged, or not a TensorProtos"
-        raise Error(f"record {key[:80]!r} of {reader.source!r}: {cause}") from None
+    except Error as error:
+        raise Error(f"record {key[:80]!r} of {reader.source!r}: {error}") from None
 
 
 @procedure(

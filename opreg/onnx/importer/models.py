@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TypeAlias
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from opreg.errors import Error
 from opreg.graph.ir import Value, namer
@@ -16,6 +15,7 @@ from opreg.onnx.importer.builder import Builder, TensorList
 from opreg.onnx.importer.scopes import Import, Scope, opsets_of
 from opreg.onnx.importer.value_types import read_type
 from opreg.onnx.tensors import Unsupported, dtype_of
+from opreg.proto import wire
 from opreg.proto.caffe2_pb2 import NetDef
 
 ModelSource: TypeAlias = onnx.ModelProto | bytes | str | os.PathLike[str]
@@ -36,22 +36,18 @@ def import_parts(model: ModelSource) -> Parts:
     """Return the weights as arrays, which saves copying them into an init net and out again."""
     if isinstance(model, (str, os.PathLike)):
         try:
-            return _import(_parse(Path(model).read_bytes()), Path(model).parent)
+            return _import(Path(model).read_bytes(), Path(model).parent)
         except (Error, OSError) as error:
             raise Error(f"{os.fspath(model)}: {getattr(error, 'strerror', error)}") from None
     if not isinstance(model, (bytes, onnx.ModelProto)):
         raise Error(f"expected an ONNX model, its bytes or its path, got {type(model).__name__}")
-    return _import(_parse(model) if isinstance(model, bytes) else model, None)
+    return _import(model, None)
 
 
-def _parse(data: bytes) -> onnx.ModelProto:
-    try:
-        return onnx.ModelProto.FromString(data)
-    except DecodeError:
-        raise Error("it is not an ONNX model, or is damaged") from None
-
-
-def _import(model: onnx.ModelProto, folder: Path | None) -> Parts:
+def _import(source: onnx.ModelProto | bytes, folder: Path | None) -> Parts:
+    model = wire.decode(onnx.ModelProto, source) if isinstance(source, bytes) else source
+    if model is None:
+        raise Error("it is not an ONNX model, or is damaged")
     graph = model.graph
     if not graph.output:
         raise Error("the ONNX model has no outputs")
