@@ -83,13 +83,13 @@ def blob_name(blob: Blob) -> str:
 
 
 def as_list(blobs: Blobs) -> list[Blob]:
-    if blobs is None:
-        return []
-    return (
-        [blobs]
-        if isinstance(blobs, (str, bytes)) or not isinstance(blobs, Iterable)
-        else list(blobs)
-    )
+    if isinstance(blobs, (str, bytes)) or not isinstance(blobs, Iterable):
+        return [] if blobs is None else [blobs]
+    return list(blobs)
+
+
+def blob_names(blobs: Blobs) -> list[str]:
+    return list(map(blob_name, as_list(blobs)))
 
 
 def ScopedName(name: Blob) -> str:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from opreg.graph import ir
-from opreg.graph.dataflow import needed, operator_access
+from opreg.graph.dataflow import needed
 from opreg.graph.tensors import Array, DType
 from opreg.onnx.tensors import onnx_type
+from opreg.proto.caffe2_pb2 import OperatorDef
 
 END = 2**63 - 1  # Where a slice that runs to the end stops.
 
@@ -48,13 +49,6 @@ class Value(ir.Value):
 Operand = Value | Array | np.generic | float | Sequence[int]
 
 
-class Node(NamedTuple):
-    type: str
-    inputs: list[Value | None]
-    outputs: list[Value]
-    attributes: dict[str, Any]
-
-
 class Graph:
     """Adds ONNX nodes: `g.Relu(x)`, `g.Concat(a, b, axis=0)`, `a, b = g.TopK(x, [1], outputs=2)`.
 
@@ -63,7 +57,7 @@ class Graph:
     """
 
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[ir.Node] = []
         self.scope = ""  # The blob that the new nodes help to compute.
         self.sequence_batches: set[int] = set()  # Recurrent layers have the batch on axis 1.
         self._literals: dict[tuple[DType, int, bytes], Value] = {}
@@ -85,8 +79,6 @@ class Graph:
         typed = [x for x in inputs[op_type == "Where" :] if isinstance(x, Value)]
         like = typed[0].dtype if typed else np.dtype(np.int64 if dtype is None else dtype)
         operands = [None if x is None else self._operand(x, like) for x in inputs]
-        while operands and operands[-1] is None:
-            operands.pop()
         if dtype is None:
             first = operands[op_type == "Where"]
             dtype = _RESULT_TYPES.get(op_type) or (first.dtype if first else like)
@@ -94,8 +86,7 @@ class Graph:
             Value(self, np.dtype(dtype), hint=f"{self.scope}/{op_type}")
             for _ in range(outputs or 1)
         ]
-        given = {name: value for name, value in attributes.items() if value is not None}
-        self.nodes.append(Node(op_type, operands, results, given))
+        self.nodes.append(ir.Node(op_type, operands, results, attributes, OperatorDef()))
         return results if outputs else results[0]
 
     arithmetic = call
@@ -173,6 +164,5 @@ class Graph:
             x, axes, keepdims = self.Unsqueeze(x, [0]), [0], 0
         return self.call(op_type, x, axes, keepdims=keepdims)
 
-    def needed_nodes(self, outputs: Iterable[Value]) -> list[Node]:
-        steps = [operator_access("", node.inputs, node.outputs, {}) for node in self.nodes]
-        return [self.nodes[position] for position in needed(steps, outputs)]
+    def needed_nodes(self, outputs: Iterable[Value]) -> list[ir.Node]:
+        return [self.nodes[i] for i in needed([node.access for node in self.nodes], outputs)]

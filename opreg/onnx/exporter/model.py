@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 import opreg
 from opreg.errors import Error
-from opreg.graph.blobs import Blobs, UniqueNames, as_list, blob_name
+from opreg.graph.blobs import Blobs, UniqueNames, blob_name, blob_names
 from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import Array, as_tensor_array, data_type_of
 from opreg.io.files import MAX_MESSAGE_BYTES, FilePath, atomic_write
@@ -51,7 +51,7 @@ def export_model(
     if not net.op:
         raise Error("the predict net is empty: it has no operators")
     examples = {blob_name(x): _example(blob_name(x), value) for x, value in inputs.items()}
-    wanted = list(dict.fromkeys(map(blob_name, as_list(outputs) or default_outputs(net))))
+    wanted = list(dict.fromkeys(blob_names(outputs) or default_outputs(net)))
     if not wanted:
         raise Error("the net has no outputs")
     trace = Trace(net, weights_of(init_net, allow_external), examples, wanted)
@@ -125,7 +125,7 @@ def _skeleton(trace: Trace, title: str) -> tuple[onnx.ModelProto, dict[str, Arra
     for node in g.needed_nodes(results):
         attributes = {
             key: numpy_helper.from_array(each) if isinstance(each, np.ndarray) else each
-            for key, each in node.attributes.items()
+            for key, each in node.args.items()
         }
         reads = ["" if x is None else names[x] for x in node.inputs]
         writes = [names[y] for y in node.outputs]

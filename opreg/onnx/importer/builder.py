@@ -60,6 +60,10 @@ class Builder(builder.Builder):
             return self.call(op_type, x, *operands.values(), **args)
         return self.call(op_type, x, **known, **args)
 
+    def require(self, condition: Value, otherwise: str) -> None:
+        """Fail when the net runs, unless every element is true."""
+        self.Assert(condition, outputs=0, error_msg=otherwise)
+
     def append(self, buffer: Value, used: Value, rows: Value) -> Value:
         """Write rows after the `used` ones of a variable, and return how many are used then.
 

@@ -169,7 +169,7 @@ def _scan(g: Builder, n: Node, inputs: Sequence[Value], directions: str) -> list
     axes, backward = n.ints("scan_input_axes", count), n.ints(directions, count)
     length, *others = map(g.dim, sequences, axes)
     for other in others:
-        g.Assert(g.EQ(length, other), outputs=0, error_msg="Scan: its inputs differ in length")
+        g.require(g.EQ(length, other), "Scan: its inputs differ in length")
     steps = _Loop(g, initial, n["body"].graph)
     for state, first in zip(steps.states, initial, strict=True):
         state.shape = first.shape

@@ -31,6 +31,9 @@ rename("Less", to="LT", since=7)
 rename("Greater", to="GT", since=7)
 rename("LessOrEqual", to="LE")
 rename("GreaterOrEqual", to="GE")
+lowering("Mod")(lambda g, n: g.Mod(*n.inputs, sign_follow_divisor=not n["fmod"]))
+lowering("Gelu")(lambda g, n: g.Gelu(n.inputs[0], fast_gelu=n["approximate"] == "tanh"))
+lowering("Swish")(lambda g, n: g.Swish(n.inputs[0]) if n["alpha"] == 1 else None)
 
 as_stored("Cast", "BitCast")
 
@@ -63,11 +66,6 @@ def pow_(g: Builder, n: Node) -> Value:
     return g.Sqr(base) if number == 2 else g.Pow(base, exponent=number)
 
 
-@lowering("Mod")
-def mod(g: Builder, n: Node) -> Value:
-    return g.Mod(*n.inputs, sign_follow_divisor=not n["fmod"])
-
-
 @lowering("BitShift")
 def bit_shift(g: Builder, n: Node) -> Value:
     if n["direction"] not in ("LEFT", "RIGHT"):
@@ -86,16 +84,6 @@ def clip(g: Builder, n: Node) -> Value:
         return g.Clip(x, **numbers)  # The form that is fused into a convolution.
     x = x if bounds["min"] is None else g.Max(x, bounds["min"])
     return x if bounds["max"] is None else g.Min(x, bounds["max"])
-
-
-@lowering("Gelu")
-def gelu(g: Builder, n: Node) -> Value:
-    return g.Gelu(n.inputs[0], fast_gelu=n["approximate"] == "tanh")
-
-
-@lowering("Swish")
-def swish(g: Builder, n: Node) -> Value | None:
-    return g.Swish(n.inputs[0]) if n["alpha"] == 1 else None
 
 
 @lowering("PRelu", since=7)

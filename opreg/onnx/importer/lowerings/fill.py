@@ -8,8 +8,10 @@ from opreg.errors import Error
 from opreg.graph.ir import Value
 from opreg.graph.tensors import array_to_proto, data_type_of
 from opreg.onnx.importer.builder import Builder
-from opreg.onnx.importer.table import Node, Results, lowering
+from opreg.onnx.importer.table import Node, Results, lowering, rename
 from opreg.onnx.tensors import dtype_of
+
+rename("Range")
 
 _LITERALS = {"float": np.float32, "int": np.int64, "string": object}
 
@@ -26,11 +28,6 @@ def constant(g: Builder, n: Node) -> Value:
 def constant_of_shape(g: Builder, n: Node) -> Value:
     value = np.zeros(1, np.float32) if n["value"] is None else n["value"]
     return g.ConstantFill(n.inputs[0], input_as_shape=1, value=array_to_proto(value))
-
-
-@lowering("Range")
-def range_(g: Builder, n: Node) -> Value:
-    return g.Range(*n.inputs)
 
 
 @lowering("EyeLike")

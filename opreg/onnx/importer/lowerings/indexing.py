@@ -42,10 +42,10 @@ def _as_rows(g: Builder, n: Node, batch: int) -> tuple[Value, Value]:
     data, indices = n.inputs[0], g.cast(n.inputs[1], np.int64)
     end = g.dim(indices, -1) + batch
     sizes = g.dims(data, batch, end)
-    g.Assert(end <= g.Size(g.Shape(data)), outputs=0, error_msg=f"{n.type}: too many indices")
+    g.require(end <= g.Size(g.Shape(data)), f"{n.type}: too many indices")
     indices = g.Where(indices < 0, indices + sizes, indices)
     inside = g.And(indices >= 0, indices < sizes)
-    g.Assert(inside, outputs=0, error_msg=f"{n.type}: an index is out of range")
+    g.require(inside, f"{n.type}: an index is out of range")
     rows = g.reshape(data, g.dims(data, 0, batch), g.ReduceProd(sizes), g.dims(data, end))
     return rows, g.ReduceSum(indices * g.strides(sizes), axes=[-1], keepdims=0)
 

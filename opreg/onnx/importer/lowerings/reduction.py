@@ -33,7 +33,7 @@ def reduce_log_sum(g: Builder, n: Node) -> Value:
 def top_k(g: Builder, n: Node) -> Results:
     x, k = n.inputs[0], n.operand("K") or g.constant([n["k"]])
     # opreg's TopK would pad its results.
-    g.Assert(k <= g.dim(x, n["axis"]), outputs=0, error_msg="TopK: k exceeds the axis's size")
+    g.require(k <= g.dim(x, n["axis"]), "TopK: k exceeds the axis's size")
     return g.TopK(x, k, axis=n["axis"], largest=n["largest"], outputs=2)
 
 

@@ -65,7 +65,7 @@ def _position(g: Builder, n: Node, given: Value, spare: int = 0) -> Value:
     count, at = _sequence(n).count, g.reshape(g.cast(given, np.int64), 1)
     at = g.Where(at < 0, at + count, at)
     inside = g.And(g.GE(at, 0), at < count + spare)
-    g.Assert(inside, outputs=0, error_msg=f"{n.type}: the position is out of range")
+    g.require(inside, f"{n.type}: the position is out of range")
     return at
 
 
@@ -129,12 +129,8 @@ def _sources(g: Builder, outer: Value, widths: Value) -> Value:
 def concat_from_sequence(g: Builder, n: Node) -> Value:
     items, axis = _sequence(n), n["axis"]
     data, dims, _, ranks = _span(g, items)
-
-    def require(condition: Value, otherwise: str) -> None:
-        g.Assert(condition, outputs=0, error_msg=f"{n.type}: {otherwise}")
-
-    require(_count(g, ranks) > 0, "the sequence is empty")
-    require(g.EQ(ranks, g.slice(ranks, 0, 1)), "its tensors differ in rank")
+    g.require(_count(g, ranks) > 0, f"{n.type}: the sequence is empty")
+    g.require(g.EQ(ranks, g.slice(ranks, 0, 1)), f"{n.type}: its tensors differ in rank")
     shapes = g.reshape(dims, _count(g, ranks), g.slice(ranks, 0, 1))
     if n["new_axis"]:
         at, ones = axis if axis >= 0 else axis + 1 or END, g.ExpandDims(g.fill(ranks, 1), dims=[1])
@@ -142,7 +138,7 @@ def concat_from_sequence(g: Builder, n: Node) -> Value:
     widths = g.Gather(shapes, axis, axis=1, wrap_indices=1)
     before, after = _around(g, g.Gather(shapes, 0), axis)
     for every, first in zip(_around(g, shapes, axis), (before, after), strict=True):
-        require(g.EQ(every, first), "its tensors differ in shape")
+        g.require(g.EQ(every, first), f"{n.type}: its tensors differ in shape")
     y, total = data, g.ReduceSum(widths)
     if axis:
         outer = g.ReduceProd(before)
@@ -156,11 +152,11 @@ def concat_from_sequence(g: Builder, n: Node) -> Value:
 
 def _widths(g: Builder, n: Node, total: Value) -> Value:
     split = g.cast(n.inputs[1] or g.constant(1), np.int64)
-    g.Assert(split >= 0, outputs=0, error_msg=f"{n.type}: a size is negative")
+    g.require(split >= 0, f"{n.type}: a size is negative")
     if n.inputs[1] is None or n.rank(1) == 0:
         return g.Min(total - g.Range(0, total, split), split)
     adds_up = g.EQ(g.ReduceSum(split), total)
-    g.Assert(adds_up, outputs=0, error_msg=f"{n.type}: the sizes do not add up to the axis's")
+    g.require(adds_up, f"{n.type}: the sizes do not add up to the axis's")
     return split
 
 

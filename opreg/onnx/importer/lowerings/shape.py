@@ -4,16 +4,14 @@ from opreg.graph.ir import Value
 from opreg.onnx.importer.builder import END, MAX_RANK, Builder
 from opreg.onnx.importer.table import Node, Results, as_stored, lowering, rename, same
 
+rename("Expand")
 rename("Flatten", args=same("axis"))
 rename("Concat", since=4, args=same("axis"))
 rename("Transpose", args={"perm": "axes"})
+lowering("Identity", "OptionalGetElement")(lambda g, n: n.inputs[0])
+lowering("Squeeze")(lambda g, n: g.call_with("Squeeze", n.inputs[0], {"dims": n.operand("axes")}))
 
 as_stored("Identity", "Shape", "Size", "Reshape", "Transpose", "Slice")
-
-
-@lowering("Identity", "OptionalGetElement")
-def identity(g: Builder, n: Node) -> Value:
-    return n.inputs[0]
 
 
 @lowering("OptionalHasElement")
@@ -43,16 +41,6 @@ def reshape(g: Builder, n: Node) -> Value:
     if y.shape is None and new.rank == 1 and new.shape[0] in range(MAX_RANK + 1):
         y.shape = (None,) * new.shape[0]
     return y
-
-
-@lowering("Expand")
-def expand(g: Builder, n: Node) -> Value:
-    return g.Expand(*n.inputs)
-
-
-@lowering("Squeeze")
-def squeeze(g: Builder, n: Node) -> Value:
-    return g.call_with("Squeeze", n.inputs[0], {"dims": n.operand("axes")})
 
 
 @lowering("Unsqueeze")

@@ -11,6 +11,8 @@ from opreg.onnx.tensors import Unsupported
 rename("GlobalAveragePool", to="AveragePool", global_pooling=1)
 rename("GlobalMaxPool", to="MaxPool", global_pooling=1)
 rename("GlobalLpPool", to="LpPool", since=2, args=same("p"), global_pooling=1)
+lowering("Conv")(lambda g, n: g.Conv(*n.inputs, **window(n, "group")))
+lowering("LpPool", since=2)(lambda g, n: g.LpPool(*n.inputs, **window(n, "ceil_mode", "p")))
 
 
 def window(n: Node, *others: str) -> dict[str, object]:
@@ -21,11 +23,6 @@ def window(n: Node, *others: str) -> dict[str, object]:
     else:
         args["auto_pad"] = n["auto_pad"]
     return args | {name: n[name] for name in others}
-
-
-@lowering("Conv")
-def conv(g: Builder, n: Node) -> Value:
-    return g.Conv(*n.inputs, **window(n, "group"))
 
 
 @lowering("ConvTranspose")
@@ -39,11 +36,6 @@ def conv_transpose(g: Builder, n: Node) -> Value:
 @lowering("AveragePool")
 def average_pool(g: Builder, n: Node) -> Value:
     return g.AveragePool(*n.inputs, **window(n, "ceil_mode", "count_include_pad"))
-
-
-@lowering("LpPool", since=2)
-def lp_pool(g: Builder, n: Node) -> Value:
-    return g.LpPool(*n.inputs, **window(n, "ceil_mode", "p"))
 
 
 @lowering("MaxPool")
@@ -76,7 +68,7 @@ def col2im(g: Builder, n: Node) -> Value:
         None, (block, *(n[name] for name in ("strides", "dilations")), n["pads"] and before)
     ):
         fits = g.EQ(g.Size(each), g.Size(image))
-        g.Assert(fits, outputs=0, error_msg="Col2Im: its shapes and attributes differ in rank")
+        g.require(fits, "Col2Im: its shapes and attributes differ in rank")
     padded = image + before + after
     counts = (padded - (block - 1) * dilations - 1) / strides + 1
 
