@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections.abc import Collection, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from opreg.errors import Error, warn
 from opreg.graph.shapes import TensorType
@@ -18,6 +18,11 @@ from opreg.runtime.settings import set_num_threads
 T = TypeVar("T")
 
 
+def add_list(parser: argparse.ArgumentParser, flag: str, arg: str, help: str, **how: Any) -> None:
+    """Add an option that takes several values, and that may be repeated."""
+    parser.add_argument(flag, action="extend", nargs="+", default=[], metavar=arg, help=help, **how)
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "files",
@@ -30,36 +35,14 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def add_outputs(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--output",
-        action="extend",
-        nargs="+",
-        default=[],
-        metavar="NAME",
-        help="a blob to take as an output, in place of the net's own",
-    )
+    add_list(parser, "--output", "NAME", "a blob to take as an output, in place of the net's own")
 
 
 def add_inputs(parser: argparse.ArgumentParser, shapes: bool = True) -> None:
-    parser.add_argument(
-        "--input",
-        action="extend",
-        nargs="+",
-        default=[],
-        type=_input,
-        metavar="NAME=FILE.npy",
-        help="the value of an input",
-    )
+    add_list(parser, "--input", "NAME=FILE.npy", "the value of an input", type=_input)
     if shapes:
-        parser.add_argument(
-            "--shape",
-            action="extend",
-            nargs="+",
-            default=[],
-            type=_shape,
-            metavar="NAME=DIMS[:DTYPE]",
-            help="the shape of an input, as in data=1,3,224,224 or ids=32:int64",
-        )
+        meaning = "the shape of an input, as in data=1,3,224,224 or ids=32:int64"
+        add_list(parser, "--shape", "NAME=DIMS[:DTYPE]", meaning, type=_shape)
 
 
 def add_running(parser: argparse.ArgumentParser) -> None:

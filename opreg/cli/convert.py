@@ -36,15 +36,8 @@ _ROUNDING = 1e-2  # Even in float16, rounding explains no larger share of an out
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help="one file, or the two of a model")
-    parser.add_argument(
-        "-o",
-        dest="targets",
-        action="extend",
-        nargs="+",
-        default=[],
-        metavar="OUT",
-        help="one file; or two, for a model's init net or weights and then its predict net",
-    )
+    meaning = "one file; or two, for a model's init net or weights and then its predict net"
+    _models.add_list(parser, "-o", "OUT", meaning, dest="targets")
     parser.add_argument(
         "--to",
         choices=["binary", "text", "onnx", *WRITABLE_FORMATS],

@@ -58,11 +58,9 @@ def IsGPUDeviceType(device_type: int) -> bool:
 
 
 def IsOperatorWithEngine(op_type: str, engine: str) -> bool:
-    wanted = "" if engine == "DEFAULT" else engine
-    return is_operator(op_type) and wanted in {
-        "",
-        *(each for _, each in schema_of(op_type).kernels),
-    }
+    if not is_operator(op_type):
+        return False
+    return engine in ("", "DEFAULT", *(each for _, each in schema_of(op_type).kernels))
 
 
 def CreateOperator(

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from opreg.errors import Error
-from opreg.graph.blobs import Blobs, as_list, blob_name
+from opreg.graph.blobs import Blobs, blob_names
 from opreg.graph.dataflow import net_inputs, net_outputs, written_blobs
 from opreg.graph.net import Net
 from opreg.graph.tensors import DTYPE_NAMES
@@ -85,8 +85,8 @@ def optimize(
     workspace = current_workspace() if workspace is None else workspace
     read = net_inputs(net)
     fed = [name for name in read if name not in workspace] or read[:1]
-    fed = fed if inputs is None else list(map(blob_name, as_list(inputs)))
-    kept = net_outputs(net) if keep is None else list(map(blob_name, as_list(keep)))
+    fed = fed if inputs is None else blob_names(inputs)
+    kept = net_outputs(net) if keep is None else blob_names(keep)
     if unknown := set(fed).difference(read):
         raise Error(f"the net has no input '{min(unknown)}'")
     if not is_transparent(net):

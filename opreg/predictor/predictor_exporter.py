@@ -1,6 +1,7 @@
 """A model and its weights in one database."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partialmethod
 from typing import Any
 
 from opreg.errors import Error
@@ -60,33 +61,23 @@ class PredictorExportMeta:
         self.extra_init_net = load_net(extra_init_net or NetDef())
         self.global_init_net = load_net(global_init_net or NetDef())
 
-    def inputs_name(self) -> str:
-        return get_comp_name(Keys.INPUTS_BLOB_TYPE, self.name)
+    def _key(self, base: str) -> str:
+        return get_comp_name(base, self.name)
 
-    def outputs_name(self) -> str:
-        return get_comp_name(Keys.OUTPUTS_BLOB_TYPE, self.name)
-
-    def parameters_name(self) -> str:
-        return get_comp_name(Keys.PARAMETERS_BLOB_TYPE, self.name)
-
-    def global_init_name(self) -> str:
-        return get_comp_name(Keys.GLOBAL_INIT_NET_TYPE, self.name)
-
-    def predict_init_name(self) -> str:
-        return get_comp_name(Keys.PREDICT_INIT_NET_TYPE, self.name)
-
-    def predict_net_name(self) -> str:
-        return get_comp_name(Keys.PREDICT_NET_TYPE, self.name)
+    inputs_name = partialmethod(_key, Keys.INPUTS_BLOB_TYPE)
+    outputs_name = partialmethod(_key, Keys.OUTPUTS_BLOB_TYPE)
+    parameters_name = partialmethod(_key, Keys.PARAMETERS_BLOB_TYPE)
+    global_init_name = partialmethod(_key, Keys.GLOBAL_INIT_NET_TYPE)
+    predict_init_name = partialmethod(_key, Keys.PREDICT_INIT_NET_TYPE)
+    predict_net_name = partialmethod(_key, Keys.PREDICT_NET_TYPE)
 
 
 def _weights(export: PredictorExportMeta) -> list[str]:
     """Return the parameters, and whatever else the net reads, such as batch-norm statistics."""
     ops = [*export.global_init_net.op, *export.extra_init_net.op, *export.predict_net.op]
     provided = {*export.inputs, Keys.PREDICTOR_DBREADER}
-    unlisted = [name for name in blobs_needed(ops) if name not in provided]
-    return list(
-        dict.fromkeys(export.parameters + list(filter(current_workspace().__contains__, unlisted)))
-    )
+    unlisted = [x for x in blobs_needed(ops) if x not in provided and x in current_workspace()]
+    return list(dict.fromkeys(export.parameters + unlisted))
 
 
 def _placeholders(export: PredictorExportMeta) -> NetDef:

@@ -8,7 +8,7 @@ from opreg.graph.arguments import argument_values, fill_argument
 from opreg.graph.autodiff import table
 from opreg.graph.autodiff.backward import Backward, Seed, differentiate
 from opreg.graph.autodiff.builder import Builder, Slice, Value
-from opreg.graph.blobs import Blob, BlobReference, GradientSlice, UniqueNames, as_list, blob_name
+from opreg.graph.blobs import Blob, BlobReference, GradientSlice, UniqueNames, blob_name, blob_names
 from opreg.graph.scope import EmptyNameScope
 from opreg.proto.caffe2_pb2 import OperatorDef
 
@@ -21,7 +21,7 @@ M = TypeVar("M", bound=Maker)
 def seeds_of(ys: Losses) -> dict[str, Seed]:
     if isinstance(ys, Mapping):
         return {blob_name(y): seed for y, seed in ys.items()}
-    return dict.fromkeys(map(blob_name, as_list(ys)))
+    return dict.fromkeys(blob_names(ys))
 
 
 def gradient_map(backward: Backward) -> GradientMap:

@@ -67,4 +67,6 @@ def pad(g: Builder, op: Op) -> Gradients:
 
 @gradient(PadGradient="Pad", PadImageGradient="PadImage")
 def pad_gradient(g: Builder, op: Op) -> Gradients:
-    return [g.call(op.partner, op.grad(), *op.inputs[1:], **op.args | {"value": 0.0})]
+    args = op.args
+    args["value"] = 0.0
+    return [g.call(op.partner, op.grad(), *op.inputs[1:], **args)]
