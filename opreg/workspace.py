@@ -20,7 +20,7 @@ from opreg.graph.plans import ExecutionStep, Plan
 from opreg.graph.schema import operator_names as RegisteredOperators
 from opreg.graph.scope import CurrentDeviceScope
 from opreg.graph.scope import CurrentNameScope as GetNameScope
-from opreg.graph.shapes import Known, TensorType, infer_types
+from opreg.graph.shapes import Known, TensorType, infer_net
 from opreg.inference.predictor import Predictor
 from opreg.io.checkpoint.blobs import deserialize_blob, serialize_blob
 from opreg.io.checkpoint.restoring import install
@@ -291,19 +291,19 @@ def InferShapesAndTypes(
 
     The inputs are the workspace's blobs, or else `blob_dimensions`, float32 unless in `blob_types`.
     """
-    inputs: dict[str, Known]
+    known: dict[str, Known]
     if blob_dimensions is None:
         if blob_types:
             raise Error("blob_types needs blob_dimensions; the workspace's blobs have their types")
         workspace = current_workspace()
-        inputs = {name: workspace.tensor(name) for name in workspace}
+        known = {name: workspace.tensor(name) for name in workspace}
     else:
-        inputs = {
-            blob_name(blob): TensorType(
-                (blob_types or {}).get(blob, TensorProto.FLOAT), tuple(dims)
-            )
+        types = blob_types or {}
+        known = {
+            blob_name(blob): TensorType(types.get(blob, TensorProto.FLOAT), tuple(dims))
             for blob, dims in blob_dimensions.items()
         }
-    known = infer_types((op for net in nets for op in load_net(net).op), inputs)
+    for net in nets:
+        infer_net(load_net(net), known)
     shapes = {name: list(each.shape) for name, each in known.items()}
     return shapes, {name: each.data_type for name, each in known.items()}

@@ -1,13 +1,14 @@
 """Shape and type inference, by the same plans that precede the kernels."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from opreg import _native
+from opreg.errors import Error
 from opreg.graph.arguments import argument_values
 from opreg.graph.dataflow import access_of
 from opreg.graph.specs import Lowering
-from opreg.proto.caffe2_pb2 import OperatorDef
+from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
 
 
 class TensorType(NamedTuple):
@@ -32,12 +33,20 @@ def infer_operator(op: OperatorDef, inputs: Sequence[Known | None]) -> list[Tens
     return [None if shape is None else TensorType(t, tuple(shape)) for t, shape in inferred]
 
 
-def infer_types(ops: Iterable[OperatorDef], inputs: Mapping[str, Known]) -> dict[str, TensorType]:
-    """Return the last type of every blob whose type can be known without running."""
-    known = dict(inputs)
-    for op in ops:
-        outputs = infer_operator(op, [known.get(name) for name in op.input])
+def infer_net(net: NetDef, known: dict[str, Known]) -> None:
+    """Update `known` as running the net would, and drop the blobs whose types it cannot tell."""
+    for position, op in enumerate(net.op):
+        try:
+            outputs = infer_operator(op, [known.get(name) for name in op.input])
+        except Error as error:
+            cause = str(error).removeprefix(f"{op.type}: ")
+            place = f"operator {position} of net '{net.name}'"
+            raise Error(f"{op.type} ({place}): {cause}{name_note(op)}") from None
         for name in access_of(op).writes:
             known.pop(name, None)
         known.update((y, each) for y, each in zip(op.output, outputs, strict=True) if each)
-    return {name: TensorType(each.data_type, each.shape) for name, each in known.items()}
+
+
+def name_note(op: OperatorDef) -> str:
+    """Return a line for an operator's error. An imported one is named after its ONNX node."""
+    return f"\n  name: '{op.name}'" if op.name else ""

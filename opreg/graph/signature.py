@@ -33,7 +33,8 @@ class Input(NamedTuple):
             if axis and size not in (None, shape[axis]):
                 raise Error(
                     f"the input '{name}' must have size {size} on axis {axis}, got the shape "
-                    f"{list(shape)}. If the model suits other sizes, pass free_axes=True"
+                    f"{list(shape)}. If the model suits other sizes, "
+                    "pass free_axes=True (--free-axes)"
                 )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import re
 import threading
 import types
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,10 +10,10 @@ from typing import Any, TypeVar
 
 from opreg._threads import new_lock
 from opreg.errors import Error
-from opreg.graph.blobs import Blobs, as_list, blob_name
+from opreg.graph.blobs import Blobs, blob_name, blob_names
 from opreg.graph.dataflow import all_operators, blobs_needed, net_inputs, net_outputs, written_blobs
 from opreg.graph.schema import traits_of
-from opreg.graph.shapes import Known, TensorType, infer_operator
+from opreg.graph.shapes import Known, TensorType, infer_net, name_note
 from opreg.graph.signature import declared_inputs
 from opreg.inference.optimizing import check_net, rewrite
 from opreg.inference.passes.graph import is_transparent
@@ -23,6 +24,10 @@ from opreg.runtime.workspace import Workspace
 
 Inputs = Sequence[Any] | Mapping[Any, Any]
 T = TypeVar("T")
+_OPTIMIZED_NOTE = (
+    "\n  This is the optimized net. Without optimizing, the error names the operator and the blobs "
+    "as they were written"
+)
 
 
 def _release_free_memory() -> None:
@@ -91,8 +96,8 @@ class Predictor:
         self._feedable = set(self._readable)
         needed = set(blobs_needed(net.op))
         self._required = [x for x in self._readable if x in needed and x not in weights]
-        self.inputs = self._required if inputs is None else list(map(blob_name, as_list(inputs)))
-        self.outputs = list(map(blob_name, as_list(outputs) or net_outputs(net)))
+        self.inputs = self._required if inputs is None else blob_names(inputs)
+        self.outputs = blob_names(outputs) or net_outputs(net)
         transparent = is_transparent(net)
         check_net(
             net, set(self.outputs) - set(weights) if transparent else (), weights.warned_of_fallback
@@ -181,22 +186,6 @@ class Predictor:
             if declared := self._declared.get(name):
                 declared.check_shape(name, session.workspace.tensor(name).shape, self._free_axes)
 
-    def _raise_shape_error(self, session: _Session) -> None:
-        """Raise in terms of the net as it was written, if shapes and types explain a failure."""
-        known = dict(self._types)
-        known.update({name: session.workspace.tensor(name) for name in session.overridden})
-        for position, op in enumerate(self._written.op):
-            try:
-                results = infer_operator(op, [known.get(name) for name in op.input])
-            except Error as error:
-                cause = str(error).removeprefix(f"{op.type}: ")
-                place = f"operator {position} of net '{self._written.name}'"
-                raise Error(f"{op.type} ({place}): {cause}") from None
-            for name, result in zip(op.output, results, strict=True):
-                known.pop(name, None)
-                if result is not None:
-                    known[name] = result
-
     def _call(self, inputs: Inputs, action: Callable[[_Session], T]) -> T:
         named = self._name_inputs(inputs)
         session = self._borrow(named)
@@ -210,13 +199,16 @@ class Predictor:
         try:
             session.net.run()
         except Error as error:
-            if self._net is self._written:
-                raise
-            self._raise_shape_error(session)
-            raise Error(
-                f"{error}\n  This is the optimized net. Without optimizing, the error names the "
-                "operator and the blobs as they were written"
-            ) from None
+            message = str(error)
+            if place := re.match(r"\w+ \(operator (\d+)", message):
+                message += name_note(self.net.op[int(place[1])])
+            if self.net is not self._written:
+                # If shapes and types explain it, this raises in terms of the net as it was written.
+                fed = {name: session.workspace.tensor(name) for name in session.overridden}
+                infer_net(self._written, self._types | fed)
+                message += _OPTIMIZED_NOTE
+            error.args = (message,)
+            raise
         return [session.workspace[name] for name in self.outputs]
 
     def run(self, inputs: Inputs) -> list[Any]:

@@ -107,3 +107,19 @@ def test_unknown_keywords_are_refused():
             function(SCALED, optimise=False)
     with pytest.raises(TypeError, match="outputs"):
         backend.prepare(SCALED).run([normal(1, 1, 3)], outputs=["y"])
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize(
+    "width, index, node, cause",
+    [(4, 0, "scaling", "broadcast"), (3, 9, "picking", "9")],
+)
+def test_an_error_names_the_node(optimize, width, index, node, cause):
+    text = """net (float[n, m] x, int64[k] i) => (float[k, m] y) {
+        copy = Identity (x)
+        [scaling] scaled = Mul (copy, w)
+        [picking] y = Gather (scaled, i)
+    }"""
+    model = backend.prepare(model_of(text, w=normal(3)), optimize=optimize)
+    with pytest.raises(opreg.Error, match=rf"(?s){cause}.*name: '{node}'"):
+        model.run([normal(2, width), np.int64([index])])
