@@ -37,6 +37,8 @@ inline constexpr Trait kUpdateRule = {"update_rule"};
 //   "matrix"         the last two
 //   "slice"          those that `starts` and `ends` cut
 //   "batch"          the batch's, or those in `axes`; none with `is_test`
+//   "like"           those that the second input lacks
+//   "group"          as the argument `over` of GroupSum says
 inline constexpr Trait kAlong = {"along"};
 
 // What its last output is, over those axes, if several processes can compute it in parts: a "sum"

@@ -106,6 +106,9 @@ LOSSES = {
     "unstacked": lambda n: n.Sqr(
         n.ReduceFrontMean(n.Split(over_steps(n), 2, axis=0, add_axis=1)[1])
     ),
+    "within samples": lambda n: n.AveragedLoss(
+        n.Mul([n.GroupSum(n.Softmax("y"), over="row", axis=1), n.SumToShape(["y", "target"])])
+    ),
     "MSE": lambda n: n.MSELoss(["y", "target"]),
     "Huber sum": lambda n: n.HuberLoss(["y", "target"], reduction="sum"),
     "MSE unreduced": lambda n: n.MSELoss(["y", "target"], reduction="none"),
@@ -137,6 +140,10 @@ REFUSED = {
     "Softmax.*mix the samples": lambda n: n.SumSqrElements(n.Softmax(each(n), axis=0)),
     "CumSum.*mix the samples": lambda n: n.AveragedLoss(n.CumSum("y")),
     "MatMul.*mix the samples": lambda n: n.AveragedLoss(n.MatMul(["y", "y"], trans_b=1)),
+    "MatMul.*mix": lambda n: n.Sqr(n.MatMul(["y", "target"], trans_a=1)),
+    "MatMul.*samples": lambda n: n.Sqr(n.MatMul([n.Transpose("y"), "target"])),
+    "SumToShape.*mix the samples": lambda n: n.Sqr(n.SumToShape(["y", "b"])),
+    "GroupSum.*mix the samples": lambda n: n.Sqr(n.GroupSum("y", over="channel")),
     "Slice.*mix the samples": lambda n: n.Slice("y", starts=[0, 0], ends=[1, -1]),
     "has become one number": lambda n: n.Div(
         [n.LpNorm("y"), n.Cast(n.Shape("y", axes=[0]), to=FLOAT)]

@@ -147,6 +147,7 @@ OPREG_OPERATOR(GroupSum)
     .arg("group", 0, "As in GroupNorm; 0 makes each channel a group.")
     .with(channel_arguments)
     .allow_in_place("X", "Y")
+    .trait(traits::kAlong, "group")
     .plan(plan_group_sum)
     .cpu(OPREG_EACH(run_group_sum, float, double))
     .gradient("GroupSum", {"dY"}, {"dX"});

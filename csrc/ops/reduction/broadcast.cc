@@ -1,4 +1,5 @@
 // Broadcasting as an operator, and the sum that is its adjoint.
+#include "core/traits.h"
 #include "ops/elementwise/program.h"
 
 namespace opreg {
@@ -46,6 +47,7 @@ OPREG_OPERATOR(SumToShape)
     .output("Y", "Shaped like `like`.")
     .optional_arg("axis", ArgType::Int,
                   "The dimension at which those of `like` begin; by default their ends line up.")
+    .trait(traits::kAlong, "like")
     .plan(plan_sum_to_shape)
     .cpu(run_program)
     .gradient("BroadcastLike", {"dY", "X"}, {"dX"});
@@ -57,6 +59,7 @@ OPREG_OPERATOR(SumReduceLike)
     .output("C", "Shaped like B.")
     .with(legacy_alignment_args)
     .ignore_args({"broadcast"})
+    .trait(traits::kAlong, "like")
     .plan(+[](PlanContext& c) { return sum_like(c, legacy_alignment(c, 1, 0)); })
     .cpu(run_program);
 
@@ -86,6 +89,7 @@ OPREG_OPERATOR(ExpandGradient)
     .input("dY", kNumbers, "The gradient of Y.")
     .input("X", kTensors, "What was expanded.")
     .output("dX", "The gradient of X.")
+    .trait(traits::kAlong, "like")
     .plan(plan_sum_to_shape)
     .cpu(run_program)
     .gradient("BroadcastLike", {"ddX", "dY"}, {"ddY"});

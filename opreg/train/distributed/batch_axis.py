@@ -7,6 +7,7 @@ may be negative, and is None once it has been lost.
 from opreg.graph.ir import Node
 
 MAX_RANK = 16
+_GROUPINGS = {"axes": "axis", "row": "from_axis", "channel": "batch"}
 
 
 def _combined_axes(node: Node, along: str, rank: int, batch: int) -> set[int]:
@@ -15,9 +16,11 @@ def _combined_axes(node: Node, along: str, rank: int, batch: int) -> set[int]:
     def onward(axis: int) -> range:
         return range(axis + rank if axis < 0 else axis, rank)
 
+    if along == "group":
+        along = _GROUPINGS.get(node.arg("over"), "")
     axes, count = node.arg("axes"), node.arg("num_reduce_dim")
     count = 2 if along == "matrix" else 1 if count is None else count
-    if node.arg("is_test") or node.arg("reduction") == "none":
+    if not along or node.arg("is_test") or node.arg("reduction") == "none":
         axes = []
     elif along == "front":
         axes = range(count)

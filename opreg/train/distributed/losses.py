@@ -162,9 +162,13 @@ class BatchJoiner:
 
     def _reduce(self, node: Node, facts: _Facts, after: _Facts) -> None:
         g, traits, result = self._g, node.schema.traits, node.outputs[-1]
-        if "weights" in traits:  # Weights that are fed are not taken for a batch.
-            facts = self._joined([node.ports()[traits["weights"]]])
-            facts = facts if facts.learned else _Facts()
+        if "weights" in traits:
+            # Weights that are fed are taken for a batch only where the product runs along one.
+            weights = self._joined([node.ports()[traits["weights"]]])
+            runs_along = node.arg("trans_a") == (facts.axis == 0)
+            facts = weights if weights.learned or runs_along else _Facts()
+        elif traits["along"] == "like" and self._joined(node.inputs[1:]).sources:
+            return g.block.nodes.append(node)
         todo = actions(node, facts.axis)
         if node.schema.gradient.kind == "rule" and node.type not in self._with_gradient:
             todo = [each if each == "keep" else "refuse" for each in todo]
