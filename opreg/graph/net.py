@@ -28,10 +28,10 @@ from opreg.graph.blobs import (
     scoped_names,
 )
 from opreg.graph.constants import constant_fill
-from opreg.graph.dataflow import access_of, in_order
+from opreg.graph.dataflow import access_of, in_order, nested_nets
 from opreg.graph.operators import CreateOperator, DeviceOption
 from opreg.graph.python_functions import python_arguments
-from opreg.graph.schema import is_operator, operator_names, schema_of
+from opreg.graph.schema import operator_names, schema_of
 from opreg.graph.scope import CurrentNameScope
 from opreg.graph.tensors import as_tensor_array
 from opreg.proto import caffe2_pb2
@@ -177,11 +177,10 @@ class Net:
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
         if not op_type[:1].isupper():
             raise AttributeError(f"a Net has no attribute '{op_type}'")
-        if not is_operator(op_type):
-            try:
-                schema_of(op_type)
-            except Error as error:
-                raise AttributeError(str(error)) from None
+        try:
+            schema_of(op_type)
+        except Error as error:
+            raise AttributeError(str(error)) from None
         return functools.partial(self.add_operator, op_type)
 
     def __dir__(self) -> list[str]:
@@ -227,9 +226,8 @@ class Net:
 
         See `python_arguments` for the options.
         """
-        return functools.partial(
-            self.add_operator, "Python", **python_arguments(f, grad_f, **options)
-        )
+        args = python_arguments(f, grad_f, **options)
+        return functools.partial(self.add_operator, "Python", **args)
 
     def AddGradientOperators(self, ys: Losses, skip: int = 0) -> GradientMap:
         """Append the backward pass, and return a map from each blob to its gradient.
@@ -239,9 +237,9 @@ class Net:
         a GradientSlice if it is sparse. A value that it needs and that the net overwrites is
         copied first.
         """
-        forward, used = self.Proto().op[skip:], self.UsedBlobNames()
+        forward, seeds, used = self.Proto().op[skip:], seeds_of(ys), self.UsedBlobNames()
         # Whoever holds the NetDef of a net that was made in place may run it without asking.
-        backward = differentiate(forward, seeds_of(ys), None, used, keep_pooled=self._owns_proto)
+        backward = differentiate(forward, seeds, None, used, keep_pooled=self._owns_proto)
         if backward.saves:
             rebuilt = NetDef(op=backward.forward(forward))
             del self._net.op[skip:]
@@ -251,7 +249,7 @@ class Net:
         self._blobs().read.update(*(each.spread.input for each in backward.pooled.values()))
         self._unspread = Unspread(self._net, backward.pooled)
         gradients = gradient_map(backward)
-        self.add_attribute("backward_passes", (seeds_of(ys), dict(gradients)))  # For `parallelize`.
+        self.add_attribute("backward_passes", (seeds, dict(gradients)))  # For `parallelize`.
         return gradients
 
     def take_pooled_gradient(self, grad: GradientSlice) -> PooledGradient | None:
@@ -346,8 +344,7 @@ def _rename_blobs(net: NetDef, renamed: Mapping[str, str]) -> None:
     lists = [net.external_input, net.external_output]
     for op in net.op:
         lists += [op.input, op.output, op.control_input]
-        for argument in op.arg:
-            if argument.HasField("n"):  # The branches of If and While share the net's blobs.
-                _rename_blobs(argument.n, renamed)
+        for nested in nested_nets(op).values():  # Those of If and While share the net's blobs.
+            _rename_blobs(nested, renamed)
     for names in lists:
         names[:] = [renamed.get(blob, blob) for blob in names]

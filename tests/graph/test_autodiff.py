@@ -27,6 +27,13 @@ def test_gradients_have_caffe2s_names_and_operators():
     assert gradients == {"loss": "loss_autogen_grad", **{x: f"{x}_grad" for x in "xwby"}}
 
 
+def test_losses_may_come_from_a_generator():
+    net = core.Net("generated")
+    net.Tanh("x", "y")
+    gradients = net.AddGradientOperators(name for name in ["y"])
+    assert net.get_attributes("backward_passes") == [({"y": None}, gradients)]
+
+
 BLOBS = st.sampled_from("abc")
 STEPS = st.tuples(st.sampled_from(["Tanh", "Sin", "Add", "Mul", "Sub", "Sum"]), BLOBS, BLOBS, BLOBS)
 

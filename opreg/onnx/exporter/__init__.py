@@ -1,1 +1,1 @@
-"""Writing a model as ONNX: `trace` applies `rules` to build a `graph`, and `model` saves it."""
+"""Writing a model as ONNX: `trace` applies `translations`, and `model` saves their graph."""
