@@ -21,6 +21,12 @@ inline constexpr int64_t kFirstLevelBytes = 32 << 10;
 inline constexpr int64_t kLookupLinesAhead = 160, kGatherRowsAhead = 24;
 // What fetching a row costs, in elements of arithmetic.
 inline constexpr int64_t kLookupMissCost = 48, kScatterMissCost = 16;
+// How far ahead an update requests the rows of all its arrays. Measured on Zen 4 and Zen 3.
+OPREG_INLINE constexpr int update_lines_ahead(int vector_bytes) {
+  return vector_bytes == 64 ? 128 : 64;
+}
+// Repeated ids: how far ahead their gradients are requested, and how much is summed at once.
+inline constexpr int64_t kTermsAhead = 16, kSummedFloats = 1 << 15;
 
 // Copies.
 

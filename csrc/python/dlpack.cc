@@ -182,6 +182,8 @@ void bind_dlpack(py::module_& module, py::class_<Tensor>& tensor) {
       .def("__dlpack_device__", dlpack_device);
 }
 
+py::capsule lend_dlpack(const Tensor& tensor) { return to_capsule(tensor, Unversioned{}); }
+
 Foreign peek_dlpack(py::object capsule) {
   const auto* managed =
       static_cast<Unversioned*>(PyCapsule_GetPointer(capsule.ptr(), Unversioned::kFresh));

@@ -1,11 +1,32 @@
 #include "python/host.h"
 
+#include <sys/mman.h>
+
 namespace opreg::python {
 namespace {
 
 using Team = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
 
 thread_local Team current_team = nullptr;
+
+// Without huge pages, reaching scattered rows spends most of its time on TLB misses. This moves
+// no data to another address, and does nothing where the system declines.
+void prefer_huge_pages([[maybe_unused]] const Host& host, [[maybe_unused]] py::handle tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE of Linux 6.1, for pages that are in use already.
+  const Foreign given = host.read(tensor);
+  const auto start = reinterpret_cast<uintptr_t>(given.data);
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage;
+  const uintptr_t last = (start + given.shape.size() * element_size(given.dtype)) & -kHugePage;
+  if (first >= last || !given.is_contiguous()) return;
+  without_gil([&] {
+    for (const int advice : {MADV_HUGEPAGE, kCollapse}) {
+      madvise(reinterpret_cast<void*>(first), last - first, advice);
+    }
+  });
+#endif
+}
 
 }  // namespace
 
@@ -39,7 +60,9 @@ BorrowedThreads::Run Host::runner(int threads) const {
 
 void bind_host(py::module_& module) {
   py::class_<Host> host(module, "Host");
-  host.def(py::init<py::object, uintptr_t>()).def("use_own_threads", &Host::use_own_threads);
+  host.def(py::init<py::object, uintptr_t>())
+      .def("use_own_threads", &Host::use_own_threads)
+      .def("prefer_huge_pages", prefer_huge_pages);
   bind_rules(module, host);
   bind_tables(host);
 }

@@ -21,6 +21,9 @@ struct Foreign {
 // Reads a DLPack capsule, and leaves it unused.
 Foreign peek_dlpack(py::object capsule);
 
+// A capsule of a writable tensor on the CPU.
+py::capsule lend_dlpack(const Tensor& tensor);
+
 // Raises IndexError, as PyTorch does, with the first id that is not a row.
 void check_ids(Indices ids, int64_t rows);
 

@@ -2,7 +2,7 @@
 #include "core/registry.h"
 #include "core/traits.h"
 #include "ops/optimizers/jobs.h"
-#include "python/host.h"
+#include "python/lookup_reader.h"
 
 namespace opreg::python {
 namespace {
@@ -24,9 +24,10 @@ Settings settings_for(const std::string& name, const py::dict& given) {
 // Checks the tensors of jobs, and keeps their memory alive.
 class JobReader {
  public:
-  explicit JobReader(const Host& host) : host_(host) {}
+  explicit JobReader(const Host& host) : host_(host), lookups_(host) {}
 
   // (settings, lr, earlier steps, noise, parameter's number, param, states, grad, ids or None).
+  // In place of a tensor, the gradient may be a list of the table's lookups.
   Job read(const py::tuple& fields) {
     const auto& settings = fields[0].cast<const Settings&>();
     const Definition& definition = settings.layout->definition;
@@ -36,22 +37,27 @@ class JobReader {
     set_rate(definition, job.rule, fields[1].cast<double>());
 
     const Foreign param = tensor(fields[5], "a parameter", kStored);
-    const Foreign grad = tensor(fields[7], "a gradient", kStored);
     const Shape& shape = param.shape;
     const int64_t rows = shape.rank() > 0 ? shape[0] : 1, width = shape.product_from(1);
     Walk& walk = job.walk;
-    if (fields[8].is_none()) {
+    if (py::isinstance<py::list>(fields[7])) {
+      const auto& uses = uses_.emplace_back(lookups_.uses(fields[7], rows, width));
+      walk = Walk::over_uses(uses.data(), uses.size());
+    } else if (fields[8].is_none()) {
+      const Foreign grad = tensor(fields[7], "a gradient", kStored);
       expect_shape(grad, "a gradient", shape);
       walk = definition.row_state.bits ? Walk::over_rows(rows, width)
                                        : Walk::over_elements(shape.size());
+      walk.grad = rows_of(grad, walk.width);
     } else {
+      const Foreign grad = tensor(fields[7], "a gradient", kStored);
       const Indices ids = tensor(fields[8], "ids", kIndices).as_indices("ids");
       expect_shape(grad, "a sparse gradient", Shape{ids.size} + shape.from(shape.rank() > 0));
       check_ids(ids, rows);
       walk = Walk::over_indices(ids, width);
+      walk.grad = rows_of(grad, width);
+      walk.summed = settings.summed;
     }
-    walk.grad = rows_of(grad, walk.width);
-    walk.summed = settings.summed;
     walk.scale = settings.grad_scale;
     walk.weight_decay = settings.weight_decay;
     walk.row_state = definition.row_state.bits != 0;
@@ -110,6 +116,8 @@ class JobReader {
   }
 
   const Host& host_;
+  LookupReader lookups_;
+  std::vector<std::vector<lookup::Use>> uses_;
   std::vector<py::object> capsules_;
 };
 

@@ -13,7 +13,8 @@ from opreg.errors import Error
 from opreg.optim import policy
 from opreg.optim.rules import Rule, rule_of
 from opreg.torch import _cuda
-from opreg.torch._host import host
+from opreg.torch._gradients import PendingGradient
+from opreg.torch._host import host, on_huge_pages
 
 Group = dict[str, Any]
 Params = Iterable[Any]
@@ -58,8 +59,10 @@ class _State(NamedTuple):
             return old.to(param.device, self.dtype)
         with torch.inference_mode(False):
             if self.kind == "element":
-                return torch.full_like(param, self.start, dtype=self.dtype)
-            return param.new_full(self.shape_beside(param), self.start, dtype=self.dtype)
+                state = torch.empty_like(param, dtype=self.dtype)
+            else:
+                state = param.new_empty(self.shape_beside(param), dtype=self.dtype)
+            return on_huge_pages(state).fill_(self.start)
 
 
 class _Plan(NamedTuple):
@@ -213,7 +216,9 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
                     f"got {tuple(value.shape)}"
                 )
             value = value.detach().to_dense()
-            state[key] = value.to(param.device, each.dtype if each else value.dtype, copy=True)
+            dtype = each.dtype if each else value.dtype
+            state[key] = on_huge_pages(torch.empty_like(value, device=param.device, dtype=dtype))
+            state[key].copy_(value)
         return state
 
     # The step
@@ -240,15 +245,17 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             grad, ids = param.grad, None
             if grad is None:
                 continue
-            if grad.is_sparse and grad.sparse_dim() == 1:
-                grad, ids = grad._values(), grad._indices().contiguous()
-            elif grad.layout is not torch.strided or grad.is_neg():
-                grad = grad.to_dense().resolve_neg()
+            usual, sparse = param.is_cpu and param.is_contiguous(), grad.is_sparse
+            if usual and type(grad) is PendingGradient and grad.uses:
+                grad = grad.uses
+            elif sparse and grad.sparse_dim() == 1:
+                grad, ids = grad._values().contiguous(), grad._indices().contiguous()
+            elif grad.layout is not torch.strided or grad.is_neg() or not grad.is_contiguous():
+                grad, usual, sparse = grad.to_dense().resolve_neg(), False, False
             state = self.state[param]
             step = int(state.get("step", 0))
-            key = step, len(state), param.dtype, ids is not None
+            key = step, len(state), param.dtype, sparse
             plan = plans.get(key) or plans.setdefault(key, self._plan(group, step, state, *key[2:]))
-            usual = param.is_cpu and param.is_contiguous() and grad.is_contiguous()
             states = []
             for each in plan.states:
                 value = state.get(each.key)
@@ -303,7 +310,8 @@ class _Work:
             return packed
 
         kept = [None if state is None else updated(state) for state in states]
-        return [updated(param), kept, in_order(grad).contiguous(), ids]
+        grad = grad if isinstance(grad, list) else in_order(grad).contiguous()
+        return [updated(param), kept, grad, ids]
 
     def run(self) -> None:
         host.update(self.jobs, torch.get_num_threads())

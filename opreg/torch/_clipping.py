@@ -4,28 +4,25 @@ from typing import Any
 
 import torch
 
-from opreg.torch._lookups import Request, sum_rows
+from opreg.torch._gradients import PendingGradient, summed, uses_of
+
+
+def _is_of_a_table(grad: Any) -> bool:
+    if type(grad) is PendingGradient and grad.uses:
+        return True
+    return grad.is_cpu and grad.ndim == 2 and grad.sparse_dim() == 1 and grad.element_size() <= 4
 
 
 def _summed(grads: list[Any]) -> list[Any]:
     """Return sparse gradients with each row once, so that their values have the dense norm."""
-    ours = [
-        k
-        for k, grad in enumerate(grads)
-        if grad.is_cpu and grad.sparse_dim() == 1 and grad.ndim == 2 and grad.element_size() <= 4
-    ]
-    uses = [(Request(grads[k]._indices()[0].contiguous()), _rows(grads[k])) for k in ours]
-    tables = [(*grads[k].shape, [use]) for k, use in zip(ours, uses, strict=True)]
-    sums = dict(zip(ours, sum_rows(tables), strict=True))
+    ours = [k for k, grad in enumerate(grads) if _is_of_a_table(grad)]
+    tables = [(*grads[k].shape, uses_of(grads[k])) for k in ours]
+    sums = dict(zip(ours, summed(tables), strict=True))
     return [sums[k] if k in sums else _wide(grad).coalesce() for k, grad in enumerate(grads)]
 
 
 def _wide(x: Any) -> Any:
     return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _rows(grad: Any) -> Any:
-    return grad._values().float().contiguous()
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]

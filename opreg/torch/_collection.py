@@ -144,7 +144,6 @@ class EmbeddingBagCollection(nn.Module):  # type: ignore[misc]
 
     def _in_one_call(self, calls: list[tuple[Any, ...]]) -> Any:
         """Return the pooled rows, or None if a table needs more than the pooled kernel."""
-        numbers: dict[Any, int] = {}
         requests, batch = [], None
         columns = itertools.accumulate(self._widths, initial=0)
         for key, (table, ids, offsets, weights), column in zip(
@@ -159,9 +158,9 @@ class EmbeddingBagCollection(nn.Module):  # type: ignore[misc]
             if batch not in (None, bags):
                 raise ValueError(f"'{key}' has {bags} bags, but '{self._keys[0]}' has {batch}")
             batch = bags
-            requests.append((numbers.setdefault(table._prepare(ids), len(numbers)), request))
+            requests.append((table._prepare(ids), request))
         try:
-            return look_up(list(numbers), requests, (batch, sum(self._widths)))
+            return look_up(requests, (batch, sum(self._widths)))
         except IndexError as error:
             for key, (table, ids, _, _) in zip(self._keys, calls, strict=True):
                 if ((ids < 0) | (ids >= table.num_embeddings)).any():

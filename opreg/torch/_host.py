@@ -2,8 +2,9 @@
 
 import ctypes
 import os
+from typing import Any
 
-from torch import _C
+from torch import _C, Tensor, nn
 from torch.utils.dlpack import to_dlpack
 
 from opreg import _native
@@ -21,3 +22,10 @@ def _openmp_team() -> int:
 host = _native.Host(to_dlpack, _openmp_team())
 # OpenMP's threads do not survive a fork, and opreg's pool starts anew.
 os.register_at_fork(after_in_child=host.use_own_threads)
+
+
+def on_huge_pages(tensor: Any) -> Any:
+    """Ask for huge pages under a large tensor in this process's own memory, and return it."""
+    if tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter) and not tensor.is_shared():
+        host.prefer_huge_pages(tensor)
+    return tensor

@@ -9,15 +9,16 @@ from torch import nn
 from torch.nn import functional
 
 from opreg.torch import _lookups
-from opreg.torch._lookups import Request
+from opreg.torch._gradients import Request
+from opreg.torch._host import on_huge_pages
 
 _STORED = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def look_up(tables: list[Any], requests: list[tuple[int, Request]], shape: Any) -> Any:
+def look_up(lookups: list[_lookups.Lookup], shape: Any) -> Any:
     compiling = torch.compiler.is_compiling()
     run = _lookups.look_up_between_graphs if compiling else _lookups.look_up
-    return run(tables, requests, shape)
+    return run(lookups, shape)
 
 
 def check_storage(weight: Any, storage: Any) -> None:
@@ -51,11 +52,11 @@ class Table(nn.Module):  # type: ignore[misc]
         return table
 
     def _store_as(self, storage: Any) -> None:
-        if storage is None:
-            return
-        check_storage(self.weight, storage)
-        self.storage, self.weight.data = storage, self.weight.data.to(storage)
-        _widen_gradient(self.weight)
+        if storage is not None:
+            check_storage(self.weight, storage)
+            self.storage, self.weight.data = storage, self.weight.data.to(storage)
+            _widen_gradient(self.weight)
+        on_huge_pages(self.weight)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + f", storage={self.storage}" * (self.storage is not None)
@@ -105,7 +106,7 @@ class Table(nn.Module):  # type: ignore[misc]
         padding = -1 if self.padding_idx is None else self.padding_idx
         if self._has_kernels(ids):
             request = Request(ids, padding=padding)
-            rows = look_up([weight], [(0, request)], (*ids.shape, weight.shape[1]))
+            rows = look_up([(weight, request)], (*ids.shape, weight.shape[1]))
         elif self.storage is not None:
             rows = _lookups.WidenedRows.apply(weight, ids, padding)
         else:
@@ -169,7 +170,7 @@ class EmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
         bags, request = self._request(input, offsets, per_sample_weights)
         weight = self._prepare(input)
         if self._is_one_call(request):
-            return self._result(look_up([weight], [(0, request)], (bags, weight.shape[1])))
+            return self._result(look_up([(weight, request)], (bags, weight.shape[1])))
         rows = self._rows(weight, input.flatten())
         return self._result(self._pool(rows, input, offsets, per_sample_weights))
 

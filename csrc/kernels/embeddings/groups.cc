@@ -10,29 +10,22 @@ namespace {
 constexpr int64_t kMaxIds = int64_t{1} << 30;
 constexpr uint32_t kEmpty = UINT32_MAX;
 // The hash table has from two to four slots for each id.
-constexpr int64_t kBytesPerId = 2 * sizeof(Term) + sizeof(int64_t) + (2 + 4) * sizeof(uint32_t);
+constexpr int64_t kBytesPerId = sizeof(Term) + sizeof(int64_t) + (3 + 4) * sizeof(uint32_t);
 
 int64_t capacity_for(int64_t ids) {
   OPREG_CHECK(ids < kMaxIds, "repeated ids can be summed among fewer than 2^30, got ", ids);
   return ids + 2;  // The loops write one element ahead, where a branch could not be predicted.
 }
 
-// Appends the ids that `share` owns, with their terms, and returns the new count.
+// Appends the ids that `share` owns, with their positions, and returns the new count.
 template <class Index>
-uint32_t keep_owned(const Use& use, Share share, uint32_t position, int64_t* rows, Term* terms,
-                    uint32_t count) {
-  const Bags bags = use.bags;
-  const Rows grad = use.grad;
-  const auto* ids = static_cast<const Index*>(bags.rows.data);
-  const auto* weights = static_cast<const float*>(bags.weights);
-  for (int64_t bag = 0, i = bags.start(0); bag < bags.count; ++bag) {
-    const int64_t end = bags.start(bag + 1);
-    const float factor = bags.mean && end > i ? 1 / static_cast<float>(end - i) : 1;
-    for (const char* source = grad[bag]; i < end; ++i) {
-      const int64_t row = rows[count] = ids[i];
-      terms[count] = {source, weights ? factor * weights[i] : factor, position++};
-      count += share.owns(row);
-    }
+uint32_t keep_owned(const Bags& bags, Share share, uint32_t position, int64_t* rows,
+                    uint32_t* positions, uint32_t count) {
+  const Index* ids = static_cast<const Index*>(bags.rows.data) + bags.start(0);
+  for (const Index* end = ids + bags.entries(); ids < end; ++ids) {
+    const int64_t row = rows[count] = *ids;
+    positions[count] = position++;
+    count += share.owns(row);
   }
   return count;
 }
@@ -40,10 +33,10 @@ uint32_t keep_owned(const Use& use, Share share, uint32_t position, int64_t* row
 }  // namespace
 
 Groups::Groups(int64_t ids) : capacity_(capacity_for(ids)), memory_(capacity_ * kBytesPerId) {
-  found_ = reinterpret_cast<Term*>(memory_.data());
-  sorted_ = found_ + capacity_;
-  rows_ = reinterpret_cast<int64_t*>(sorted_ + capacity_);
-  groups_ = reinterpret_cast<uint32_t*>(rows_ + capacity_);
+  terms_ = reinterpret_cast<Term*>(memory_.data());
+  rows_ = reinterpret_cast<int64_t*>(terms_ + capacity_);
+  positions_ = reinterpret_cast<uint32_t*>(rows_ + capacity_);
+  groups_ = positions_ + capacity_;
   starts_ = groups_ + capacity_;
   slots_ = starts_ + capacity_;
 }
@@ -69,24 +62,46 @@ uint32_t Groups::number_rows(uint32_t count) {
   return distinct;
 }
 
+// A counting sort. Each group's start is kept one place on, and moves up to the next one's.
+void Groups::sort_terms(const Use* use, uint32_t count) {
+  uint32_t* next = starts_ + 1;
+  const uint32_t *groups = groups_, *positions = positions_;
+  Term* terms = terms_;
+  std::fill_n(starts_, size_ + 2, 0);
+  for (uint32_t i = 0; i < count; ++i) ++next[groups[i] + 1];
+  for (int64_t group = 0; group < size_; ++group) next[group + 1] += next[group];
+  for (int64_t i = 0, first = 0; i < count; first += use++->bags.entries()) {
+    const Bags bags = use->bags;
+    const Rows grad = use->grad;
+    const auto* weights = static_cast<const float*>(bags.weights);
+    const int64_t shift = bags.start(0) - first;  // From a position to its entry.
+    for (; !bags.offsets && i < count && positions[i] + shift < bags.count; ++i) {
+      const int64_t entry = positions[i] + shift;
+      terms[next[groups[i]]++] = {grad[entry], weights ? weights[entry] : 1, positions[i]};
+    }
+    for (int64_t bag = 0; bags.offsets && bag < bags.count; ++bag) {
+      const int64_t begin = bags.start(bag), end = bags.start(bag + 1);
+      const float factor = bags.mean && end > begin ? 1 / static_cast<float>(end - begin) : 1;
+      for (const char* source = grad[bag]; i < count && positions[i] + shift < end; ++i) {
+        const float weight = weights ? weights[positions[i] + shift] : 1;
+        terms[next[groups[i]]++] = {source, factor * weight, positions[i]};
+      }
+    }
+  }
+}
+
 void Groups::find(const Use* uses, int use_count, Share share) {
   uint32_t count = 0, position = 0;
   bool cold = false;
   for (const Use* use = uses; use < uses + use_count; ++use) {
     const auto keep = use->bags.rows.wide ? keep_owned<int64_t> : keep_owned<int32_t>;
-    count = keep(*use, share, position, rows_, found_, count);
+    count = keep(use->bags, share, position, rows_, positions_, count);
     position += use->bags.entries();
     cold |= !use->bags.offsets;
   }
   size_ = number_rows(count);
-  grouped_ = {sorted_, starts_, uses->grad.format, cold};
-
-  // A counting sort. Each group's start is kept one place on, and moves up to the next one's.
-  uint32_t *next = starts_ + 1, *groups = groups_;
-  std::fill_n(starts_, size_ + 2, 0);
-  for (uint32_t i = 0; i < count; ++i) ++next[groups[i] + 1];
-  for (int64_t group = 0; group < size_; ++group) next[group + 1] += next[group];
-  for (uint32_t i = 0; i < count; ++i) sorted_[next[groups[i]]++] = found_[i];
+  sort_terms(uses, count);
+  grouped_ = {terms_, starts_, uses->grad.format, cold};
 }
 
 }  // namespace opreg::lookup

@@ -65,12 +65,13 @@ class Groups {
 
  private:
   uint32_t number_rows(uint32_t count);
+  void sort_terms(const Use* uses, uint32_t count);
 
   int64_t capacity_, size_ = 0;
   Scratch<char> memory_;
-  Term *found_, *sorted_;
+  Term* terms_;
   int64_t* rows_;
-  uint32_t *groups_, *starts_, *slots_;
+  uint32_t *positions_, *groups_, *starts_, *slots_;
   GroupedTerms grouped_ = {};
 };
 

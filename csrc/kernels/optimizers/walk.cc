@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/parallel.h"
-#include "kernels/embeddings/groups.h"
+#include "core/tuning.h"
 
 namespace opreg::optimizers {
 namespace {
@@ -12,7 +12,6 @@ using lookup::Share;
 
 constexpr int kBatchSize = 512;
 constexpr int64_t kDenseBlock = 1024;
-constexpr int64_t kSumFloats = 1 << 15;  // A batch's summed gradients stay in the cache.
 
 void walk_dense(const Walk& walk, int64_t begin, int64_t end, BatchCall call, const void* body) {
   Visit visits[kBatchSize];
@@ -70,12 +69,13 @@ void walk_sparse(const Walk& walk, Share share, BatchCall call, const void* body
 void walk_summed(const Walk& walk, Share share, BatchCall call, const void* body) {
   const lookup::Use use = {walk.bags, walk.grad};
   lookup::Groups groups(walk.count);
-  groups.find(&use, 1, share);
+  groups.find(walk.uses ? walk.uses : &use, walk.use_count, share);
   // Summing would only copy these, bit for bit.
-  const bool plain = !use.bags.weights && !use.bags.mean && use.grad.format == RowFormat::Float32;
+  const bool plain = walk.use_count == 1 && !use.bags.weights && !use.bags.mean &&
+                     use.grad.format == RowFormat::Float32;
   if (plain && !groups.has_repeats()) return walk_sparse(walk, share, call, body);
 
-  const int64_t most = std::clamp<int64_t>(kSumFloats / walk.width, 1, kBatchSize);
+  const int64_t most = std::clamp<int64_t>(tuning::kSummedFloats / walk.width, 1, kBatchSize);
   const Scratch<float> memory(most * walk.width);
   const Rows sums = Rows::packed(memory.data(), RowFormat::Float32, walk.width);
   Visit visits[kBatchSize];
@@ -111,6 +111,17 @@ Walk Walk::over_indices(Indices indices, int64_t width) {
   walk.sparse = true;
   walk.bags.count = indices.size;
   walk.bags.rows = indices;
+  return walk;
+}
+
+Walk Walk::over_uses(const lookup::Use* uses, int count) {
+  Walk walk = over_rows(0, uses->grad.width);
+  for (int k = 0; k < count; ++k) walk.count += uses[k].bags.entries();
+  walk.sparse = walk.summed = true;
+  walk.bags = uses->bags;
+  walk.grad = uses->grad;
+  walk.uses = uses;
+  walk.use_count = count;
   return walk;
 }
 

@@ -1,7 +1,7 @@
 // Deals a step's rows out to threads.
 #pragma once
 
-#include "kernels/embeddings/lookup.h"
+#include "kernels/embeddings/groups.h"
 #include "kernels/optimizers/batch.h"
 
 namespace opreg::optimizers {
@@ -16,6 +16,10 @@ struct Walk {
   lookup::Bags bags;    // Of a sparse walk. Each has one row of the gradient; weights are float.
   bool summed = false;  // Whether a repeated row is visited once, with the sum of its gradients.
 
+  // A summed walk may cover several lookups. `bags` and `grad` are then the first one's.
+  const lookup::Use* uses = nullptr;
+  int use_count = 1;
+
   float scale = 1, weight_decay = 0;
   // Weight decay is multiplied by `halflife / counts[row]`, where that count is positive.
   const double* counts = nullptr;
@@ -27,6 +31,7 @@ struct Walk {
   static Walk over_elements(int64_t size);
   static Walk over_rows(int64_t count, int64_t width);
   static Walk over_indices(Indices indices, int64_t width);
+  static Walk over_uses(const lookup::Use* uses, int count);
 
   // About how many passes over one float the whole walk costs.
   int64_t work() const { return count * (4 * width + (sparse ? 128 : 0)); }

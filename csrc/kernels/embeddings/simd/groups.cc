@@ -1,5 +1,6 @@
 #include "kernels/embeddings/groups.h"
 
+#include "core/tuning.h"
 #include "core/vec.h"
 #include "kernels/movement/prefetch.h"
 
@@ -8,7 +9,7 @@ namespace {
 
 using namespace vec;
 
-constexpr int64_t kStep = kLanes<float>, kTermsAhead = 16;
+constexpr int64_t kStep = kLanes<float>;
 // A longer group is summed in runs, so that a large total does not swallow its last terms.
 constexpr int64_t kRun = 2048;
 
@@ -44,7 +45,7 @@ void sum_as(const Rows& given, const uint32_t* targets, const GroupedTerms& grou
     const int64_t begin = starts[group], end = starts[group + 1];
     for (int64_t k = begin; k < end; k += kRun) {
       const int64_t stop = end - k < kRun ? end : k + kRun;
-      for (; requested < horizon && requested < stop + kTermsAhead; ++requested) {
+      for (; requested < horizon && requested < stop + tuning::kTermsAhead; ++requested) {
         prefetch_bytes(terms[requested].source, width * sizeof(T));
       }
       const Term *from = terms + k, *to = terms + stop;

@@ -97,6 +97,11 @@ struct Reader {
 
   OPREG_INLINE const char* row(int64_t entry) const { return data + bags.row(entry) * stride; }
 
+  // Asks for the rows that `prefetch` is too late for.
+  OPREG_INLINE void begin(int64_t first) const {
+    for (int64_t k = first - ahead; k < first; ++k) prefetch(k);
+  }
+
   OPREG_INLINE void prefetch(int64_t current) const {
     if (current + ahead >= end) return;
     prefetch_bytes(data + bags.rows[current + ahead] * stride + offset, span);
@@ -106,6 +111,7 @@ struct Reader {
 // The bags from `first` up to `last`, of a task that goes on until `horizon`.
 struct Pass {
   int64_t column, first, last, horizon;
+  bool starts;  // Whether `first` is the task's first bag.
 };
 
 // Sums some columns in `Vectors` registers. A vector that would pass the end of the row moves back
@@ -122,6 +128,7 @@ __attribute__((noinline)) void sum_columns(const Rows& sums, const Rows& table, 
   const Reader reader(table, bags, pass.horizon, offset,
                       reaches_end ? row_bytes - offset : Vectors * kStep * Row::kBits / 8);
   const auto* weights = static_cast<const Real*>(bags.weights);
+  if (pass.starts) reader.begin(bags.start(pass.first));
   int64_t columns[Vectors];
 #pragma GCC unroll 16
   for (int v = 0; v < Vectors; ++v) {
@@ -162,7 +169,7 @@ void sum_as(const Rows& sums, const Rows& table, const Bags& bags, int64_t first
   constexpr int64_t kStep = kLanes<typename Row::Real>, kBlock = kMost * kStep;
   const int64_t width = table.width;
   if (width < kStep)
-    return sum_columns<Row, 1>(sums, table, bags, {0, first, last, last}, int(width));
+    return sum_columns<Row, 1>(sums, table, bags, {0, first, last, last, true}, int(width));
 
   // Wide rows take several passes. Going bag by bag keeps those close in time.
   const int64_t batch = width > kBlock ? 1 : last - first;
@@ -174,7 +181,7 @@ void sum_as(const Rows& sums, const Rows& table, const Bags& bags, int64_t first
                        : left > 2 * kStep ? sum_columns<Row, 4, All>
                        : left > kStep     ? sum_columns<Row, 2, All>
                                           : sum_columns<Row, 1, All>;
-      run(sums, table, bags, {column, bag, bag + batch, last}, All{});
+      run(sums, table, bags, {column, bag, bag + batch, last, bag == first}, All{});
     }
   }
 }

@@ -1,6 +1,7 @@
 // How the optimizers' kernels read, write and prefetch their tables.
 #pragma once
 
+#include "core/tuning.h"
 #include "core/vec.h"
 #include "kernels/optimizers/batch.h"
 #include "kernels/optimizers/rounding.h"
@@ -161,9 +162,8 @@ class Prefetcher {
 
  private:
   // The hardware follows a long row by itself.
-  static constexpr int64_t kLine = 64, kMaxSpan = 1024, kMaxDistance = 32;
-  // Measured on Zen 4 for AVX-512, and on Zen 3 for AVX2.
-  static constexpr int64_t kLinesAhead = vec::kBytes == 64 ? 128 : 64;
+  static constexpr int64_t kLine = tuning::kCacheLine, kMaxSpan = 1024, kMaxDistance = 32;
+  static constexpr int64_t kLinesAhead = tuning::update_lines_ahead(vec::kBytes);
 
   static OPREG_INLINE void request(uintptr_t address, Request kind) {
     const auto* line = reinterpret_cast<const void*>(address);
