@@ -80,5 +80,5 @@ $(VENV)/.dev: $(VENV)/.installed
 
 # Apart from the other tools, since it is large and only the tests need it.
 $(VENV)/.torch: $(VENV)/.dev
-	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q torch==2.13.0 onnxscript
 	touch $@

@@ -36,7 +36,7 @@ FAMILIES: dict[str, str] = {}
 
 
 def workload(name: str, library: str) -> Callable[[Builder], Builder]:
-    """Register the set-up of `name` for opreg, torch, onnxruntime or caffe2."""
+    """Register the set-up of `name` for opreg, torch, fbgemm, onnxruntime or caffe2."""
 
     def register(build: Builder) -> Builder:
         WORKLOADS.setdefault(name, {})[library] = build

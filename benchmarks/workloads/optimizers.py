@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import itertools
 from typing import NamedTuple
 
@@ -90,9 +91,43 @@ workload("sparse_adadelta_fp16_10m_rows", "opreg")(
 )
 
 
-def torch_step(library: str, optimizer: str, job: Job | None) -> Step:
-    import importlib
+def builder_step(library: str, builder: str, dtype: str) -> Step:
+    """A pooled lookup of repeating ids and a builder's update. Caffe2 is told to sum repeats."""
+    core, workspace = netdef_api(library)
+    package, job = core.__name__.removesuffix(".core"), Job("", 0, zipf=True)
+    workspace.ResetWorkspace()
+    model = importlib.import_module(f"{package}.model_helper").ModelHelper("step")
+    table = model.param_init_net.UniformFill([], "table", shape=[job.rows, job.width])
+    if dtype == "float16" and library == "opreg":  # Caffe2 has no float16 optimizer on a CPU.
+        model.param_init_net.FloatToHalf(table, table)
+    model.AddParameter(table)
+    pooled = model.net.SparseLengthsSum([table, "ids", "lengths"])
+    model.AddGradientOperators({pooled: model.net.AddExternalInput("grad")})
+    options = {"sparse_dedup_aggregator": "sum"} if library == "caffe2" else {}
+    getattr(importlib.import_module(f"{package}.optimizer"), builder)(model, LR, **options)
+    batches = job.batches()
+    workspace.FeedBlob("ids", batches[0])
+    workspace.FeedBlob("lengths", np.full(TOUCHED // BAG, BAG, np.int32))
+    workspace.FeedBlob("grad", uniform(TOUCHED // BAG, job.width))
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.CreateNet(model.net)
 
+    def step(ids: np.ndarray) -> None:
+        workspace.FeedBlob("ids", ids)
+        workspace.RunNet(model.net.Proto().name)
+
+    return in_turn([functools.partial(step, ids) for ids in batches])
+
+
+for library, rule, dtype in itertools.product(
+    ("opreg", "caffe2"), ("adam", "adadelta"), ("float32", "float16")
+):
+    workload(f"default_{rule}_{dtype}", library)(
+        functools.partial(builder_step, library, f"build_{rule}", dtype)
+    )
+
+
+def torch_step(library: str, optimizer: str, job: Job | None) -> Step:
     import torch
 
     module = importlib.import_module("opreg.torch" if library == "opreg" else "torch.optim")

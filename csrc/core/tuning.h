@@ -1,5 +1,5 @@
-// Every constant that was fitted to a CPU's caches, and every branch on its vendor. Operators and
-// plug-ins do not see this file, so retuning rebuilds only the kernels.
+// Every constant that was fitted to a CPU's caches, and every branch on its vendor. Operators'
+// declarations do not see this file, so retuning rebuilds only the kernels.
 //
 // Some values go by `vector_bytes`, the vector width of the instruction set being built: CPUs with
 // wider vectors have larger second-level caches. Sizes that decide the order of a sum stay beside
