@@ -20,13 +20,14 @@ void look_up(const Host& host, const py::list& given, py::handle result, int thr
   host.run(threads, [&] { lookup::sum_bags(lookups.data(), lookups.size()); });
 }
 
-// Each table is (rows, width, [(request, gradient of the result)]). Returns, for each, DLPack
+// Each table is (shape, [(request, gradient of the result)]). Returns, for each, DLPack
 // capsules of its distinct ids, as one row, and of their summed gradients.
 py::list sum_gradients(const Host& host, const py::list& given, int threads) {
   LookupReader reader(host);
   std::vector<lookup::SummedGradient> gradients;
   for (const py::handle table : given) {
-    const auto [rows, width, uses] = table.cast<std::tuple<int64_t, int64_t, py::list>>();
+    const auto [shape, uses] = table.cast<std::pair<std::pair<int64_t, int64_t>, py::list>>();
+    const auto [rows, width] = shape;
     gradients.push_back({reader.uses(uses, rows, width), width});
   }
   std::vector<Tensor> results;

@@ -264,14 +264,14 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
                     work.new_states.append((state, each.key, value))
                 usual = usual and (value is None or value.is_contiguous())
                 states.append(value)
-            tensors = [param, states, grad, ids]
+            tensors: list[Any] = [param, states, grad, ids]
             if not usual:
                 tensors = work.packed(*tensors)
             if param.is_cpu:
                 work.jobs.append((plan.settings, plan.lr, step, noise + step, number, *tensors))
             else:
-                call = plan.operator, plan.args, plan.lr, step, noise + step, number, *tensors
-                work.on_devices.append(_cuda.prepare(*call))
+                call = plan.operator, plan.args, plan.lr, step, noise + step, number
+                work.on_devices.append(_cuda.prepare(*call, *tensors))
             work.counts.append((state, step + 1))
             work.params.append(param)
 

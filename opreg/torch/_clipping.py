@@ -16,7 +16,7 @@ def _is_of_a_table(grad: Any) -> bool:
 def _summed(grads: list[Any]) -> list[Any]:
     """Return sparse gradients with each row once, so that their values have the dense norm."""
     ours = [k for k, grad in enumerate(grads) if _is_of_a_table(grad)]
-    tables = [(*grads[k].shape, uses_of(grads[k])) for k in ours]
+    tables = [(grads[k].shape, uses_of(grads[k])) for k in ours]
     sums = dict(zip(ours, summed(tables), strict=True))
     return [sums[k] if k in sums else _wide(grad).coalesce() for k, grad in enumerate(grads)]
 

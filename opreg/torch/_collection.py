@@ -128,7 +128,7 @@ class EmbeddingBagCollection(nn.Module):  # type: ignore[misc]
     def forward(self, features: Any) -> KeyedTensor:
         if not isinstance(features, Mapping):
             features = _by_feature(features, self._is_weighted)
-        calls = []
+        calls: list[Any] = []
         for feature, table in self._features:
             if feature not in features:
                 raise KeyError(f"the batch has no feature '{feature}', only {list(features)}")

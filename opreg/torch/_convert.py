@@ -8,11 +8,11 @@ from torch import nn
 from opreg.errors import warn
 from opreg.torch._tables import Embedding, EmbeddingBag, Table, check_storage
 
-_OURS = {nn.Embedding: Embedding, nn.EmbeddingBag: EmbeddingBag}
+_OURS: dict[Any, Any] = {nn.Embedding: Embedding, nn.EmbeddingBag: EmbeddingBag}
 
 
 @functools.cache
-def _converted_class(kind: type) -> type | None:
+def _converted_class(kind: Any) -> Any:
     """Return the class that a module of this one becomes, or None if it stays as it is."""
     for theirs, ours in _OURS.items():
         if kind is theirs:

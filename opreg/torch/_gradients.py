@@ -30,12 +30,12 @@ def sparse_rows(ids: Any, rows: Any, shape: Any) -> Any:
     return torch.sparse_coo_tensor(ids, rows, shape, device=rows.device, check_invariants=False)
 
 
-def summed(tables: list[tuple[int, int, list[Use]]]) -> list[Any]:
-    """Return a sparse gradient, with each row once, for each table's (rows, width, uses)."""
+def summed(tables: list[tuple[Any, list[Use]]]) -> list[Any]:
+    """Return a sparse gradient, with each row once, for each table's (shape, uses)."""
     sums = host.sum_gradients(tables, torch.get_num_threads())
     return [
-        sparse_rows(torch.from_dlpack(ids), torch.from_dlpack(rows), table[:2])
-        for table, (ids, rows) in zip(tables, sums, strict=True)
+        sparse_rows(torch.from_dlpack(ids), torch.from_dlpack(rows), shape)
+        for (shape, _), (ids, rows) in zip(tables, sums, strict=True)
     ]
 
 
@@ -81,7 +81,7 @@ class PendingGradient(torch.Tensor):  # type: ignore[misc]
     def _fill(self) -> None:
         with _lock, torch.inference_mode(False):
             if self.uses:
-                self.data = summed([(*self.shape, self.uses)])[0]
+                self.data = summed([(self.shape, self.uses)])[0]
             self.uses = None
 
     @classmethod

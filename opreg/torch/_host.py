@@ -15,7 +15,7 @@ def _openmp_team() -> int:
 
     Those threads spin after each of PyTorch's operators, on the cores that a second pool needs.
     """
-    start = getattr(ctypes.CDLL(_C.__file__), "GOMP_parallel", None)
+    start = getattr(ctypes.CDLL(_C.__file__), "GOMP_parallel", 0)
     return ctypes.cast(start, ctypes.c_void_p).value or 0
 
 

@@ -61,13 +61,13 @@ class _Lookup(torch.autograd.Function):  # type: ignore[misc]
             done = node is None or (
                 _only_accumulates(table, node) and PendingGradient.add_to(table, uses)
             )
-            results.append(None if done else summed([(*table.shape, uses)])[0])
+            results.append(None if done else summed([(table.shape, uses)])[0])
         return tuple(results)
 
 
 def _sum_now(ctx: Any, grad: Any) -> tuple[Any, ...]:
     rows = grad.contiguous()
-    return tuple(summed([(*table.shape, [(request, rows)]) for table, request in ctx.lookups]))
+    return tuple(summed([(table.shape, [(request, rows)]) for table, request in ctx.lookups]))
 
 
 def _kept(request: Request, keep: Any) -> Request:
