@@ -43,6 +43,7 @@ CASES = {
     "scatter": ("ScatterAdd", [(2,), ids(N), (N,)], {}),
     "softmax": ("Softmax", [(1, N)], {}),
     "softmax of columns": ("LogSoftmax", [(1, N, 2)], {"single_axis": 1}),
+    "recurrent bias": ("RNN", [(1024, 256, 1), (1, 1, 1), (1, 1, 1), (1, 2)], {}),
     "deep product": ("FC", [(1, 2 * N), (2, 2 * N), (2,)], {}),
     "deep products": ("BatchMatMul", [(2, 1, N), (2, N, 1)], {}),
 }

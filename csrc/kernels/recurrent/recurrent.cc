@@ -268,12 +268,18 @@ class Pass {
   // Sums `count` columns over all rows, each element times that of `factors`, if given.
   void sum_columns(S* sums, int64_t count, MatrixView<S> values, const S* factors = nullptr) const {
     parallel_for(count, std::max<int64_t>(64, grain_for(rows_)), [&](int64_t begin, int64_t end) {
-      std::fill(sums + begin, sums + end, S(0));
-      for (int64_t row = 0; row < rows_; ++row) {
-        const S* from = values.from(row, 0).data;
-        if (factors)
-          add_product(sums + begin, from + begin, factors + row * stride_ + begin, end - begin);
-        for (int64_t k = begin; !factors && k < end; ++k) sums[k] += from[k];
+      constexpr int64_t kRun = 1024;  // Rows that are added apart, or the sums would stop growing.
+      const int64_t width = end - begin;
+      const Scratch<S> run(width);
+      std::fill_n(sums + begin, width, S(0));
+      for (int64_t top = 0; top < rows_; top += kRun) {
+        std::fill_n(run.data(), width, S(0));
+        for (int64_t row = top; row < std::min(top + kRun, rows_); ++row) {
+          const S* from = values.from(row, begin).data;
+          if (factors) add_product(run.data(), from, factors + row * stride_ + begin, width);
+          for (int64_t k = 0; !factors && k < width; ++k) run[k] += from[k];
+        }
+        for (int64_t k = 0; k < width; ++k) sums[begin + k] += run[k];
       }
     });
   }
