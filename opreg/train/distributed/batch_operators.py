@@ -115,6 +115,8 @@ def _combine_batches(here: World, call: Call, arrays: list[Array]) -> list[Array
     x, weight = arrays[:2]
     if not weight.size:
         return [x if call.inputs[0] == call.outputs[0] else x.copy()]
+    if weight.size > 1:
+        raise Error(f"the weight must be one number, got shape {list(weight.shape)}")
     whole = _floats_of_all(f"CombineBatches of {list(x.shape)}", weight.item()).sum()
     share = weight.item() / (whole or 1) if call.args["average"] else 1
     before, after = (1, share) if call.args["gradient"] else (share, 1)
