@@ -4,6 +4,7 @@ from opreg import brew
 from opreg.graph.operators import DeviceOption
 from opreg.proto import caffe2_pb2
 from opreg.train.initializers import Fill
+from opreg.train.layers.common import XAVIER, ZEROS, constant
 from opreg.train.model_helper import ModelHelper
 
 __all__ = ["CNNModelHelper"]
@@ -62,20 +63,10 @@ class CNNModelHelper(ModelHelper):
     Sum = brew.sum
     Transpose = brew.transpose
 
-    @property
-    def XavierInit(self) -> Fill:
-        return "XavierFill", {}
-
-    @property
-    def MSRAInit(self) -> Fill:
-        return "MSRAFill", {}
-
-    @property
-    def ZeroInit(self) -> Fill:
-        return "ConstantFill", {}
-
-    def ConstantInit(self, value: float) -> Fill:
-        return "ConstantFill", {"value": float(value)}
+    XavierInit: Fill = XAVIER
+    MSRAInit: Fill = "MSRAFill", {}
+    ZeroInit: Fill = ZEROS
+    ConstantInit = staticmethod(constant)
 
     @property
     def CPU(self) -> caffe2_pb2.DeviceOption:

@@ -92,7 +92,8 @@ def update_initializer(
 class _VarianceScaling:
     """Draws with mean zero and a variance that follows the weight's fan-in and fan-out."""
 
-    _uniform: ClassVar[bool]
+    _uniform: ClassVar[bool] = False
+    _shares: ClassVar[tuple[float, float]]  # Of fan-in and fan-out, in one over the variance.
 
     def __init__(
         self, gain: float = 1.0, *, uniform: bool | None = None, dtype: npt.DTypeLike = "float32"
@@ -101,15 +102,12 @@ class _VarianceScaling:
         self.gain, self.dtype = gain, dtype
         self.uniform = self._uniform if uniform is None else uniform
 
-    @staticmethod
-    def _variance(fan_in: int, fan_out: int) -> float:
-        raise NotImplementedError
-
     def create_param(self, param_name: Blob, init_net: Net, shape: Shape) -> ParameterInfo:
         if not shape:
             raise Error(f"{type(self).__name__} needs the shape of '{param_name!s}', got {shape}")
         fans = math.prod(shape[1:]), shape[0] * math.prod(shape[2:])
-        std = self.gain * math.sqrt(self._variance(max(fans[0], 1), max(fans[1], 1)))
+        spread = sum(share * max(fan, 1) for share, fan in zip(self._shares, fans, strict=True))
+        std = self.gain * math.sqrt(1 / spread)
         data_type = data_type_of(self.dtype)
         dtype = None if data_type == DataType.FLOAT else data_type
         fill = Initializer("GaussianFill", std=std, dtype=dtype)
@@ -122,11 +120,7 @@ class _VarianceScaling:
 class LeCun(_VarianceScaling):
     """Variance 1 / fan-in; normal by default."""
 
-    _uniform = False
-
-    @staticmethod
-    def _variance(fan_in: int, fan_out: int) -> float:
-        return 1 / fan_in
+    _shares = 1, 0
 
 
 class Xavier(LeCun):
@@ -139,27 +133,16 @@ class Glorot(_VarianceScaling):
     """Variance 2 / (fan-in + fan-out); uniform by default."""
 
     _uniform = True
-
-    @staticmethod
-    def _variance(fan_in: int, fan_out: int) -> float:
-        return 2 / (fan_in + fan_out)
+    _shares = 0.5, 0.5
 
 
 class He(_VarianceScaling):
     """Variance 2 / fan-in, for rectified layers; normal by default."""
 
-    _uniform = False
-
-    @staticmethod
-    def _variance(fan_in: int, fan_out: int) -> float:
-        return 2 / fan_in
+    _shares = 0.5, 0
 
 
 class MSRA(_VarianceScaling):
     """Variance 2 / fan-out; normal by default."""
 
-    _uniform = False
-
-    @staticmethod
-    def _variance(fan_in: int, fan_out: int) -> float:
-        return 2 / fan_out
+    _shares = 0, 0.5

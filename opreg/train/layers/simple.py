@@ -21,8 +21,10 @@ def _layer_of(op_type: str, name: str) -> Callable[..., BlobReference]:
 
 accuracy = _layer_of("Accuracy", "accuracy")
 arg_min = _layer_of("ArgMin", "arg_min")
+average_pool = _layer_of("AveragePool", "average_pool")
 batch_mat_mul = _layer_of("BatchMatMul", "batch_mat_mul")
 mat_mul = _layer_of("MatMul", "mat_mul")
+max_pool = _layer_of("MaxPool", "max_pool")
 reduce_sum = _layer_of("ReduceSum", "reduce_sum")
 relu = _layer_of("Relu", "relu")
 softmax = _layer_of("Softmax", "softmax")
@@ -30,6 +32,7 @@ sub = _layer_of("Sub", "sub")
 sum = _layer_of("Sum", "sum")
 tanh = _layer_of("Tanh", "tanh")
 transpose = _layer_of("Transpose", "transpose")
+unpool = _layer_of("Unpool", "unpool")
 
 
 def prelu(

@@ -142,27 +142,12 @@ def deform_conv(
     return add(model, "DeformConv", [blob_in, offset, w, b], out, **args)
 
 
-def max_pool(model: ModelHelper, blob_in: Blob, blob_out: Blob, **kwargs: Any) -> BlobReference:
-    """Add MaxPool."""
-    return add(model, "MaxPool", blob_in, blob_out, **kwargs)
-
-
-def average_pool(model: ModelHelper, blob_in: Blob, blob_out: Blob, **kwargs: Any) -> BlobReference:
-    """Add AveragePool."""
-    return add(model, "AveragePool", blob_in, blob_out, **kwargs)
-
-
 def max_pool_with_index(
     model: ModelHelper, blob_in: Blob, blob_out: Blob, **kwargs: Any
 ) -> BlobReference:
     """Add MaxPool that also writes where each maximum is, to `OUT_index`."""
     out = output(model, blob_out)
     return add(model, "MaxPoolWithIndex", blob_in, [out, out + "_index"], **kwargs)[0]
-
-
-def unpool(model: ModelHelper, blob_in: Blob, blob_out: Blob, **kwargs: Any) -> BlobReference:
-    """Add Unpool, which copies each pixel over its window."""
-    return add(model, "Unpool", blob_in, blob_out, **kwargs)
 
 
 def spatial_transformer(
