@@ -49,8 +49,9 @@ inline constexpr Trait kStatistic = {"statistic"};
 // kAlong is about the input that the value names, all of which meets each row of the first.
 inline constexpr Trait kWeights = {"weights"};
 
-// It is the gradient of the operator with a kStatistic that the value names, and its last input is
-// the statistic's gradient. An operator that is named in a `.gradient(...)` needs no such trait.
+// It is the gradient of the operator that the value names, whose record then checks it too. If that
+// one has a kStatistic, the last input is the statistic's gradient. An operator that is named in a
+// `.gradient(...)` needs no such trait.
 inline constexpr Trait kGradientOf = {"gradient_of"};
 
 // An axis of its input is elsewhere in its output. The value is "permute" (by `axes`), "insert" or

@@ -46,7 +46,7 @@ def _forward(call: Call) -> Callable[[], None]:
     return _bind(functions_for(call.args["token"]).forward, call)
 
 
-@procedure("PythonGradient", **_SIGNATURE)
+@procedure("PythonGradient", traits={"gradient_of": "Python"}, **_SIGNATURE)
 def _backward(call: Call) -> Callable[[], None]:
     """Calls the gradient function that was given to `net.Python`."""
     return _bind(functions_for(call.args["token"]).backward, call)

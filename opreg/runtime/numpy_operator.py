@@ -110,7 +110,13 @@ class NumpyOperator:
         operands = [*self._inputs, *self._outputs, *(Port(f"d{y.name}") for y in self._outputs)]
         results = [Port(f"d{x.name}") for x in self._inputs]
         backward = NumpyOperator(
-            name, function, operands, results, self._parameters, like_inputs=True
+            name,
+            function,
+            operands,
+            results,
+            self._parameters,
+            like_inputs=True,
+            traits={"gradient_of": self.name},
         )
 
         def rule(g: Builder, op: table.Op) -> table.Gradients:

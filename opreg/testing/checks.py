@@ -81,6 +81,7 @@ class Trial:
     def __init__(self, record: Record, case: Case, dtype: DType) -> None:
         self.record, self.case, self.dtype = record, case, dtype
         self.schema = schema_of(record.name)
+        self.order = 0  # Of the gradient that is being checked.
         self.names = ["" if x is None else f"x{i}" for i, x in enumerate(case.inputs)]
         self.feeds = {name: x for name, x in zip(self.names, case.inputs, strict=True) if name}
         self.args = {name: _as_stored(value) for name, value in case.args.items()}
@@ -214,15 +215,25 @@ class Trial:
         floats = [name for name, x in self.feeds.items() if is_float(x.dtype)]
         return [name for name in floats if chosen is None or int(name[1:]) in chosen]
 
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self.wrt) and is_differentiable(self.record.name)
+
+    def pullback(self) -> Pullback:
+        forward = Function([self.op], self.feeds, self.gradient_outputs)
+        return Pullback.seeded_at_random(forward, self.wrt)
+
     def check_gradients(self) -> None:
         """Check the widest dtype by finite differences, and the others against the widest."""
-        wrt = self.wrt
-        if not wrt or not is_differentiable(self.record.name):
+        if not self.has_gradients:
             return
-        forward = Function([self.op], self.feeds, self.gradient_outputs)
-        pullback = Pullback.seeded_at_random(forward, wrt)
-        if not pullback.seeds:
-            return
+        self.order = 1
+        pullback = self.pullback()
+        if pullback.seeds:
+            self._check_gradients(pullback)
+        self.order = 0
+
+    def _check_gradients(self, pullback: Pullback) -> None:
         gradients = pullback.gradients()
         for name, gradient in gradients.items():
             if gradient.dtype != (dtype := self.feeds[name].dtype):
@@ -242,6 +253,7 @@ class Trial:
             backward = [op.type for op in pullback.function.ops]
             # An operator from outside may stop at the first order; opreg's own may not.
             if self.schema.family in built_in_families() or all(map(_passes_gradients, backward)):
+                self.order = 2
                 check_pullback(pullback.second_order(), "second-order gradient")
         else:
             self._check_against_wider(pullback, widest)

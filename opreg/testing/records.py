@@ -11,10 +11,11 @@ import numpy.typing as npt
 from hypothesis import strategies as st
 
 from opreg._threads import imports_once
-from opreg.graph.schema import is_operator, operator_names, schema_of
+from opreg.graph.schema import operator_names, schema_of
 from opreg.graph.tensors import DTYPE_NAMES, DType, data_type_of, numpy_dtype
 from opreg.testing import reference
 from opreg.testing.cases import Case, Draw
+from opreg.testing.tolerances import CheckFailure
 
 Cases = Callable[[Draw], Case] | st.SearchStrategy[Case]
 Names = str | Sequence[str]
@@ -58,6 +59,13 @@ class Record:
         # The further outputs of a compiled operator are mostly saved for its gradient.
         schema = schema_of(self.name)
         return range(len(schema.outputs) if schema.family == "user" else 1)
+
+    def draw_case(self, d: Draw) -> Case:
+        assert self.cases is not None
+        case = d(self.cases) if isinstance(self.cases, st.SearchStrategy) else self.cases(d)
+        if not isinstance(case, Case):
+            raise CheckFailure(f"a record must draw a Case, got {type(case).__name__}")
+        return case
 
 
 _records: dict[str, list[Record]] = {}
@@ -148,16 +156,21 @@ def recorded_operators() -> list[str]:
     return [name for name in operator_names() if records_of(name)]
 
 
+def gradient_operators() -> dict[str, str]:
+    """Return, for each operator that is declared to be a gradient, the one that it is that of."""
+    schemas = list(map(schema_of, operator_names()))
+    declared = {s.name: s.traits["gradient_of"] for s in schemas if "gradient_of" in s.traits}
+    # Of several operators that share a gradient, one that has a record comes last, and stays.
+    schemas.sort(key=lambda s: bool(records_of(s.name)))
+    return {s.gradient.type: s.name for s in schemas if s.gradient.type} | declared
+
+
 def covering_operator(name: str) -> str | None:
     """Return the operator whose record checks this one: itself, or one that it is a gradient of."""
-    if records_of(name):
-        return name
-    forward = name.removesuffix("Gradient")
-    if forward != name and is_operator(forward):
-        return covering_operator(forward)
-    return next(
-        (each for each in recorded_operators() if schema_of(each).gradient.type == name), None
-    )
+    forwards = {} if records_of(name) else gradient_operators()
+    while not records_of(name) and name in forwards:
+        name = forwards.pop(name)
+    return name if records_of(name) else None
 
 
 def unrecorded_operators() -> list[str]:

@@ -1,6 +1,7 @@
 """Runs an operator's records under hypothesis, and reports the smallest failure."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import hypothesis
@@ -11,7 +12,7 @@ from opreg.errors import Error
 from opreg.graph.schema import schema_of
 from opreg.graph.tensors import Array, DType, is_float
 from opreg.runtime.workspace import Workspace
-from opreg.testing.cases import Case, Draw, Mode
+from opreg.testing.cases import Draw, Mode
 from opreg.testing.checks import Trial, check_inference
 from opreg.testing.records import Record, records_of
 from opreg.testing.tolerances import CheckFailure
@@ -42,61 +43,55 @@ def _check_record(record: Record, examples: int, seed: int) -> int:
     )
 
 
+def draw_examples(
+    test: Callable[[st.DataObject], None], count: int, seed: int, shrink: bool = True
+) -> None:
+    """Call `test` on `count` sources of draws. After a failure, the last call is the smallest."""
+    settings = hypothesis.settings(
+        max_examples=count,
+        deadline=None,
+        database=None,
+        derandomize=False,
+        report_multiple_bugs=False,
+        verbosity=hypothesis.Verbosity.quiet,
+        phases=[hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * shrink],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.seed(seed)(settings(hypothesis.given(st.data())(lambda data: test(data))))()
+
+
 class _Search:
     def __init__(self, record: Record, mode: Mode) -> None:
         self._record, self._mode = record, mode
         self._passed = 0
         self._trial: Trial | None = None
-        self._in_gradients = False
 
     def run(self, dtypes: list[DType], examples: int, seed: int) -> int:
-        @hypothesis.seed(seed)
-        @hypothesis.settings(
-            max_examples=examples,
-            deadline=None,
-            database=None,
-            derandomize=False,
-            report_multiple_bugs=False,
-            verbosity=hypothesis.Verbosity.quiet,
-            phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
-            suppress_health_check=list(hypothesis.HealthCheck),
-        )
-        @hypothesis.given(st.data())
         def test(data: st.DataObject) -> None:
             self._check(Draw(data.draw, data.draw(st.sampled_from(dtypes)), self._mode))
 
         try:
-            test()
+            draw_examples(test, examples, seed)
         except Exception as error:
             is_finding = isinstance(error, (AssertionError, Error))
             cause = error if is_finding else f"the record raised {type(error).__name__}: {error}"
-            # Hypothesis runs the smallest failure last.
             steps = "" if self._trial is None else f"\n\n{_reproduction(self._trial)}"
-            if self._trial is not None and self._in_gradients:
-                steps += f"\n{_gradient_reproduction(self._trial)}"
             raise CheckFailure(f"{self._record.name}: {cause}{steps}") from error
         return self._passed
 
     def _check(self, d: Draw) -> None:
-        record, self._trial, self._in_gradients = self._record, None, False
+        record, self._trial = self._record, None
         if record.cases is None:
             record.function(d, Workspace(seed=d.integer(0, 2**16)))
         else:
-            case = (
-                d(record.cases) if isinstance(record.cases, st.SearchStrategy) else record.cases(d)
-            )
-            if not isinstance(case, Case):
-                raise CheckFailure(f"a record must draw a Case, got {type(case).__name__}")
-            self._trial = trial = Trial(record, case, d.dtype)
+            self._trial = trial = Trial(record, record.draw_case(d), d.dtype)
             outputs = trial.run()
             trial.check_values(outputs)
-            check_inference(trial.op, case.inputs, outputs)
+            check_inference(trial.op, trial.case.inputs, outputs)
             trial.check_in_place(outputs)
             trial.check_backends(outputs)
             if self._mode is not Mode.LARGE_VALUES:
-                self._in_gradients = True
                 trial.check_gradients()
-                self._in_gradients = False
             if d.dtype == record.dtypes[0]:
                 trial.check_rerun(outputs)
                 trial.check_misuse()
@@ -130,12 +125,13 @@ def _reproduction(trial: Trial) -> str:
             *(f"{name} = {_literal(x)}" for name, x in trial.feeds.items()),
             f"ws = opreg.Workspace(dict({', '.join(f'{x}={x}' for x in trial.feeds)}))",
             f"ws.run(opreg.core.CreateOperator({op.type!r}, {op.input[:]}, {op.output[:]}{args}))",
+            *(_gradient_reproduction(trial) if trial.order else ()),
         ]
     )
 
 
-def _gradient_reproduction(trial: Trial) -> str:
-    """Return further lines, which check the gradients of that call."""
+def _gradient_reproduction(trial: Trial) -> list[str]:
+    """Return further lines, which check that call's gradient of the order that failed."""
     op, wrt = trial.op, ", ".join(trial.wrt)
     inputs = ", ".join(name or "None" for name in trial.names)
     call = f"opreg.ops.{op.type}({inputs}{_arguments(trial)}"
@@ -144,11 +140,5 @@ def _gradient_reproduction(trial: Trial) -> str:
         call = f"[y for j, y in enumerate({call}, outputs={len(op.output)})) if j in {chosen}]"
     else:
         call += ")"
-    return "\n".join(
-        [
-            "import opreg.testing",
-            f"f = lambda {wrt}: {call}",
-            f"opreg.testing.check_backward(f, [{wrt}])",
-            f"opreg.testing.check_double_backward(f, [{wrt}])",
-        ]
-    )
+    check = "check_backward" if trial.order == 1 else "check_double_backward"
+    return ["import opreg.testing", f"opreg.testing.{check}(lambda {wrt}: {call}, [{wrt}])"]

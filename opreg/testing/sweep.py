@@ -25,15 +25,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 
 from opreg.errors import Error
 from opreg.graph.arguments import argument_values
-from opreg.graph.autodiff.table import is_differentiable, load_builtin_rules
+from opreg.graph.autodiff.table import load_builtin_rules
 from opreg.graph.net import Net
-from opreg.graph.schema import Effect, is_operator, operator_names, schema_of
+from opreg.graph.schema import Effect, operator_names, schema_of
 from opreg.graph.tensors import OBJECT
 from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
 from opreg.runtime import settings
@@ -41,9 +40,10 @@ from opreg.runtime.workspace import Runnable, Workspace
 from opreg.testing import backends
 from opreg.testing.cases import Draw, Mode
 from opreg.testing.checks import Trial
-from opreg.testing.gradients import Function, Pullback
+from opreg.testing.gradients import Function
 from opreg.testing.mutations import Call, Mutator
-from opreg.testing.records import Record, recorded_operators, records_of
+from opreg.testing.records import Record, gradient_operators, recorded_operators, records_of
+from opreg.testing.runner import draw_examples
 from opreg.testing.wrong_calls import check_call, check_derived_nets
 
 BATCH = 20  # Operators to a process.
@@ -117,22 +117,6 @@ class _Journal:
         self.save()
 
 
-def _draw_examples(use: Callable[[st.DataObject], object], count: int, seed: int) -> None:
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=count,
-        deadline=None,
-        database=None,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(st.data())
-    def example(data: st.DataObject) -> None:
-        use(data)
-
-    example()
-
-
 class _Worker:
     """Sweeps one operator, from where the journal says that the last process stopped."""
 
@@ -141,14 +125,14 @@ class _Worker:
         self._seed = zlib.crc32(f"{name} {options.seed}".encode())
         self._mutator, self._rng = Mutator(self._seed), random.Random(self._seed)
         self._backends = [*backends.all_backends()[:-1] * 3, backends.SEVERAL_THREADS]
+        self._gradients = {each for each, of in gradient_operators().items() if of == name}
         self._position = 0
         self._later: list[Call] = []
 
     def run(self) -> None:
         for record in records_of(self._name):
-            _draw_examples(
-                functools.partial(self._replay, record), self._options.examples, self._seed
-            )
+            replay = functools.partial(self._replay, record)
+            draw_examples(replay, self._options.examples, self._seed, shrink=False)
         for call in self._later:
             self._sweep(call)
 
@@ -160,20 +144,16 @@ class _Worker:
             with contextlib.suppress(AssertionError):  # A mutated call may have written a file.
                 record.function(d, _Recorder(self._visit))
             return
-        case = d(record.cases) if isinstance(record.cases, st.SearchStrategy) else record.cases(d)
-        trial = Trial(record, case, d.dtype)
+        trial = Trial(record, record.draw_case(d), d.dtype)
         function = Function([trial.op], trial.feeds, trial.gradient_outputs)
-        if trial.wrt and is_differentiable(record.name):
-            pullback = Pullback.seeded_at_random(function, trial.wrt)
-            if pullback.seeds:
-                function = pullback.function
-                if pick([True, False, False]):
-                    with contextlib.suppress(Error):  # A plug-in may stop at the first order.
-                        function = pullback.second_order().function
+        if trial.has_gradients and (pullback := trial.pullback()).seeds:
+            function = pullback.function
+            if pick([True, False, False]):
+                with contextlib.suppress(Error):  # A plug-in may stop at the first order.
+                    function = pullback.second_order().function
         _Recorder(self._visit, function.inputs).run(function.ops)
-        namesake = f"{record.name}Gradient"
-        if is_operator(namesake) and all(op.type != namesake for op in function.ops):
-            self._visit(_gradient_call(trial, namesake))
+        for name in sorted(self._gradients - {op.type for op in function.ops}):
+            self._visit(_gradient_call(trial, name))
 
     def _visit(self, call: Call) -> None:
         if call.type != self._name and records_of(call.type):
@@ -195,7 +175,8 @@ class _Worker:
             journal.current = Call(call.type, call.inputs, call.outputs, call.args, call.arrays)
             journal.save()
             signal.setitimer(signal.ITIMER_PROF, PATIENCE)
-            signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE / 5 * ("loop_net" in call.args))
+            loops = "loop" in schema_of(call.type).traits
+            signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE / 5 * loops)
             try:
                 with backend.active():
                     accepted = check_call(call)
@@ -291,7 +272,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     names = list(_chosen(options.names))
     # What every process would otherwise load, or copy, for itself.
     load_builtin_rules()
-    _draw_examples(lambda data: data.draw(st.integers(0, 9)), 3, 0)
+    draw_examples(lambda data: data.draw(st.none()), 3, 0)
     gc.freeze()
     for start in range(0, len(names), BATCH):
         journal = sweep_operators(names[start : start + BATCH], options)

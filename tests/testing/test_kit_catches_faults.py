@@ -7,6 +7,7 @@ import pytest
 
 import opreg
 from opreg.testing import Case, CheckFailure, check_operator, invariant, record
+from opreg.testing.records import covering_operator
 
 FAULTS = []
 
@@ -184,11 +185,24 @@ def test_a_failure_is_shrunk_and_can_be_reproduced():
 @pytest.mark.parametrize(
     "build", [wrong_gradient_of_a_second_output, second_order_gradient_that_drops_a_term]
 )
-def test_a_wrong_gradient_is_reproduced(build):
+def test_the_script_of_a_wrong_gradient_fails_until_it_is_mended(build):
+    faulty, mended = register(build, faulty=True), register(build, faulty=False)
     with pytest.raises(CheckFailure) as caught:
-        check_operator(register(build, faulty=True))
+        check_operator(faulty)
+    script = str(caught.value).split("\n\n")[1]
     with pytest.raises(CheckFailure, match="gradient of input 0"):
-        exec(str(caught.value).split("\n\n")[1], {})
+        exec(script, {})
+    exec(script.replace(faulty, mended), {})
+
+
+def test_a_gradient_is_known_by_its_declaration_and_not_by_its_name():
+    for name in ("TestNamed", "TestNamedGradient"):
+        opreg.register_operator(name)(lambda x: x)
+    opreg.register_operator("TestDeclared", gradient=lambda x, y, dy: dy)(lambda x: x)
+    record(["TestNamed", "TestDeclared"], cases)(lambda x: x)
+    assert covering_operator("TestNamedGradient") is None
+    assert covering_operator("TestDeclaredGradient") == "TestDeclared"
+    assert covering_operator("ReluGradient") == "Relu"
 
 
 @pytest.mark.parametrize(

@@ -166,6 +166,7 @@ OPREG_DECLARATIONS {
         .with(gradient_inputs)
         .with(gradient_outputs)
         .with(convolution_args)
+        .trait(traits::kGradientOf, name)
         .plan(plan_gradients<false>);
   }
 }
@@ -225,6 +226,7 @@ OPREG_OPERATOR(ConvTransposeGradient)
     .with(gradient_outputs)
     .with(transposed_window_args)
     .with(group_args)
+    .trait(traits::kGradientOf, "ConvTranspose")
     .plan(plan_gradients<true>);
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "core/operator.h"
+#include "core/traits.h"
 #include "kernels/image/sampling.h"
 #include "kernels/windows/window_walk.h"
 #include "ops/convolution/plan.h"
@@ -296,6 +297,7 @@ OPREG_OPERATOR(DeformConvGradient)
     .optional_output("doffset", "The gradient of the offsets.")
     .optional_output("dfilter", "The gradient of the filters.")
     .with(bias_and_image_outputs)
+    .trait(traits::kGradientOf, "DeformConv")
     .plan(plan_gradient)
     .cpu(OPREG_EACH(run_gradient, float, double));
 

@@ -75,6 +75,7 @@ OPREG_DECLARATIONS {
         .input("dY", like("Y"), "The gradient of Y.")
         .variadic_input("X", like("Y"), "The operands.")
         .variadic_output("dX", "The gradient of each.")
+        .trait(traits::kGradientOf, name)
         .plan(plan_extremum_gradient)
         .cpu(run_program);
   }
@@ -92,6 +93,7 @@ OPREG_OPERATOR(MeanGradient)
     .doc("The gradient of Mean.")
     .input("dY", kFloats, "The gradient of the mean.")
     .variadic_output("dX", "The gradient of each operand.")
+    .trait(traits::kGradientOf, "Mean")
     .plan(plan_mean_gradient)
     .cpu(run_program);
 

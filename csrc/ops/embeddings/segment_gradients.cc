@@ -1,5 +1,6 @@
 // The gradients of the segment reductions. Each gives every entry its segment's row of dY, scaled;
 // Caffe2 has many names for this, which differ in the inputs that they carry along.
+#include "core/traits.h"
 #include "ops/embeddings/segments.h"
 
 namespace opreg::segments {
@@ -90,7 +91,7 @@ void run_spread(RunContext& c, const Spread& s) {
 // The further inputs that a gradient takes. With DATA, it also gives the gradient of WEIGHTS.
 enum Takes { kNoMore = 0, kData = 1, kPicks = 2 };
 
-void declare_spread(std::string_view name, const Form& form, int takes = kNoMore) {
+Schema& declare_spread(std::string_view name, const Form& form, int takes = kNoMore) {
   Schema& schema = declare(name).doc(concat({"The gradient of a ",
                                              form.weighted ? "weighted sum"
                                              : form.mean   ? "mean"
@@ -106,28 +107,44 @@ void declare_spread(std::string_view name, const Form& form, int takes = kNoMore
   schema.output("dENTRIES", "The gradient of each entry.");
   if (takes & kData) schema.output("dWEIGHTS", "The gradient of WEIGHTS.");
   schema.ignore_args({"grad_on_weights", "num_segments"}).data(std::make_shared<Form>(form));
-  schema.plan(plan_spread).cpu(run_spread);
+  return schema.plan(plan_spread).cpu(run_spread);
 }
 
 OPREG_DECLARATIONS {
-  declare_spread("LengthsSumGradient", {kAll, kLengths, kSum});
-  declare_spread("LengthsMeanGradient", {kAll, kLengths, kMean});
-  declare_spread("LengthsWeightedSumGradient", {kAll, kLengths, kWeighted});
-  declare_spread("SparseLengthsSumGradient", {kPicked, kLengths, kSum});
-  declare_spread("SparseLengthsMeanGradient", {kPicked, kLengths, kMean});
-  declare_spread("SparseLengthsWeightedSumGradient", {kPicked, kLengths, kWeighted});
-  declare_spread("SortedSegmentSumGradient", {kAll, kSorted, kSum});
-  declare_spread("SortedSegmentMeanGradient", {kAll, kSorted, kMean});
-  declare_spread("SortedSegmentWeightedSumGradient", {kAll, kSorted, kWeighted});
-  declare_spread("SparseSortedSegmentSumGradient", {kPicked, kSorted, kSum});
-  declare_spread("SparseSortedSegmentMeanGradient", {kPicked, kSorted, kMean});
-  declare_spread("SparseSortedSegmentWeightedSumGradient", {kPicked, kSorted, kWeighted});
-  declare_spread("UnsortedSegmentSumGradient", {kAll, kUnsorted, kSum});
-  declare_spread("UnsortedSegmentMeanGradient", {kAll, kUnsorted, kMean});
-  declare_spread("UnsortedSegmentWeightedSumGradient", {kAll, kUnsorted, kWeighted});
-  declare_spread("SparseUnsortedSegmentSumGradient", {kPicked, kUnsorted, kSum});
-  declare_spread("SparseUnsortedSegmentMeanGradient", {kPicked, kUnsorted, kMean});
-  declare_spread("SparseUnsortedSegmentWeightedSumGradient", {kPicked, kUnsorted, kWeighted});
+  constexpr Trait kOf = traits::kGradientOf;
+  declare_spread("LengthsSumGradient", {kAll, kLengths, kSum}).trait(kOf, "LengthsSum");
+  declare_spread("LengthsMeanGradient", {kAll, kLengths, kMean}).trait(kOf, "LengthsMean");
+  declare_spread("LengthsWeightedSumGradient", {kAll, kLengths, kWeighted})
+      .trait(kOf, "LengthsWeightedSum");
+  declare_spread("SparseLengthsSumGradient", {kPicked, kLengths, kSum})
+      .trait(kOf, "SparseLengthsSum");
+  declare_spread("SparseLengthsMeanGradient", {kPicked, kLengths, kMean})
+      .trait(kOf, "SparseLengthsMean");
+  declare_spread("SparseLengthsWeightedSumGradient", {kPicked, kLengths, kWeighted})
+      .trait(kOf, "SparseLengthsWeightedSum");
+  declare_spread("SortedSegmentSumGradient", {kAll, kSorted, kSum}).trait(kOf, "SortedSegmentSum");
+  declare_spread("SortedSegmentMeanGradient", {kAll, kSorted, kMean})
+      .trait(kOf, "SortedSegmentMean");
+  declare_spread("SortedSegmentWeightedSumGradient", {kAll, kSorted, kWeighted})
+      .trait(kOf, "SortedSegmentWeightedSum");
+  declare_spread("SparseSortedSegmentSumGradient", {kPicked, kSorted, kSum})
+      .trait(kOf, "SparseSortedSegmentSum");
+  declare_spread("SparseSortedSegmentMeanGradient", {kPicked, kSorted, kMean})
+      .trait(kOf, "SparseSortedSegmentMean");
+  declare_spread("SparseSortedSegmentWeightedSumGradient", {kPicked, kSorted, kWeighted})
+      .trait(kOf, "SparseSortedSegmentWeightedSum");
+  declare_spread("UnsortedSegmentSumGradient", {kAll, kUnsorted, kSum})
+      .trait(kOf, "UnsortedSegmentSum");
+  declare_spread("UnsortedSegmentMeanGradient", {kAll, kUnsorted, kMean})
+      .trait(kOf, "UnsortedSegmentMean");
+  declare_spread("UnsortedSegmentWeightedSumGradient", {kAll, kUnsorted, kWeighted})
+      .trait(kOf, "UnsortedSegmentWeightedSum");
+  declare_spread("SparseUnsortedSegmentSumGradient", {kPicked, kUnsorted, kSum})
+      .trait(kOf, "SparseUnsortedSegmentSum");
+  declare_spread("SparseUnsortedSegmentMeanGradient", {kPicked, kUnsorted, kMean})
+      .trait(kOf, "SparseUnsortedSegmentMean");
+  declare_spread("SparseUnsortedSegmentWeightedSumGradient", {kPicked, kUnsorted, kWeighted})
+      .trait(kOf, "SparseUnsortedSegmentWeightedSum");
 
   declare_spread("LengthsIndicesInGradientSumGradient", {kAll, kLengths, kSum}, kPicks);
   declare_spread("LengthsIndicesInGradientMeanGradient", {kAll, kLengths, kMean}, kPicks);

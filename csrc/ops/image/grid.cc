@@ -1,5 +1,6 @@
 // The spatial transformer's grid and sampler (Jaderberg et al. 2015).
 #include "core/operator.h"
+#include "core/traits.h"
 #include "kernels/gemm/gemm.h"
 #include "kernels/image/sampling.h"
 #include "kernels/windows/window_walk.h"
@@ -247,6 +248,7 @@ OPREG_OPERATOR(GridSampleGradient)
     .variadic_input("directions", like("X"), "Each shaped like `grid`.", 0)
     .optional_output("dX", "The gradient of X.")
     .optional_output("dgrid", "The gradient of the grid.")
+    .trait(traits::kGradientOf, "GridSample")
     .plan(plan_grid_sample_gradient)
     .cpu(OPREG_SUMMING(run_grid_sample_gradient, points_per_pixel));
 

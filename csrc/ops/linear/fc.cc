@@ -118,11 +118,13 @@ OPREG_OPERATOR(FCTransposed)
 OPREG_OPERATOR(FCGradient)
     .doc("The gradients of FC. Only those that are named are computed.")
     .with(backward)
+    .trait(traits::kGradientOf, "FC")
     .plan(plan_fc_gradient<false>);
 
 OPREG_OPERATOR(FCTransposedGradient)
     .doc("The gradients of FCTransposed. Only those that are named are computed.")
     .with(backward)
+    .trait(traits::kGradientOf, "FCTransposed")
     .plan(plan_fc_gradient<true>);
 
 }  // namespace

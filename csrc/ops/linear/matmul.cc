@@ -223,6 +223,7 @@ OPREG_OPERATOR(BatchMatMulGradient)
     .optional_output("dA", "The gradient of A.")
     .optional_output("dB", "The gradient of B.")
     .with(stacks)
+    .trait(traits::kGradientOf, "BatchMatMul")
     .plan(plan_batch_matmul_gradient)
     .cpu(OPREG_EACH(run_batch_matmul_gradient, float, double));
 

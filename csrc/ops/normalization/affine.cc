@@ -103,6 +103,7 @@ OPREG_OPERATOR(AffineChannelGradient)
     .with(gradient_outputs)
     .with(channel_arguments)
     .ignore_args({"is_learnable"})
+    .trait(traits::kGradientOf, "AffineChannel")
     .plan(plan_gradient<group_by_channel>);
 
 OPREG_OPERATOR(ElementwiseLinear)

@@ -243,6 +243,7 @@ OPREG_OPERATOR(LayerNormGradient)
     .optional_input("scale", kFloats, "With `elementwise_affine`.")
     .with(gradient_outputs)
     .with(layer_arguments)
+    .trait(traits::kGradientOf, "LayerNorm")
     .plan(plan_layer_gradient)
     .cpu(OPREG_EACH(run_layer_gradient, float, double));
 
@@ -299,6 +300,7 @@ OPREG_OPERATOR(RMSNormGradient)
     .input("rrms", kFloats, "From the forward pass.")
     .with(gradient_outputs)
     .with(rms_arguments)
+    .trait(traits::kGradientOf, "RMSNorm")
     .plan(plan_rms_gradient)
     .cpu(OPREG_EACH(run_rms_gradient, float, double));
 

@@ -1,6 +1,7 @@
 // Sums of tensors times scalars, which is how Caffe2's nets spell gradient descent.
 #include <numeric>
 
+#include "core/traits.h"
 #include "ops/optimizers/rows.h"
 #include "ops/optimizers/update.h"
 
@@ -110,6 +111,7 @@ OPREG_OPERATOR(WeightedSumGradient)
     .variadic_input("terms", kFloats, "The inputs of WeightedSum.", 2)
     .variadic_output("gradients", "Those of the tensors; then, with `grad_on_w`, of the weights.")
     .arg("grad_on_w", 0, "As in WeightedSum.")
+    .trait(traits::kGradientOf, "WeightedSum")
     .plan(plan_weighted_sum_gradient)
     .cpu(OPREG_EACH(run_weighted_sum_gradient, float, double));
 

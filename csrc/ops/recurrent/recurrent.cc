@@ -264,6 +264,7 @@ OPREG_DECLARATIONS {
   Schema& second = declare("RecurrentGradientGradient")
                        .doc("The gradient of RecurrentGradient.")
                        .with(gradient)
+                       .trait(traits::kGradientOf, "RecurrentGradient")
                        .plan(plan_gradient<2>)
                        .cpu(OPREG_EACH(run_second_gradient, float, double))
                        .not_differentiable();

@@ -236,6 +236,7 @@ OPREG_OPERATOR(PadGradient)
     .input("dY", kFloats, "The gradient of Y.")
     .with(declare_pads)
     .output("dX", "The gradient of X.")
+    .trait(traits::kGradientOf, "Pad")
     .plan(plan_pad<true>)
     .cpu(OPREG_SUMMING(run_pad_gradient, most_copies));
 

@@ -86,6 +86,7 @@ OPREG_OPERATOR(SliceGradient)
     .input("dY", kNumbers, "The gradient of Y.")
     .output("dX", "The gradient of X.")
     .with(declare_bounds)
+    .trait(traits::kGradientOf, "Slice")
     .plan(plan_slice_gradient)
     .cpu(run_put_back);
 

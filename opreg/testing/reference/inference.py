@@ -8,6 +8,7 @@ from opreg.graph.tensors import Array
 from opreg.inference.passes.fusion import pack_filter
 from opreg.testing.cases import Case, Draw, Shape
 from opreg.testing.records import record
+from opreg.testing.reference.convolution import conv
 
 
 def _unpack(w: Array, outputs: int) -> Array:
@@ -56,28 +57,9 @@ def _convolution(d: Draw) -> Case:
 
 
 @record("FusedConv", _convolution)
-def fused_conv(
-    x: Array,
-    w: Array,
-    b: Array,
-    residual: Array | None = None,
-    *,
-    stride: int,
-    dilation: int,
-    pad: int,
-    group: int = 1,
-    **args: float,
-) -> Array:
-    w, is_1d = _unpack(w, len(b)), x.ndim == 3
-    padded = np.pad(x, [(0, 0), *[(pad, pad)] * (x.ndim - 2), (0, 0)])
-    padded = padded[:, None] if is_1d else padded
-    spans = [(k - 1) * dilation + 1 for k in w.shape[1:3]]
-    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, (1, 2))
-    windows = windows[:, ::stride, ::stride, :, ::dilation, ::dilation]
-    windows = windows.reshape(*windows.shape[:3], group, w.shape[3], *w.shape[1:3])
-    y = np.einsum("nhwgcij,goijc->nhwgo", windows, w.reshape(group, -1, *w.shape[1:]))
-    y = y.reshape(*y.shape[:3], len(b)) + b
-    return _finish(y[:, 0] if is_1d else y, residual, args)
+def fused_conv(x: Array, w: Array, b: Array, residual: Array | None = None, **args: Any) -> Array:
+    w = _unpack(w, len(b))
+    return _finish(conv(x, w[:, 0] if x.ndim == 3 else w, b, **args), residual, args)
 
 
 def _fully_connected(d: Draw) -> Case:
@@ -113,4 +95,4 @@ def fused_expand_depthwise(
     x: Array, w: Array, b: Array, expand_w: Array, expand_b: Array, **args: Any
 ) -> Array:
     wide = fused_fc(x, expand_w, expand_b, min=args.get("expand_min", -np.inf))
-    return fused_conv(wide, w, b, dilation=1, group=len(b), **args)
+    return fused_conv(wide, w, b, group=len(b), **args)

@@ -97,9 +97,7 @@ def moments(x: Array, *axes: Any, **args: Any) -> Any:
     return mean(x, **how), mean((x - mean(x, axis=how["axis"], keepdims=True)) ** 2, **how)
 
 
-def at_one_end(name: str, reducer: Reducer) -> None:
-    front = "Front" in name
-
+def at_one_end(name: str, front: bool, reducer: Reducer) -> None:
     def split(shape: tuple[int, ...], count: int) -> tuple[int, tuple[int, ...]]:
         cut = count if front else len(shape) - count
         reduced, kept = (shape[:cut], shape[cut:]) if front else (shape[cut:], shape[:cut])
@@ -122,10 +120,10 @@ def at_one_end(name: str, reducer: Reducer) -> None:
         return np.array(results, x.dtype).reshape(kept)
 
 
-for end in ("Front", "Back"):
-    at_one_end(f"Reduce{end}Sum", total)
-    at_one_end(f"Reduce{end}Mean", mean)
-    at_one_end(f"Reduce{end}Max", maximum)
+for end, front in {"Front": True, "Back": False}.items():
+    at_one_end(f"Reduce{end}Sum", front, total)
+    at_one_end(f"Reduce{end}Mean", front, mean)
+    at_one_end(f"Reduce{end}Max", front, maximum)
 
 
 def matrices(d: Draw) -> Case:

@@ -38,10 +38,10 @@ def is_update(node: Node) -> bool:
 
 def _reductions_by_gradient() -> dict[str, Schema]:
     schemas = list(map(schema_of, operator_names()))
-    named = {
-        s.name: schema_of(s.traits["gradient_of"]) for s in schemas if "gradient_of" in s.traits
-    }
-    return named | {s.gradient.type: s for s in schemas if "statistic" in s.traits}
+    reductions = {s.name: s for s in schemas if "statistic" in s.traits}
+    named = {s.name: s.traits.get("gradient_of") for s in schemas}
+    named |= {s.gradient.type: name for name, s in reductions.items()}
+    return {name: reductions[of] for name, of in named.items() if of in reductions}
 
 
 def draw_apart(g: Builder, node: Node) -> None:

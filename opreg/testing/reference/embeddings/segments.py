@@ -11,6 +11,7 @@ from opreg.graph.tensors import Array
 from opreg.testing.cases import Case, Draw
 from opreg.testing.records import Typed, record, typed
 
+REDUCERS: dict[str, Any] = {"Sum": np.sum, "Mean": np.mean, "WeightedSum": np.sum}
 # The reductions share one kernel, so a few of them are tried on every float type.
 ALL_TYPES = ("SparseLengthsSum", "SparseLengthsWeightedSum", "UnsortedSegmentMean", "LengthsMax")
 
@@ -19,27 +20,24 @@ def port_names(name: str) -> list[str]:
     return [port.name for port in schema_of(name).inputs]
 
 
-def draw_ports(name: str, d: Draw) -> dict[str, Array]:
-    """Draw matching values for every input that an operator of the family can have."""
+def segments_case(name: str, d: Draw, positional: bool = False, bits: int = 0) -> Case:
+    """Draw matching values for whichever of the family's inputs and arguments an operator has."""
     lengths, rows, row = d.lengths(), d.size(low=1), d.shape(max_rank=2)
     ids = np.repeat(np.arange(lengths.size), lengths).astype(d.index_dtype())
-    sparse = "Sparse" in name
-    return {
-        "DATA": d.tensor((rows if sparse else ids.size, *row)),
-        "WEIGHTS": d.tensor(4 if "Positional" in name else ids.size, -2, 2),
+    wanted, parameters = port_names(name), schema_of(name).parameters
+    unsorted, height = "num_segments" in parameters, rows if "INDICES" in wanted else ids.size
+    ports = {
+        "DATA": quantized_rows(bits, d, height) if bits else d.tensor((height, *row)),
+        "WEIGHTS": d.tensor(4 if positional else ids.size, -2, 2, np.float32 if bits else None),
         "INDICES": d.indices(ids.size, rows),
         "LENGTHS": lengths.astype(d.index_dtype()),
-        "SEGMENT_IDS": d.rng.permutation(ids) if "Unsorted" in name else ids,
+        "SEGMENT_IDS": d.rng.permutation(ids) if unsorted else ids,
         "dY": d.tensor((lengths.size, *row)),
     }
-
-
-def reduction_case(name: str, d: Draw) -> Case:
-    ports = draw_ports(name, d)
     return Case(
-        *(ports[port] for port in port_names(name)),
-        grad_on_weights=1 if "Weighted" in name else None,
-        num_segments=d.maybe(ports["LENGTHS"].size + 1) if "Unsorted" in name else None,
+        *(ports[port] for port in wanted),
+        grad_on_weights=1 if "grad_on_weights" in parameters else None,
+        num_segments=d.maybe(lengths.size + 1) if unsorted else None,
     )
 
 
@@ -53,77 +51,58 @@ def scale_rows(rows: Array, factors: Array) -> Array:
     return (rows.T * factors).T
 
 
-def reduce_segments(name: str, ports: dict[str, Array], count: int = -1) -> Array:
-    ids, entries = segment_ids(ports), ports["DATA"].astype(np.float64)
-    if "INDICES" in ports:
-        entries = entries[ports["INDICES"]]
-    if "WEIGHTS" in ports:
-        weights = ports["WEIGHTS"].astype(np.float64)
-        if "Positional" in name:
-            weights = weights[np.arange(ids.size) - np.searchsorted(ids, ids)]
-        entries = scale_rows(entries, weights)
-    if count < 0:
-        count = ports["LENGTHS"].size if "LENGTHS" in ports else ids.max(initial=-1) + 1
-    reducer: Any = np.max if "Max" in name else np.mean if "Mean" in name else np.sum
-    result = np.zeros((count, *entries.shape[1:]))
-    for segment in np.unique(ids):
-        result[segment] = reducer(entries[ids == segment], axis=0)
-    return result
+def record_reduction(name: str, reducer: Any, positional: bool = False, bits: int = 0) -> None:
+    case = partial(segments_case, name, positional=positional, bits=bits)
+
+    @record(name, case, dtypes=None if bits or name in ALL_TYPES else [np.float64], widen=False)
+    def reference(data: Array, *rest: Array, num_segments: int = -1, **_: Any) -> Typed:
+        ports = dict(zip(port_names(name)[1:], rest, strict=True))
+        ids, dtype = segment_ids(ports), data.dtype
+        entries = dequantize(bits, data) if bits else data.astype(np.float64)
+        if "INDICES" in ports:
+            entries, dtype = entries[ports["INDICES"]], np.promote_types(dtype, np.float32)
+        if "WEIGHTS" in ports:
+            places = np.arange(ids.size) - (np.searchsorted(ids, ids) if positional else 0)
+            entries = scale_rows(entries, ports["WEIGHTS"][places].astype(np.float64))
+        if num_segments < 0:
+            num_segments = ports["LENGTHS"].size if "LENGTHS" in ports else ids.max(initial=-1) + 1
+        result = np.zeros((num_segments, *entries.shape[1:]))
+        for segment in np.unique(ids):
+            result[segment] = reducer(entries[ids == segment], axis=0)
+        return typed(result, dtype)
 
 
-def reduction(name: str, *inputs: Array, num_segments: int = -1, **_: Any) -> Typed:
-    ports = dict(zip(port_names(name), inputs, strict=True))
-    dtype = ports["DATA"].dtype
-    widens = "Sparse" in name and dtype != np.float64
-    return typed(reduce_segments(name, ports, num_segments), np.float32 if widens else dtype)
+for *form, kind in product(
+    ("", "Sparse"), ("Lengths", "SortedSegment", "UnsortedSegment"), REDUCERS
+):
+    record_reduction("".join([*form, kind]), REDUCERS[kind])
+record_reduction("SparseLengthsPositionalWeightedSum", np.sum, positional=True)
+record_reduction("LengthsMax", np.max)
 
 
-for name in [
-    *map(
-        "".join,
-        product(
-            ("", "Sparse"),
-            ("Lengths", "SortedSegment", "UnsortedSegment"),
-            ("Sum", "Mean", "WeightedSum"),
-        ),
-    ),
-    "SparseLengthsPositionalWeightedSum",
-    "LengthsMax",
-]:
-    dtypes = None if name in ALL_TYPES else [np.float64]
-    record(name, partial(reduction_case, name), dtypes=dtypes, widen=False)(
-        partial(reduction, name)
-    )
-
-
-def spread_case(name: str, d: Draw) -> Case:
-    ports = draw_ports(name, d)
-    return Case(*(ports[port] for port in port_names(name)))
-
-
-def spread(name: str, *inputs: Array) -> tuple[Array, ...]:
+def spread(name: str, mean: bool, *inputs: Array) -> tuple[Array, ...]:
     ports = dict(zip(port_names(name), inputs, strict=True))
     ids = segment_ids(ports)
     rows = ports["dY"][ids]
-    factors = 1 / np.bincount(ids)[ids] if "Mean" in name else ports.get("WEIGHTS", np.ones(()))
+    factors = 1 / np.bincount(ids)[ids] if mean else ports.get("WEIGHTS", np.ones(()))
     if "DATA" not in ports:
         return (scale_rows(rows, factors),)
     entries = ports["DATA"][ports["INDICES"]] if "INDICES" in ports else ports["DATA"]
     return scale_rows(rows, factors), (rows * entries).sum(tuple(range(1, rows.ndim)))
 
 
-for name in (
-    "LengthsIndicesInGradientSumGradient",
-    "LengthsIndicesInGradientMeanGradient",
-    "LengthsWeightedSumWithMainInputGradient",
-    "SparseLengthsSumGradient",
-    "SparseLengthsIndicesInGradientSumGradient",
-    "SparseLengthsIndicesInGradientMeanGradient",
-    "SparseLengthsIndicesInGradientWeightedSumGradient",
-    "SparseLengthsIndicesInGradientWeightedSumWithMainInputGradient",
-):
-    record(name, partial(spread_case, name), dtypes=[np.float64], gradient_outputs=(0, 1))(
-        partial(spread, name)
+for name, mean in {
+    "LengthsIndicesInGradientSumGradient": False,
+    "LengthsIndicesInGradientMeanGradient": True,
+    "LengthsWeightedSumWithMainInputGradient": False,
+    "SparseLengthsSumGradient": False,
+    "SparseLengthsIndicesInGradientSumGradient": False,
+    "SparseLengthsIndicesInGradientMeanGradient": True,
+    "SparseLengthsIndicesInGradientWeightedSumGradient": False,
+    "SparseLengthsIndicesInGradientWeightedSumWithMainInputGradient": False,
+}.items():
+    record(name, partial(segments_case, name), dtypes=[np.float64], gradient_outputs=(0, 1))(
+        partial(spread, name, mean)
     )
 
 
@@ -172,22 +151,6 @@ def restored(bits: int, dtype: type, rows: Array) -> Typed:
     return typed(dequantize(bits, rows), dtype)
 
 
-def lookup_case(name: str, bits: int, d: Draw) -> Case:
-    lengths, rows = d.lengths(), d.size(low=1)
-    ports = {
-        "DATA": quantized_rows(bits, d, rows),
-        "WEIGHTS": d.tensor(lengths.sum(), dtype=np.float32),
-        "INDICES": d.indices(lengths.sum(), rows),
-        "LENGTHS": lengths,
-    }
-    return Case(*(ports[port] for port in port_names(name)))
-
-
-def lookup(name: str, bits: int, table: Array, *rest: Array) -> Array:
-    inputs = (dequantize(bits, table), *rest)
-    return reduce_segments(name, dict(zip(port_names(name), inputs, strict=True)))
-
-
 for bits in (8, 4, 2):
     fused = f"Fused{bits}BitRowwise"
     for real, dtype in (("Float", np.float32), ("HalfFloat" if bits == 8 else "Half", np.float16)):
@@ -197,8 +160,8 @@ for bits in (8, 4, 2):
         record(f"{fused}QuantizedTo{real}", partial(quantized_case, bits))(
             partial(restored, bits, dtype)
         )
-    for name in (f"SparseLengths{reducer}{fused}" for reducer in ("Sum", "Mean", "WeightedSum")):
-        record(name, partial(lookup_case, name, bits))(partial(lookup, name, bits))
+    for kind, reducer in REDUCERS.items():
+        record_reduction(f"SparseLengths{kind}{fused}", reducer, bits=bits)
 
 
 @record(
