@@ -223,11 +223,15 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     # The step
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return what `closure` returns."""
         with torch.enable_grad():
             loss = closure() if closure else None
+        self._step()
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step(self) -> None:
         with torch.no_grad():
             work, number = _Work(), 0
             for group in self.param_groups:
@@ -235,7 +239,6 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 self._gather(work, group, number)
                 number += len(group["params"])
             work.run()
-        return loss
 
     def _gather(self, work: _Work, group: Group, first: int) -> None:
         # A model may have thousands of small parameters, so the usual way through is kept short.

@@ -50,5 +50,5 @@ def clip_grad_norm_(
         grad.mul_(factor.to(grad.device))
     for param, total in zip(sparse, sums, strict=True):
         total._values().mul_(factor.to(total.device))
-        param.grad = total.to(param.grad.dtype)
+        param.grad.data = total.to(param.grad.dtype)
     return norm

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import _pytree
 
 from opreg.torch._tables import EmbeddingBag, look_up
 
@@ -58,6 +59,15 @@ class KeyedTensor:
 
     def __getitem__(self, feature: str) -> Any:
         return self.to_dict()[feature]
+
+
+# Export and DistributedDataParallel must find the tensor in a collection's result.
+_pytree.register_pytree_node(
+    KeyedTensor,
+    lambda keyed: ([keyed._values], [keyed._keys, keyed._widths]),
+    lambda values, layout: KeyedTensor(layout[0], layout[1], *values),
+    serialized_type_name="opreg.torch.KeyedTensor",
+)
 
 
 def _by_feature(jagged: Any, weighted: bool) -> dict[str, tuple[Any, ...]]:

@@ -24,6 +24,8 @@ class Request(NamedTuple):
 Use = tuple[Request, Any]  # With the float32 gradient of the result.
 
 _lock = _threads.new_lock()
+_MOST_USES = 64  # More are summed, so that a gradient that nobody clears stays bounded.
+_aten = torch.ops.aten
 
 
 def sparse_rows(ids: Any, rows: Any, shape: Any) -> Any:
@@ -72,30 +74,67 @@ class PendingGradient(torch.Tensor):  # type: ignore[misc]
                 grad = torch.Tensor._make_subclass(PendingGradient, _no_rows(table.shape))
                 grad.uses = uses
                 table.grad = grad
-            elif type(grad) is PendingGradient and grad.uses is not None:
-                grad.uses = grad.uses + uses
-            else:
+                return True
+            if type(grad) is not PendingGradient or grad.requires_grad:
                 return False
+            if grad.uses is None or len(grad.uses) >= _MOST_USES:
+                grad._fill()
+                if grad.sparse_dim() != 1:
+                    return False
+                grad.uses = uses_of(grad)
+            grad.uses = grad.uses + uses
         return True
+
+    def _become(self, rows: Any, uses: list[Use] | None = None) -> None:
+        torch.Tensor.data.__set__(self, rows)
+        self.uses = uses
 
     def _fill(self) -> None:
         with _lock, torch.inference_mode(False):
             if self.uses:
-                self.data = summed([(self.shape, self.uses)])[0]
-            self.uses = None
+                self._become(summed([(self.shape, self.uses)])[0])
+            elif self.uses is not None:
+                self._become(_no_rows(self.shape).clone())
+
+    def _distinct_rows(self) -> Any:
+        if not self.uses:
+            self._become(self.coalesce())
+        return self._values()
 
     @classmethod
     def __torch_dispatch__(
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        pending = [x for x in tree_leaves((args, kwargs)) if type(x) is cls]
+        if operator is _aten.zero_.default and args[0].dtype is torch.float32 and args[0].is_cpu:
+            args[0]._become(_no_rows(args[0].shape), [])
+            return args[0]
+        # Sparse tensors lack the two operators of PyTorch's clipping. Rows of zeros change neither.
+        is_norm = operator is _aten.linalg_vector_norm.default and len(args) <= 2 and not kwargs
+        if is_norm and all(order >= 0 for order in args[1:]):
+            rows = args[0]._distinct_rows()
+            return operator(rows if rows.numel() else rows.new_zeros(1), *args[1:])
+        if operator is _aten.clamp_.default and not operator(torch.zeros(()), *args[1:]):
+            operator(args[0]._distinct_rows(), *args[1:])
+            return args[0]
         with torch._C._DisableTorchDispatch():
-            if operator is torch.ops.aten.zero_.default:
-                pending[0].data, pending[0].uses = _no_rows(pending[0].shape), []
-                return pending[0]
-            for each in pending:
-                each._fill()
+            for each in tree_leaves((args, kwargs)):
+                if type(each) is cls:
+                    each._fill()
             return operator(*args, **kwargs or {})
+
+    def detach(self) -> Any:
+        """Return no alias, since a change in place to one would not reach a sparse tensor."""
+        return super().detach() if self.requires_grad else self
+
+    def _set_data(self, rows: Any) -> None:
+        if rows is not self:
+            self._become(rows.clone() if type(rows) is PendingGradient else rows)
+
+    data = property(detach, _set_data)
+
+    def share_memory_(self) -> Any:
+        """Stay in this process. Under Hogwild, each has gradients of its own."""
+        return self
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self.clone()

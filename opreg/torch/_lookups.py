@@ -32,7 +32,7 @@ def _own_copy(x: Any) -> Any:
 def _only_accumulates(table: Any, node: Any) -> bool:
     """Whether all that this backward pass would do with a gradient is add it to `table.grad`."""
     hooked = table._backward_hooks or table._post_accumulate_grad_hooks
-    if hooked or table.grad_dtype is not torch.float32:
+    if hooked or not table.requires_grad or table.grad_dtype is not torch.float32:
         return False
     try:
         return torch._C._will_engine_execute_node(node)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from opreg.torch import _lookups
@@ -19,6 +20,12 @@ def look_up(lookups: list[_lookups.Lookup], shape: Any) -> Any:
     compiling = torch.compiler.is_compiling()
     run = _lookups.look_up_between_graphs if compiling else _lookups.look_up
     return run(lookups, shape)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _in_dispatch_mode() -> bool:
+    """Whether something, such as `make_fx` or FakeTensorMode, must see each operator."""
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def check_storage(weight: Any, storage: Any) -> None:
@@ -58,20 +65,36 @@ class Table(nn.Module):  # type: ignore[misc]
             _widen_gradient(self.weight)
         on_huge_pages(self.weight)
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        if self.storage is not None and self.weight.dtype != self.storage:
+            self.storage = None  # It was cast, as by `double()`, and its results follow.
+        return self
+
+    def _load_from_state_dict(self, saved: Any, prefix: str, metadata: Any, *args: Any) -> None:
+        if self.storage is not None and torch.is_tensor(rows := saved.get(prefix + "weight")):
+            check_storage(rows, self.storage)
+            if metadata.get("assign_to_params_buffers"):
+                saved = saved | {prefix + "weight": rows.to(self.storage)}
+        super()._load_from_state_dict(saved, prefix, metadata, *args)
+
     def extra_repr(self) -> str:
         return super().extra_repr() + f", storage={self.storage}" * (self.storage is not None)
 
     def _is_plain(self, ids: Any) -> bool:
         """Whether the lookup must be PyTorch's, with a dense gradient: a graph is being taken."""
         weight = self.weight
+        dense = not self.sparse and self.storage is None  # It would be as narrow as the rows.
         if torch.compiler.is_compiling():
             trains = torch.is_grad_enabled() and weight.requires_grad
-            return torch.compiler.is_exporting() or not trains or not self.sparse
+            # In PyTorch 2.10, `is_exporting()` is also true under `torch.compile`.
+            return torch.compiler._is_exporting_flag or not trains or dense
         return (
-            not self.sparse
+            dense
             or not isinstance(ids, torch.Tensor)
             or torch.jit.is_tracing()
             or torch._C._are_functorch_transforms_active()
+            or forward_ad._current_level >= 0
             or not weight.is_leaf
         )
 
@@ -85,6 +108,7 @@ class Table(nn.Module):  # type: ignore[misc]
             and type(ids) is torch.Tensor
             and not ids.is_nested
             and weight.is_contiguous()
+            and not _in_dispatch_mode()
         )
 
     def _prepare(self, ids: Any) -> Any:

@@ -12,9 +12,13 @@ import pytest
 import torch
 from paths import PROGRAMS, ROOT
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import opreg
 import opreg.torch as ours
+from opreg.torch._gradients import PendingGradient
 
 IDS = torch.tensor([[3, 0, 3], [9, 7, 1]])
 each_storage = pytest.mark.parametrize("storage", [None, torch.float16])
@@ -120,7 +124,9 @@ def test_inference_mode(storage):
 @each_storage
 def test_compile(storage):
     torch.compiler.reset()
-    assert_trains_as_pytorch(torch.compile(ours.convert(Model(), storage), backend="aot_eager"))
+    compiled = torch.compile(ours.convert(Model(), storage), backend="aot_eager")
+    assert_trains_as_pytorch(compiled)
+    assert type(compiled.bag.weight.grad) is PendingGradient
     whole = torch.compile(ours.convert(Model(), storage), backend="aot_eager", fullgraph=True)
     with torch.no_grad():
         torch.testing.assert_close(whole(IDS), Model()(IDS))
@@ -150,6 +156,51 @@ def test_vmap_and_fx():
     table = ours.Embedding(10, 4)
     torch.testing.assert_close(torch.vmap(table)(IDS), table(IDS))
     torch.testing.assert_close(torch.fx.symbolic_trace(nn.Sequential(table))(IDS), table(IDS))
+
+
+@each_storage
+def test_dispatch_modes_see_the_lookups(storage):
+    model = ours.convert(Model(), storage)
+    torch.testing.assert_close(make_fx(model)(IDS)(IDS.flip(0)), Model()(IDS.flip(0)))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert model(IDS).shape == (2, 1)
+
+
+def test_forward_mode_derivatives():
+    with forward_ad.dual_level():
+        weight = forward_ad.make_dual(torch.zeros(10, 1), torch.arange(10.0)[:, None])
+        rows = torch.func.functional_call(ours.Embedding(10, 1), {"weight": weight}, IDS)
+        assert forward_ad.unpack_dual(rows).tangent[..., 0].tolist() == IDS.tolist()
+
+
+def test_a_collection_is_exported_and_saved():
+    tables, file = ours.EmbeddingBagCollection([ours.EmbeddingBagConfig(10, 4, "a")]), io.BytesIO()
+    features = {"a": (IDS[0], torch.tensor([0, 1]))}
+    torch.export.save(torch.export.export(tables, (features,)), file)
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    torch.testing.assert_close(loaded(features)["a"], tables(features)["a"])
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_float32_checkpoint_fills_a_half_model_made_on_no_device(assign):
+    with torch.device("meta"):
+        model = ours.convert(nn.Sequential(nn.Embedding(10, 4)), torch.float16)
+    model = model if assign else model.to_empty(device="cpu")
+    model.load_state_dict({"0.weight": torch.ones(10, 4)}, assign=assign)
+    with pytest.raises(ValueError, match="float16 cannot hold"):
+        model.load_state_dict({"0.weight": torch.full((10, 4), 1e6)}, assign=assign)
+    assert model[0].weight.dtype == torch.float16
+    torch.testing.assert_close(model(IDS), torch.ones(2, 3, 4))
+
+
+@each_storage
+def test_a_cast_reaches_the_results_and_the_gradients(storage):
+    models = ours.convert(Model(), storage), Model()
+    for model in models:
+        model(IDS).sum().backward()
+        model.double()(IDS).sum().backward()
+    torch.testing.assert_close(*(model(IDS) for model in models))
+    torch.testing.assert_close(*(m.bag.weight.grad.to_dense() for m in models), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("program", ["data_parallel", "hogwild"])

@@ -241,6 +241,9 @@ def make_call(optimizer, module, other, call, number, pick, key, value):
     if call == "step":
         for k, param in enumerate(params):
             param.grad = None if (pick + k) % 4 == 0 else random(*param.shape, seed=number)
+            # In PyTorch 2.10, only the constructor makes Adagrad's state.
+            if type(optimizer) is torch.optim.Adagrad and not optimizer.state.get(param):
+                optimizer.state[param] = {"step": torch.tensor(0.0), "sum": torch.zeros_like(param)}
         optimizer.step()
     elif call == "set":
         groups[pick % len(groups)][key] = value

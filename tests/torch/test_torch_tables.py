@@ -119,9 +119,11 @@ def test_without_storage_a_table_keeps_its_type(dtype):
     assert_alike([mine, theirs], lambda table: table(IDS, OFFSETS), rtol=0.02, atol=0.02)
 
 
+@pytest.mark.parametrize("sparse", [True, False])
 @pytest.mark.parametrize("storage", HALVES)
-def test_a_half_table_keeps_tiny_gradients(storage):
+def test_a_half_table_keeps_tiny_gradients(storage, sparse):
     table = ours.Embedding(5, 4, storage=storage)
+    table.sparse = sparse
     (table(IDS[:3]) * 1e-9).sum().backward()
     assert table.weight.dtype == storage
     assert table.weight.grad.to_dense()[3].tolist() == pytest.approx([2e-9] * 4, rel=1e-6, abs=0)
@@ -225,6 +227,74 @@ def test_overwriting_the_inputs_is_harmless(mode):
     result.sum().backward()
     theirs(IDS, OFFSETS).sum().backward()
     torch.testing.assert_close(mine.weight.grad.to_dense(), theirs.weight.grad)
+
+
+def assign(table):
+    ones = torch.ones(ROWS, 19)
+    table.weight.grad.data = ones.to_sparse(1) if table.weight.grad.is_sparse else ones
+
+
+def clip_and_halve(table):
+    ours.clip_grad_norm_(table.weight, 0.5)
+    table.weight.grad.data.mul_(0.5)
+
+
+CHANGES = {
+    "data.zero_": lambda table: table.weight.grad.data.zero_(),
+    "data.mul_": lambda table: table.weight.grad.data.mul_(0.5),
+    "detach.add_": lambda table: table.weight.grad.detach().add_(table.weight.grad * 2),
+    "assign": assign,
+    "clip_and_halve": clip_and_halve,
+    "clip_grad_norm_": lambda table: nn.utils.clip_grad_norm_(table.weight, 0.5),
+    "clip_grad_norm_ inf": lambda table: nn.utils.clip_grad_norm_(table.weight, 0.5, "inf"),
+    "clip_grad_value_": lambda table: nn.utils.clip_grad_value_(table.weight, 0.5),
+    "share_memory": lambda table: table.share_memory(),
+}
+
+
+@pytest.mark.parametrize("before", ["nothing", "zero", "repeat"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_the_gradient_reaches_the_step(change, before):
+    tables = pair("Embedding")
+    for table in tables:
+        table(IDS).sin().sum().backward()
+        if before == "zero":
+            table.zero_grad(set_to_none=False)
+        elif before == "repeat":
+            table.weight.grad.add_(table.weight.grad.clone())
+        CHANGES[change](table)
+        table(IDS[:3]).sum().backward()
+        ours.SGD(table.parameters(), lr=1).step()
+    torch.testing.assert_close(*(table.weight for table in tables))
+
+
+def test_zeroed_gradients_share_nothing():
+    tables = [ours.Embedding(ROWS, 2) for _ in range(2)]
+    for table in tables:
+        table(IDS).sum().backward()
+        table.zero_grad(set_to_none=False)
+    tables[0].weight.grad.add_(torch.ones(ROWS, 2).to_sparse(1))
+    assert tables[1].weight.grad._values().shape == (0, 2)
+
+
+@pytest.mark.parametrize("read", [False, True])
+def test_a_gradient_that_nobody_clears_stays_bounded(read):
+    tables = pair("Embedding")
+    for table, k in itertools.product(tables, range(200)):
+        table(IDS.roll(k)[:3]).sum().backward()
+        if read:
+            table.weight.grad.mul_(1)
+    mine, theirs = (table.weight.grad for table in tables)
+    assert len(mine.uses or ()) <= 64 and mine._nnz() == 5
+    torch.testing.assert_close(mine.to_dense(), theirs)
+
+
+def test_a_table_frozen_before_backward_gets_no_gradient():
+    table = ours.Embedding(ROWS, 2)
+    loss = table(IDS).sum()
+    table.requires_grad_(False)
+    loss.backward()
+    assert table.weight.grad is None
 
 
 def test_a_gradient_that_is_kept_outlives_later_steps():
