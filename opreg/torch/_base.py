@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from inspect import Parameter, Signature
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -17,7 +18,6 @@ from opreg.torch._gradients import PendingGradient
 from opreg.torch._host import host, on_huge_pages
 
 Group = dict[str, Any]
-Params = Iterable[Any]
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SHARED_OPTIONS = {
@@ -85,11 +85,32 @@ def _name(dtype: Any) -> str:
 
 
 class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
-    def __init__(self, params: Params, options: Group, **defaults: Any) -> None:
-        for name in options.keys() - {*_SHARED_OPTIONS, *_IGNORED, *_MUST_BE_OFF}:
-            raise TypeError(f"{type(self).__name__} takes no argument '{name}'")
-        used = {name: value for name, value in options.items() if name not in _IGNORED}
-        super().__init__(params, defaults | _SHARED_OPTIONS | used)
+    _keywords: ClassVar[Group] = {}  # A class's own options that have no position.
+
+    def __init_subclass__(cls, **positional: Any) -> None:
+        """Give the class a constructor that takes `params` and then these, with these defaults."""
+        if not positional:
+            return
+        kind = Parameter.POSITIONAL_OR_KEYWORD
+        signature = Signature(
+            [Parameter(name, kind) for name in ("self", "params")]
+            + [Parameter(name, kind, default=value) for name, value in positional.items()]
+            + [Parameter("options", Parameter.VAR_KEYWORD)]
+        )
+
+        def __init__(*args: Any, **kwargs: Any) -> None:
+            given = {**positional, **signature.bind(*args, **kwargs).arguments}
+            self, params, options = given.pop("self"), given.pop("params"), given.pop("options", {})
+            defaults = {"weight_decay": 0} | _SHARED_OPTIONS | self._keywords | given
+            for name in options.keys() - {*defaults, *_IGNORED, *_MUST_BE_OFF}:
+                raise TypeError(f"{type(self).__name__} takes no argument '{name}'")
+            if given.get("nesterov") and not given["momentum"]:
+                raise ValueError("nesterov needs a momentum and no dampening")
+            used = {name: value for name, value in options.items() if name not in _IGNORED}
+            torch.optim.Optimizer.__init__(self, params, defaults | used)
+
+        __init__.__signature__ = signature  # type: ignore[attr-defined]
+        cls.__init__ = __init__  # type: ignore[method-assign]
 
     def _update(self, group: Group, step: int, state: Group) -> Update:
         """Describe the step that follows `step` earlier ones. Only the keys of `state` count."""
@@ -129,7 +150,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         update = self._update(group, step, state)
         rule = rule_of(update.rule)
         args = {
-            "weight_decay": group.get("weight_decay", 0),
+            "weight_decay": group["weight_decay"],
             "loss_scale": -group["loss_scale"] if group["maximize"] else group["loss_scale"],
             "stochastic_rounding": group["stochastic_rounding"],
             **({"sum_duplicates": group["coalesce"]} if sparse else {}),

@@ -42,7 +42,7 @@ def convert(model: Any, storage: Any = None) -> Any:
     """
     tables, others = [], set()
     for name, module in model.named_modules():
-        kind = _converted_class(type(module))
+        kind = _converted_class(module.__class__)
         if kind and "weight" in module._parameters and "forward" not in vars(module):
             tables.append((name, module, kind))
         else:

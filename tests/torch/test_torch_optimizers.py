@@ -1,6 +1,7 @@
 """opreg.torch, against PyTorch's own optimizers."""
 
 import copy
+import inspect
 import io
 import pickle
 import random as randoms
@@ -403,3 +404,12 @@ def test_a_step_can_be_compiled():
     param.grad = torch.ones(2)
     torch.compile(optimizer.step, backend="aot_eager")()
     assert param.tolist() == [-0.5, -0.5]
+
+
+@pytest.mark.parametrize("name", sorted(set(CLASSES) & set(dir(torch.optim))))
+def test_options_have_pytorchs_order_and_defaults(name):
+    ours, theirs = (
+        list(inspect.signature(getattr(m, name)).parameters.values()) for m in (optim, torch.optim)
+    )
+    for own, other in zip(ours[:-1], theirs, strict=False):
+        assert (own.name, own.default) == (other.name, other.default)

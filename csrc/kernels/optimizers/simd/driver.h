@@ -176,6 +176,15 @@ __attribute__((noinline)) void update_rows(const R& given_rule, const Tables& ta
   };
   const int distance = params.distance(1 + R::kStates + batch.cold_grad);
 
+  // Such a rule has few lines to ask for, and waits on page walks instead. Those overlap only if
+  // they start together, which saves a seventh of a step. With states for each element it loses.
+  if constexpr (kByRow && R::kStates == 0) {
+    for (int v = 0; batch.scattered && v < batch.count; ++v) {
+      params.first_element(batch.visits[v].row, Request::Fetch);
+      row_states.first_element(batch.visits[v].row, Request::Fetch);
+    }
+  }
+
   // The rows of one bag share their gradient, and with it its mean square.
   [[maybe_unused]] int64_t measured_source = -1;
   [[maybe_unused]] float measured_scale = 0, square = 0;

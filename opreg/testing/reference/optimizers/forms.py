@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from opreg.graph.schema import is_operator, schema_of
+from opreg.graph.schema import operator_names, schema_of
 from opreg.graph.tensors import Array, is_float
 from opreg.testing.cases import Case, Draw
 from opreg.testing.records import record
@@ -16,8 +17,6 @@ from opreg.testing.records import record
 Arrays = dict[str, Any]
 # An argument is drawn from a (low, high) range, or from a list.
 Ranges = Mapping[str, tuple[float, float] | list[Any]]
-
-LOOKUPS = ("Sum", "Mean", "WeightedSum")
 
 
 class Values:
@@ -97,7 +96,8 @@ def _visits(name: str, rule: Rule, x: Arrays) -> Iterator[tuple[Any, Any, float]
     """Yield each row, its row of the gradient, and the factor that the lookup gave it."""
     if "lengths" in x:
         bags = np.repeat(np.arange(len(x["lengths"])), x["lengths"])
-        factors = 1 / x["lengths"][bags] if "Mean" in name else x.get("weights", np.ones(len(bags)))
+        mean = schema_of(name).traits["pooling"] == "mean"
+        factors = 1 / x["lengths"][bags] if mean else x.get("weights", np.ones(len(bags)))
         yield from zip(x["indices"], bags, factors.astype(np.float64), strict=True)
     elif "indices" in x:
         yield from ((row, i, 1) for i, row in enumerate(x["indices"]))
@@ -174,19 +174,28 @@ def _reference(name: str, rule: Rule, *inputs: Array, **given: Any) -> list[Arra
     return [results[key] for key in names]
 
 
+@functools.cache
+def _forms() -> dict[str | None, list[str]]:
+    forms = defaultdict(list)
+    for name in operator_names():
+        forms[schema_of(name).traits.get("update_rule")].append(name)
+    return forms
+
+
 def update_rule(
-    names: str, states: Mapping[str, str], ranges: Ranges, decoupled: bool = False
+    name: str,
+    states: Mapping[str, str],
+    ranges: Ranges,
+    decoupled: bool = False,
+    without_param: tuple[str, ...] = (),
 ) -> Callable[[Callable[[Values], None]], Callable[[Values], None]]:
-    """Record the operators in `names`, and the fused forms of the last."""
+    """Record every form of the rule of that name."""
 
     def register(update: Callable[[Values], None]) -> Callable[[Values], None]:
         rule = Rule(update, states, ranges, decoupled)
-        plain: Sequence[str] = names.split()
-        fused = [f"{plain[-1]}FusedWithSparseLengths{lookup}Gradient" for lookup in LOOKUPS]
-        approximate = filter(is_operator, (name + "Approx" for name in fused))
-        for name in [*plain, *fused, *approximate]:
-            cases = functools.partial(_draw_case, name, rule)
-            record(name, cases, widen=False)(functools.partial(_reference, name, rule))
+        for form in _forms()[name] + list(without_param):
+            cases = functools.partial(_draw_case, form, rule)
+            record(form, cases, widen=False)(functools.partial(_reference, form, rule))
         return update
 
     return register

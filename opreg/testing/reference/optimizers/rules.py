@@ -16,15 +16,16 @@ def average(old: Any, new: Any, decay: float) -> Any:
     return decay * old + (1 - decay) * new
 
 
-@update_rule("SGD SparseSGD", {}, {})
+@update_rule("SGD", {}, {})
 def sgd(v: Values) -> None:
     v.param += v.lr * v.grad
 
 
 @update_rule(
-    "MomentumSGD MomentumSGDUpdate SparseMomentumSGDUpdate",
+    "MomentumSGDUpdate",
     {"moment": "signed"},
     {"momentum": (0.5, 1), "dampening": (0, 0.5), "nesterov": FLAG, "lr_inside": FLAG},
+    without_param=("MomentumSGD",),
 )
 def momentum(v: Values) -> None:
     old = v.moment
@@ -35,7 +36,7 @@ def momentum(v: Values) -> None:
 
 
 @update_rule(
-    "LarsUpdate SparseLars",
+    "LarsUpdate",
     {"moment": "signed"},
     {"momentum": (0, 1), "trust": (0.1, 2), "offset": (0, 1), "lr_min": (0, 0.3), "nesterov": FLAG},
 )
@@ -46,7 +47,7 @@ def lars(v: Values) -> None:
     v.param += v.momentum * v.moment + step if v.nesterov else v.moment
 
 
-@update_rule("Wngrad SparseWngrad", {"seq_b": "scalar"}, EPSILON)
+@update_rule("Wngrad", {"seq_b": "scalar"}, EPSILON)
 def wngrad(v: Values) -> None:
     v.effective_lr = v.lr / (v.seq_b + v.epsilon)
     v.seq_b += v.norms.decayed_grad / (v.seq_b + (0 if v.sparse else v.epsilon))
@@ -55,7 +56,7 @@ def wngrad(v: Values) -> None:
 
 
 @update_rule(
-    "Storm SparseStorm",
+    "Storm",
     {"moment": "signed", "grad_sq_sum": "scalar"},
     {"momentum": (1, 20), "beta": (0.1, 2)},
 )
@@ -67,7 +68,7 @@ def storm(v: Values) -> None:
 
 
 @update_rule(
-    "Adadelta SparseAdadelta",
+    "Adadelta",
     {"moment": "squares", "moment_delta": "squares"},
     {"decay": (0.1, 0.99), **EPSILON},
 )
@@ -78,7 +79,7 @@ def adadelta(v: Values) -> None:
     v.param += v.lr * step
 
 
-@update_rule("Adagrad SparseAdagrad", {"moment": "squares"}, {"decay": (0.5, 1), **EPSILON})
+@update_rule("Adagrad", {"moment": "squares"}, {"decay": (0.5, 1), **EPSILON})
 def adagrad(v: Values) -> None:
     v.moment = v.decay * v.moment + v.grad**2
     v.effective_lr = v.lr / (np.sqrt(v.moment) + v.epsilon)
@@ -86,18 +87,17 @@ def adagrad(v: Values) -> None:
     v.param += v.update
 
 
-@update_rule(
-    "RowWiseAdagrad RowWiseSparseAdagrad", {"moment": "row"}, {"counter_halflife": [3], **EPSILON}
-)
+@update_rule("RowWiseAdagrad", {"moment": "row"}, {"counter_halflife": [3], **EPSILON})
 def row_wise_adagrad(v: Values) -> None:
     v.moment += np.mean(v.grad**2)
     v.param += v.lr * v.grad / (np.sqrt(v.moment) + v.epsilon)
 
 
 @update_rule(
-    "RmsProp RmsPropUpdate SparseRmsProp",
+    "RmsPropUpdate",
     {"mean_squares": "squares", "moment": "signed"},
     {"decay": (0.5, 1), "momentum": (0, 1), "epsilon_inside": FLAG, "lr_inside": FLAG, **EPSILON},
+    without_param=("RmsProp",),
 )
 def rms_prop(v: Values) -> None:
     squares = v.mean_squares = average(v.mean_squares, v.grad**2, v.decay)
@@ -108,7 +108,7 @@ def rms_prop(v: Values) -> None:
 
 
 @update_rule(
-    "Ftrl SparseFtrl",
+    "Ftrl",
     {"n_z": "pairs"},
     {"alpha": (0.05, 1), "beta": (0.1, 1), "lambda1": (0, 1), "lambda2": (0, 1)},
 )
@@ -138,25 +138,25 @@ def adam_direction(v: Values, squares: Any, rectify: bool, correct_epsilon: bool
 ADAM: Ranges = {"enableRAdam": FLAG, "correct_epsilon": FLAG, **BETAS}
 
 
-@update_rule("Adam SparseAdam", MOMENTS, ADAM)
+@update_rule("Adam", MOMENTS, ADAM)
 def adam(v: Values) -> None:
     v.step = adam_direction(v, v.grad**2, v.enableRAdam, v.correct_epsilon)
     v.param += v.lr * v.step
 
 
-@update_rule("AdamW SparseAdamW", MOMENTS, ADAM, decoupled=True)
+@update_rule("AdamW", MOMENTS, ADAM, decoupled=True)
 def adam_w(v: Values) -> None:
     v.param *= 1 + v.lr * v.weight_decay
     adam(v)
 
 
-@update_rule("RowWiseAdam RowWiseSparseAdam", {"moment_1": "signed", "moment_2": "row"}, BETAS)
+@update_rule("RowWiseAdam", {"moment_1": "signed", "moment_2": "row"}, BETAS)
 def row_wise_adam(v: Values) -> None:
     v.step = adam_direction(v, np.mean(v.grad**2), False, False)
     v.param += v.lr * v.step
 
 
-@update_rule("SmartDecayAdam SmartDecaySparseAdam", {**MOMENTS, "last_seen": "steps"}, BETAS)
+@update_rule("SmartDecayAdam", {**MOMENTS, "last_seen": "steps"}, BETAS)
 def smart_decay_adam(v: Values) -> None:
     gap, v.last_seen = max(v.t - v.last_seen, 0), v.t
     coasted = sum(v.beta1**k * v.moment_1 for k in range(1, gap))
@@ -166,7 +166,7 @@ def smart_decay_adam(v: Values) -> None:
 
 
 @update_rule(
-    "DecayAdagrad SparseDecayAdagrad",
+    "DecayAdagrad",
     MOMENTS,
     {"bias_correction_first": FLAG, **BETAS},
     decoupled=True,
