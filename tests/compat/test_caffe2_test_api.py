@@ -1,11 +1,12 @@
 """Caffe2's test utilities: they pass what is right, and fail what is wrong."""
 
+import runpy
 import shutil
 import unittest
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from paths import DATA
 
 import opreg
@@ -126,3 +127,13 @@ def test_a_recording_of_format_1_still_opens(tmp_path, monkeypatch):
     monkeypatch.setenv("OPREG_RECORDINGS", str(tmp_path))
     assert [call.op.type for call in serial._read(stored)] == ["Exp"] * 3
     assert not run_recorded(EXP, np.exp)
+
+
+def test_importing_the_utilities_lifts_the_deadline_and_keeps_other_settings():
+    settings.register_profile("hurried", deadline=1, max_examples=7)
+    settings.load_profile("hurried")
+    try:
+        runpy.run_path(hu.__file__)
+        assert (settings().deadline, settings().max_examples) == (None, 7)
+    finally:
+        settings.load_profile("opreg")

@@ -66,7 +66,34 @@ def normalized(n):
     return n.MSELoss([n.Flatten(n.Tanh(normal)), "target"])
 
 
+def heads(n):
+    """Broadcast the batch to the middle of three axes."""
+    return n.Tanh(n.Mul(["y", n.ExpandDims("b", dims=[1, 2])]))
+
+
+def bags(n):
+    lengths = n.ConstantFill("label", value=1, dtype=core.DataType.INT32)
+    return n.AveragedLoss(n.Sqr(n.UnsortedSegmentSum(["y", n.LengthsToSegmentIds(lengths)])))
+
+
 LOSSES = {
+    "over heads": lambda n: n.AveragedLoss(n.Sqr(n.ReduceFrontMean(heads(n)))),
+    "over the batch in heads": lambda n: n.Sqr(n.ReduceMean(heads(n), axes=[1])),
+    "within heads": lambda n: n.SumSqrElements(n.Softmax(n.Add([heads(n), "target"]), axis=2)),
+    "heads, then the batch": lambda n: n.Sqr(n.ReduceFrontSum(n.ReduceFrontMean(heads(n)))),
+    "transposed heads": lambda n: n.Sqr(n.ReduceFrontSum(n.Transpose(heads(n), axes=[1, 0, 2]))),
+    "expanded": lambda n: n.Sqr(
+        n.ReduceSum(n.Expand(["y", n.Shape(n.ExpandDims("b", dims=[1, 2]))]), axes=[1])
+    ),
+    "heads of a product": lambda n: n.Sqr(
+        n.ReduceSum(
+            n.BatchMatMul(["x", n.ExpandDims("w", dims=[0])], trans_b=1, broadcast=1), axes=[1]
+        )
+    ),
+    "repeated along rows": lambda n: n.Sqr(
+        n.ReduceFrontSum(n.BroadcastLike([n.Tanh(each(n)), "target"], axis=0))
+    ),
+    "segments from lengths": bags,
     "mean": mean,
     "negated": lambda n: n.Negative(mean(n)),
     "times a scalar": lambda n: n.Mul([mean(n), "half"]),
@@ -135,6 +162,13 @@ def parameter_gradient_penalty(n):
 
 
 REFUSED = {
+    "ReduceMax.*may mix": lambda n: n.ReduceMax(heads(n), axes=[1]),
+    "Sub.*against itself": lambda n: n.SumSqrElements(
+        n.Sub([n.ExpandDims("y", dims=[0]), n.ExpandDims("y", dims=[1])])
+    ),
+    "Mul.*against itself": lambda n: n.Mul([n.ExpandDims(each(n), dims=[1]), "weights"]),
+    "UnsortedSegmentSum.*share an id": lambda n: n.Sqr(n.UnsortedSegmentSum(["y", "label"])),
+    "SparseToDense.*share an id": lambda n: n.Sqr(n.SparseToDense(["label", "y", "w"])),
     "ReduceMax.*mix the samples": lambda n: n.ReduceMax("y"),
     "Moments.*mix the samples": lambda n: n.Moments("y", 2, axes=[0])[1],
     "Softmax.*mix the samples": lambda n: n.SumSqrElements(n.Softmax(each(n), axis=0)),
@@ -196,6 +230,22 @@ def compare(title, loss, **options):
     assert np.any(ws["w"] != before[0]) or np.any(ws["b"] != before[1]), title
 
 
+def local_segments_stay_apart():
+    def loss(n):
+        return n.AveragedLoss(n.Sqr(n.SortedSegmentSum(["y", "segments"])))
+
+    model, single = build(loss), build(loss)
+    distributed.parallelize(model, local_ids="segments")
+    x = [batch(1, rank)["x"] for rank in range(SIZE)]
+    ws = opreg.Workspace({"x": x[RANK], "segments": [0, 0, 1]})
+    ws.run(model.param_init_net)
+    alone = opreg.Workspace({name: ws[name] for name in ws})
+    alone.update(x=np.concatenate(x), segments=np.repeat(range(2 * SIZE), [2, 1] * SIZE))
+    ws.run(model.net)
+    alone.run(single.net)
+    np.testing.assert_allclose(ws["w"], alone["w"], 1e-4, 1e-6)
+
+
 def dropout_masks_differ():
     model = ModelHelper("model")
     brew.dropout(model, brew.fc(model, "x", "y", 4, 64), "y", is_test=False)
@@ -214,4 +264,5 @@ if __name__ == "__main__":
         with pytest.raises(opreg.Error, match=cause):
             model = build(loss)
             start(model).run(model.net)
+    local_segments_stay_apart()
     dropout_masks_differ()

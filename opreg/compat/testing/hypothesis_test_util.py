@@ -78,6 +78,10 @@ __all__ = [
     "to_float32",
 ]
 
+# As in Caffe2, importing this sets the default. A busy machine must not fail an operator's test.
+hypothesis.settings.register_profile("caffe2", hypothesis.settings(deadline=None))
+hypothesis.settings.load_profile("caffe2")
+
 Device = caffe2_pb2.DeviceOption
 
 cpu_do = Device()

@@ -34,12 +34,20 @@ def whole_share(x: Array, batch: Array) -> Array:
     return x * (len(batch) > 0)
 
 
+@scenario("FollowBatch")
+def follow_batch(d: Draw, workspace: Workspace) -> None:
+    x, added = d.tensor((d.size(),)), d.size() % 3
+    workspace.update(x=x, y=x.reshape((1,) * added + x.shape))
+    workspace.run(CreateOperator("FollowBatch", ["y", "x", "x"], "shift", shifts=[0], sources=[1]))
+    assert workspace["shift"].shape == (added,)
+
+
 @scenario("WeighBatch")
 def weigh_batch(d: Draw, workspace: Workspace) -> None:
     x, is_batch = d.tensor((d.size(2), d.size())), d.flag()
     workspace.update(x=x, source=np.zeros(1 if is_batch else ()))
-    inputs, actions = ["x", "source"], ["keep", "keep", "mean"]
-    workspace.run(CreateOperator("WeighBatch", inputs, ["weight", "result"], actions=actions))
+    outputs, actions = ["weight", "result", "shift"], ["keep", *["mean"] * 15]
+    workspace.run(CreateOperator("WeighBatch", ["x", "source"], outputs, actions=actions))
     assert workspace["weight"].tolist() == (x.size if is_batch else [])
     assert workspace["result"].ndim == 0
 

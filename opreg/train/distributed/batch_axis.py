@@ -1,12 +1,18 @@
 """Where the batch lies in an operator's output, and whether the operator mixes its samples.
 
 This is worked out from traits and arguments, since shapes are unknown until the net runs. An axis
-may be negative, and is None once it has been lost.
+may be negative, and is None once it has been lost. A broadcast may put new axes in front of the
+batch's, so there is an axis for each *shift*: the number of those, which shows when the net runs.
 """
 
-from opreg.graph.ir import Node
+from collections.abc import Sequence
+
+from opreg.graph.ir import Node, Value
+
+Axes = tuple[int | None, ...]  # By shift. There is only the first until a broadcast.
 
 MAX_RANK = 16
+_MAX_SHIFT = 3
 _GROUPINGS = {"axes": "axis", "row": "from_axis", "channel": "batch"}
 
 
@@ -40,8 +46,8 @@ def _combined_axes(node: Node, along: str, rank: int, batch: int) -> set[int]:
     return {axis + rank if axis < 0 else axis for axis in axes}
 
 
-def actions(node: Node, batch: int | None) -> list[str]:
-    """Return what the ranks must do about an operator, for each rank that its input may have.
+def actions(node: Node, by_shift: Axes) -> list[str]:
+    """Return what the ranks must do about an operator, for each shift and each rank of its input.
 
     That is to "keep" their results apart, to "refuse" it, or else the statistic to combine.
     """
@@ -49,7 +55,7 @@ def actions(node: Node, batch: int | None) -> list[str]:
     statistic = node.schema.traits.get("statistic", "refuse")
     statistic = "mean" if node.arg("average") else node.arg("reduction") or statistic
 
-    def action(rank: int) -> str:
+    def action(batch: int | None, rank: int) -> str:
         if "axes" in ports or "axis" in ports:
             return "refuse"  # Which axes it combines is not known yet.
         axes = _combined_axes(node, along, rank, batch or 0)
@@ -58,7 +64,30 @@ def actions(node: Node, batch: int | None) -> list[str]:
         is_certain = batch is not None or axes >= set(range(rank))
         return statistic if is_certain and "lengths" not in ports else "refuse"
 
-    return ["keep", *map(action, range(1, MAX_RANK + 1))]
+    tables = [tuple(action(axis, rank + 1) for rank in range(MAX_RANK)) for axis in by_shift]
+    return [each for table in tables[: None if len(set(tables)) > 1 else 1] for each in table]
+
+
+def broadcast_inputs(node: Node) -> list[Value]:
+    """Return the inputs whose last axes are the output's, which may have more in front."""
+    along, family = node.schema.traits.get("along"), node.schema.family
+    expands = family == "reduction" and not along
+    broadcasts = expands or family == "elementwise" or node.has("elementwise") or along == "matrix"
+    if not broadcasts or len(node.inputs) < 2:
+        return []
+    return node.inputs[:1] if "shape" in node.ports() else node.inputs
+
+
+def joined_axes(inputs: Sequence[Axes], broadcasts: bool) -> Axes:
+    """Return the batch's axes where these meet. A shift that may mean two axes loses it."""
+    found: list[set[int | None]] = [set() for _ in range(_MAX_SHIFT + 1)]
+    for axes in inputs:
+        for shift, axis in enumerate(axes[: len(found)]):
+            for more in range(len(found) - shift if broadcasts else 1):
+                found[shift + more].add(axis if axis is None or axis < 0 else axis + more)
+    first = next((axes[0] for axes in inputs if axes[0] != 0), 0)
+    shifted = [each.pop() if len(each) == 1 else None for each in found[1:] if each]
+    return (first, *shifted, None) if shifted else (first,)
 
 
 def batch_axis_after(node: Node, batch: int | None) -> int | None:

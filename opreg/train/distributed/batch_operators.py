@@ -1,7 +1,8 @@
 """The operators with which the ranks compute a statistic of their joined batch. See losses.py."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from opreg.errors import Error
 from opreg.graph.schema import Effect, Parameter, Port
 from opreg.graph.tensors import Array
 from opreg.runtime.procedures import Call, procedure
+from opreg.train.distributed.batch_axis import MAX_RANK
 from opreg.train.distributed.collectives import collective
 from opreg.train.distributed.world import World, world
 
@@ -27,6 +29,64 @@ def _count(size: int, label: Array | None = None, weights: Array | None = None) 
     return weights.ravel()[... if counted is None else counted].sum(dtype=float)
 
 
+def _shapes(call: Call, names: Sequence[str]) -> list[tuple[int, ...]]:
+    """Leave out scalars: a source or a shift that is one stands for no batch."""
+    return [shape for name in names if (shape := call.workspace.tensor(name).shape)]
+
+
+def _greatest_shift(call: Call, names: Sequence[str]) -> int:
+    return max(_shapes(call, names), default=[0])[0]
+
+
+@procedure(
+    "FollowBatch",
+    family="distributed",
+    inputs=[
+        Port("Y", "The result of a broadcast."),
+        Port("others", "Each operand, followed by its shifts and other sources.", "many", 0),
+    ],
+    outputs=[Port("shift", "A scalar if Y is no batch, else as long as the batch's shift.")],
+    parameters=[
+        Parameter("shifts", "How many each operand has.", "ints", required=True),
+        Parameter("sources", "How many each operand has.", "ints", required=True),
+        Parameter("axes", "The batch's in each operand, to check that they line up.", "ints", []),
+        Parameter("axis", "Where a narrower operand's axes begin, if not at the end.", "int", -1),
+        Parameter("subject", "What errors speak of.", "string", ""),
+    ],
+)
+def _follow_batch(call: Call) -> Callable[[], None]:
+    """Finds how far broadcasts have moved the batch's axis, and refuses to pair samples up."""
+    args, names = call.args, iter(call.inputs[1:])
+    operands = [
+        (next(names), list(itertools.islice(names, shifts + sources)), shifts, axis)
+        for shifts, sources, axis in itertools.zip_longest(
+            args["shifts"], args["sources"], args["axes"] or []
+        )
+    ]
+
+    def run() -> None:
+        result, widest, placed = call.workspace.tensor(call.inputs[0]).shape, (0, 0), []
+        for x, others, shifts, axis in operands:
+            shape, shift = call.workspace.tensor(x).shape, _greatest_shift(call, others[:shifts])
+            if shape and _shapes(call, others):
+                missing = max(len(result) - len(shape), 0)
+                added = missing if args["axis"] < 0 else min(missing, args["axis"])
+                widest = max(widest, (len(shape), shift + added))
+                if axis is not None and not shift and len(shape) <= len(result):
+                    padded = (1,) * added + shape + (1,) * (missing - added)
+                    placed.append((padded, axis % len(shape) + added, missing))
+        for (a, i, a_missing), (b, j, b_missing) in itertools.combinations(placed, 2):
+            is_outer = i != j and a[j] == b[i] == 1 and a[i] == b[j] == result[i] == result[j]
+            if is_outer and (a[i] > 1 or a_missing == b_missing):
+                raise Error(
+                    f"cannot distribute {args['subject']}: it broadcasts a batch against itself, "
+                    f"and so would mix the samples. {_ADVICE}"
+                )
+        call.workspace[call.outputs[0]] = np.zeros(widest[1] if widest[0] else ())
+
+    return run
+
+
 @procedure(
     "WeighBatch",
     family="distributed",
@@ -34,7 +94,7 @@ def _count(size: int, label: Array | None = None, weights: Array | None = None) 
         Port("X", "What is about to be reduced or differentiated."),
         Port(
             "others",
-            "Its `labels`, then its sources: the batches that it may come from.",
+            "Its `labels` and `shifts`, then its sources: the batches that it may come from.",
             "many",
             0,
         ),
@@ -42,12 +102,14 @@ def _count(size: int, label: Array | None = None, weights: Array | None = None) 
     outputs=[
         Port("weight", "This rank's part in the result, or empty if the ranks need not combine."),
         Port("source", "Stands for the result among later sources."),
+        Port("shift", "That of the result, as FollowBatch gives it."),
     ],
     parameters=[
         Parameter("labels", "1 for a weighted mean's labels, and 2 with their weights.", "int", 0),
+        Parameter("shifts", "How many results of FollowBatch there are.", "int", 0),
         Parameter(
             "actions",
-            "For each rank of X: keep, refuse, seed or a statistic.",
+            "For each shift and each rank of X from 1 to 16: keep, refuse, seed or a statistic.",
             "strings",
             required=True,
         ),
@@ -64,12 +126,15 @@ def _weigh_batch(call: Call) -> Callable[[], None]:
     workspace, subject = call.workspace, call.args["subject"]
     x, *others = call.inputs
     labels, names = others[: call.args["labels"]], others[call.args["labels"] :]
-    todo = dict(enumerate(call.args["actions"]))
+    shifts, names = names[: call.args["shifts"]], names[call.args["shifts"] :]
+    todo = call.args["actions"]
 
     def run() -> None:
         shape = workspace.tensor(x).shape
-        size, action = math.prod(shape), todo.get(len(shape), "refuse")
-        sources = [each for name in names if (each := workspace.tensor(name).shape)]
+        size, shift = math.prod(shape), _greatest_shift(call, shifts)
+        sources = _shapes(call, names)
+        table = todo[min(shift * MAX_RANK, len(todo) - MAX_RANK) :]
+        action = table[max(len(shape), 1) - 1] if len(shape) <= MAX_RANK else "refuse"
         if sources and call.args["after_total"]:
             single = all(math.prod(each) == 1 for each in sources)
             sources = [] if all(world().meet(subject, single)) else sources
@@ -98,6 +163,7 @@ def _weigh_batch(call: Call) -> Callable[[], None]:
             weight, sources = np.array(float(_count(size, *map(workspace.view, labels)))), []
         workspace[call.outputs[0]] = weight
         workspace[call.outputs[1]] = np.zeros((rows, 0) if sources else ())
+        workspace[call.outputs[2]] = np.zeros(shift if sources else ())
 
     return run
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from opreg.errors import Error
-from opreg.graph.blobs import Blob, blob_name
+from opreg.graph.blobs import Blob, Blobs, as_list, blob_name
 from opreg.graph.builder import Builder
 from opreg.graph.ir import Block, Node, Reader, namer
 from opreg.graph.net import Net
@@ -55,6 +55,7 @@ def parallelize(
     model: ModelHelper | tuple[Net, Net],
     *,
     batch_axes: Mapping[Blob, int | None] | None = None,
+    local_ids: Blobs = None,
     bucket_bytes: int = 1 << 18,
 ) -> Job:
     """Rewrite a model that has its optimizer, or an init net and a training net, in place.
@@ -62,18 +63,22 @@ def parallelize(
     Parameters with sparse updates are sharded by row, and the others replicated. A step then does
     what one process would on the ranks' batches joined. Each blob that is fed is joined along its
     first axis, or that in `batch_axes`. None there means that all ranks feed the same values.
+    `local_ids` names the segment ids that number each rank's own segments, which no other shares.
     """
     init, net = (model.param_init_net, model.net) if isinstance(model, ModelHelper) else model
     with _rewriting(init) as (start, fills), _rewriting(net) as (g, nodes):
         if any(node.type == "WeighBatch" for node in nodes):
             raise Error(f"net '{net}' is distributed already")
         given = {blob_name(blob): axis for blob, axis in (batch_axes or {}).items()}
-        if unknown := given.keys() - net.UsedBlobNames():
-            raise Error(f"batch_axes names '{min(unknown)}', which net '{net}' does not use")
+        local = set(map(blob_name, as_list(local_ids)))
+        for option, names in ("batch_axes", set(given)), ("local_ids", local):
+            if unknown := names - net.UsedBlobNames():
+                raise Error(f"{option} names '{min(unknown)}', which net '{net}' does not use")
         tables, weights = _find_tables(nodes, fills), [y.name for y in Block(fills).access.writes]
         params = map(str, model.params) if isinstance(model, ModelHelper) else ()
         with g.nested() as joined:
-            replicate(g, nodes, net, dict.fromkeys([*weights, *params]) | given, bucket_bytes)
+            axes = dict.fromkeys([*weights, *params]) | given
+            replicate(g, nodes, net, axes, local, bucket_bytes)
         Sharder(g, tables).add(joined.nodes)
         for fill in fills:
             _initialize(start, fill, tables)

@@ -15,10 +15,18 @@ from typing import Any, NamedTuple
 
 from opreg.errors import Error
 from opreg.graph.builder import Builder
-from opreg.graph.dataflow import Access
+from opreg.graph.dataflow import Access, needed
 from opreg.graph.ir import Node, Value
 from opreg.graph.schema import Effect, Schema, operator_names, schema_of
-from opreg.train.distributed.batch_axis import MAX_RANK, actions, batch_axis_after
+from opreg.train.distributed.batch_axis import (
+    MAX_RANK,
+    Axes,
+    actions,
+    batch_axis_after,
+    broadcast_inputs,
+    joined_axes,
+)
+from opreg.train.distributed.sharding import ports_of
 from opreg.train.distributed.world import world
 
 
@@ -26,7 +34,9 @@ class _Facts(NamedTuple):
     """What is known of a value."""
 
     sources: int = 0  # A bit for each. With none, it is the same on all ranks.
-    axis: int | None = 0  # Of the batch.
+    axes: Axes = (0,)  # Of the batch.
+    shifts: tuple[Value, ...] = ()  # From FollowBatch. The greatest chooses among `axes`.
+    followed: int = 0  # The sources that those stand for, so that a chain of sums stays linear.
     after_total: bool = False  # A reduction's result went into it.
     learned: bool = False  # It depends on a parameter.
     partial: bool = False  # It depends on a gradient that is kept in parts.
@@ -66,13 +76,16 @@ class BatchJoiner:
         batch_axes: Mapping[str, int | None],
         trained: Collection[str],
         partial: Collection[str],
+        local_ids: Collection[str],
     ) -> None:
         """`batch_axes` is None for a blob that holds no samples. `partial` names gradients."""
         self._g, self._batch_axes, self._trained, self._partial = g, batch_axes, trained, partial
         self._facts: dict[Value, _Facts] = {}
+        self._local_ids = {x for x in [*access.reads, *access.writes] if x.name in local_ids}
         self._reductions = _reductions_by_gradient()
         self._with_gradient = {schema.name for schema in self._reductions.values()}
         self._sources: list[Value] = []
+        self._optional: set[Value] = set()  # The shifts of operators that check nothing.
         self._fed = 0  # The bits of those that WeighBatch did not make.
         self._overwritten = {y.previous for y in access.writes}
         for x in access.reads:
@@ -81,7 +94,7 @@ class BatchJoiner:
     def _enter(self, value: Value) -> None:
         axis = None if value.name in self._trained else self._batch_axes.get(value.name, 0)
         learned = _Facts(learned=value.name in self._trained)
-        self._facts[value] = learned if axis is None else _Facts(self._source(value), axis)
+        self._facts[value] = learned if axis is None else _Facts(self._source(value), (axis,))
 
     def _source(self, value: Value, is_fed: bool = True) -> int:
         self._sources.append(self._g.Alias(value) if value in self._overwritten else value)
@@ -89,24 +102,32 @@ class BatchJoiner:
         self._fed |= bit * is_fed
         return bit
 
-    def _joined(self, values: Collection[Value]) -> _Facts:
+    def _joined(self, values: Collection[Value], broadcasts: bool = False) -> _Facts:
         each = [self._facts.get(x, _Facts()) for x in values]
+        batches = [facts for facts in each if facts.sources]
         return _Facts(
             functools.reduce(int.__or__, (facts.sources for facts in each), 0),
-            next((facts.axis for facts in each if facts.sources and facts.axis != 0), 0),
-            *(any(facts[i] for facts in each) for i in (2, 3, 4)),
+            joined_axes([facts.axes for facts in batches], broadcasts),
+            tuple({shift: None for facts in batches for shift in facts.shifts}),
+            functools.reduce(int.__or__, (facts.followed for facts in batches), 0),
+            *(any(facts[i] for facts in each) for i in (4, 5, 6)),
         )
+
+    def _sources_of(self, bits: int) -> list[Value]:
+        sources = []
+        while bits:
+            sources.append(self._sources[bits.bit_length() - 1])
+            bits ^= 1 << bits.bit_length() - 1
+        return sources
 
     def _weigh(
         self, inputs: Sequence[Value | None], facts: _Facts, todo: list[str], subject: str
     ) -> list[Value]:
-        sources, bits = [], facts.sources
-        while bits:
-            sources.append(self._sources[bits.bit_length() - 1])
-            bits ^= 1 << bits.bit_length() - 1
         after_total = facts.after_total and bool(facts.sources & self._fed)
         options = {"actions": todo, "after_total": after_total, "subject": subject}
-        return self._g.WeighBatch(*inputs, *sources, outputs=2, labels=len(inputs) - 1, **options)
+        options |= {"labels": len(inputs) - 1, "shifts": len(facts.shifts)}
+        others = *facts.shifts, *self._sources_of(facts.sources)
+        return self._g.WeighBatch(*inputs, *others, outputs=3, **options)
 
     def seed(self, loss: Value, seed: Value) -> None:
         """Count a loss that is the same on all ranks once, by zeroing its seed on the others."""
@@ -116,7 +137,7 @@ class BatchJoiner:
                 f"cannot distribute {subject}: it depends on the gradient of a parameter, or on "
                 "one that passed through a statistic of the batch"
             )
-        weight, _ = self._weigh([loss], facts, ["seed"] * (MAX_RANK + 1), subject)
+        weight, *_ = self._weigh([loss], facts, ["seed"] * MAX_RANK, subject)
         g.Mul(seed, g.CastLike(weight, seed), outputs=[seed], broadcast=1)
         self._facts[seed] = facts._replace(learned=False)
 
@@ -134,7 +155,9 @@ class BatchJoiner:
             Effect.EXTERNAL in node.effects or (is_random and not node.inputs)
         )
         is_input = is_input and not (facts.sources or facts.learned or facts.after_total)
-        after = facts._replace(axis=batch_axis_after(node, facts.axis))
+        after = facts._replace(axes=tuple(batch_axis_after(node, axis) for axis in facts.axes))
+        if matters and is_forward and not is_update(node):
+            self._refuse_shared_ids(node)
         self._facts |= dict.fromkeys(access.writes, after)
         reduction = None if is_forward else self._reductions.get(node.type)
         if is_random and (facts.sources or is_input):
@@ -147,11 +170,59 @@ class BatchJoiner:
             self._reduce_backward(node, reduction)
         else:
             g.block.nodes.append(node)
+        if matters and is_forward and not is_update(node):
+            self._follow_broadcast(node)
         for y in access.writes:
             if is_input or y.name in self._trained:
                 self._enter(y)
             elif y.name in self._partial:
                 self._facts[y] = self._facts[y]._replace(partial=True)
+
+    def _refuse_shared_ids(self, node: Node) -> None:
+        """Samples that are put together by an id may have their fellows on other ranks."""
+        ports = ports_of(node)
+        ids = ports.get("segment_ids")
+        target = [ports[name] for name in ("data", "data_to_infer_dim") if name in ports]
+        if ports.keys() & {"slices", "updates", "values"} and not self._joined(target).sources:
+            ids = ports.get("indices")
+        if ids and ids not in self._local_ids and self._joined([ids]).sources:
+            raise Error(
+                f"cannot distribute {node.type}: it would mix the samples of ranks that share an "
+                f"id in '{ids.name}'. If each rank's ids mean rows of its own, name that blob in "
+                "`local_ids`"
+            )
+        numbers_bags = [port.name for port in node.schema.outputs] == ["segment_ids"]
+        if numbers_bags or (len(node.inputs) == 1 and node.inputs[0] in self._local_ids):
+            self._local_ids.update(node.outputs)
+
+    def _follow_broadcast(self, node: Node) -> None:
+        each = {x: self._joined([x]) for x in broadcast_inputs(node)}
+        each = {x: facts for x, facts in each.items() if facts.sources}
+        if not each:
+            return
+        y, axes = node.outputs[0], [facts.axes[0] for facts in each.values()]
+        sources = {x: self._sources_of(each[x].sources & ~each[x].followed) for x in each}
+        shift = self._g.FollowBatch(
+            y,
+            *(value for x in each for value in (x, *each[x].shifts, *sources[x])),
+            shifts=[len(facts.shifts) for facts in each.values()],
+            sources=list(map(len, sources.values())),
+            axis=node.arg("axis"),
+            axes=None if None in axes or node.has("along") else axes,
+            subject=f"{node.type} (writing {y.name!r})",
+        )
+        if len(each) == 1:
+            self._optional.add(shift)
+        moved = self._joined(each, broadcasts=True)
+        self._facts[y] = self._facts[y]._replace(
+            axes=moved.axes, shifts=(shift,), followed=moved.sources
+        )
+
+    def drop_unread_shifts(self) -> None:
+        """Most broadcasts of a batch against a parameter lead to nothing that names an axis."""
+        nodes = self._g.block.nodes
+        roots = {i for i, node in enumerate(nodes) if self._optional.isdisjoint(node.outputs)}
+        nodes[:] = [nodes[i] for i in needed([node.access for node in nodes], [], roots)]
 
     def _weigh_reduction(self, node: Node, facts: _Facts, todo: list[str], y: str) -> list[Value]:
         ports = node.ports()
@@ -165,20 +236,21 @@ class BatchJoiner:
         if "weights" in traits:
             # Weights that are fed are taken for a batch only where the product runs along one.
             weights = self._joined([node.ports()[traits["weights"]]])
-            runs_along = node.arg("trans_a") == (facts.axis == 0)
+            runs_along = node.arg("trans_a") == (facts.axes[0] == 0)
             facts = weights if weights.learned or runs_along else _Facts()
         elif traits["along"] == "like" and self._joined(node.inputs[1:]).sources:
             return g.block.nodes.append(node)
-        todo = actions(node, facts.axis)
+        todo = actions(node, facts.axes)
         if node.schema.gradient.kind == "rule" and node.type not in self._with_gradient:
             todo = [each if each == "keep" else "refuse" for each in todo]
         combines = set(todo) - {"keep", "refuse"}
         if facts.sources and set(todo) != {"keep"}:
-            weight, source = self._weigh_reduction(node, facts, todo, result.name)
+            weight, source, shift = self._weigh_reduction(node, facts, todo, result.name)
         g.block.nodes.append(node)
         if facts.sources and combines:
             g.CombineBatches(result, weight, outputs=[result], average=combines != {"sum"})
-            after = after._replace(sources=self._source(source, False) * ("keep" in todo[1:]))
+            sources = self._source(source, False) * ("keep" in todo)
+            after = after._replace(sources=sources, shifts=(shift,) if facts.shifts else ())
         if combines or ("weights" not in traits and not facts.sources):
             self._facts[result] = after._replace(after_total=True)
 
@@ -195,11 +267,11 @@ class BatchJoiner:
             inputs, at = node.inputs[:-2], -1
         reduction = Node(forward.name, inputs, [], node.args, node.origin)
         facts = self._joined(reduction.access.reads)
-        todo, dy = actions(reduction, facts.axis), node.inputs[at]
+        todo, dy = actions(reduction, facts.axes), node.inputs[at]
         if facts.sources and (combines := set(todo) - {"keep", "refuse"}):
-            weight, _ = self._weigh_reduction(reduction, facts, todo, "")
+            weight, *_ = self._weigh_reduction(reduction, facts, todo, "")
             node.inputs[at] = g.CombineBatches(dy, weight, average=combines != {"sum"}, gradient=1)
-            if "keep" not in todo[1:] and self._joined([dy]).learned:
+            if "keep" not in todo[:MAX_RANK] and self._joined([dy]).learned:
                 self._mark_partial(node)
         g.block.nodes.append(node)
 
@@ -207,7 +279,7 @@ class BatchJoiner:
         self._facts |= {y: self._facts[y]._replace(partial=True) for y in node.access.writes}
 
     def _takes_moments(self, node: Node, facts: _Facts) -> bool:
-        own = node.arg("num_batches") == 1 and set(actions(node, facts.axis)) != {"keep"}
+        own = node.arg("num_batches") == 1 and set(actions(node, facts.axes)) != {"keep"}
         return own and bool(facts.sources)
 
     def _normalize(self, node: Node, facts: _Facts) -> None:

@@ -77,6 +77,7 @@ def replicate(
     nodes: Sequence[Node],
     net: Net,
     batch_axes: Mapping[str, int | None],
+    local_ids: Collection[str],
     bucket_bytes: int,
 ) -> None:
     """Add the nodes of `net` to `g`, with the losses joined and the dense gradients summed."""
@@ -103,7 +104,8 @@ def replicate(
     results = [*seeds.values(), *(y for y in access.writes if y.name in trained)]
     matters = set(needed(steps, results, roots))
 
-    joiner, unsummed = BatchJoiner(g, access, batch_axes, trained, partial), list[Value]()
+    joiner = BatchJoiner(g, access, batch_axes, trained, partial, local_ids)
+    unsummed: list[Value] = []
     for position, node in enumerate(nodes):
         _refuse_scatter(node, shared)
         if node.origin.is_gradient_op:
@@ -114,3 +116,4 @@ def replicate(
         joiner.add(node, position in matters)
         if node in seeds:
             joiner.seed(seeds[node], node.outputs[0])
+    joiner.drop_unread_shifts()
