@@ -163,6 +163,8 @@ def parameter_gradient_penalty(n):
 
 REFUSED = {
     "ReduceMax.*may mix": lambda n: n.ReduceMax(heads(n), axes=[1]),
+    "ReduceTailSum.*may mix": lambda n: n.Sqr(n.ReduceTailSum(heads(n))),
+    "SquaredL2Distance.*may mix": lambda n: n.Sqr(n.SquaredL2Distance([n.Exp(heads(n)), heads(n)])),
     "Sub.*against itself": lambda n: n.SumSqrElements(
         n.Sub([n.ExpandDims("y", dims=[0]), n.ExpandDims("y", dims=[1])])
     ),
@@ -246,6 +248,19 @@ def local_segments_stay_apart():
     np.testing.assert_allclose(ws["w"], alone["w"], 1e-4, 1e-6)
 
 
+def following_a_chain_of_sums_is_linear():
+    def loss(n):
+        for k in range(50):
+            n.Add(["y", f"fed{k}"], "y")
+        return mean(n)
+
+    model, plain = build(loss), build(lambda n: n.AveragedLoss(n.Add(["y", "b"])))
+    distributed.parallelize(model)
+    distributed.parallelize(plain)
+    assert max(len(op.input) for op in model.Proto().op if op.type == "FollowBatch") < 10
+    assert "FollowBatch" not in {op.type for op in plain.Proto().op}
+
+
 def dropout_masks_differ():
     model = ModelHelper("model")
     brew.dropout(model, brew.fc(model, "x", "y", 4, 64), "y", is_test=False)
@@ -265,4 +280,5 @@ if __name__ == "__main__":
             model = build(loss)
             start(model).run(model.net)
     local_segments_stay_apart()
+    following_a_chain_of_sums_is_linear()
     dropout_masks_differ()

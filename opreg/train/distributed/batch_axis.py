@@ -16,6 +16,13 @@ _MAX_SHIFT = 3
 _GROUPINGS = {"axes": "axis", "row": "from_axis", "channel": "batch"}
 
 
+def along_of(node: Node) -> str:
+    """Return the trait. Losses and reductions without it give a result for each row."""
+    family = node.schema.family
+    by_row = family == "loss" or (family == "reduction" and len(node.inputs) == 1)
+    return node.schema.traits.get("along", "tail" if by_row else "")
+
+
 def _combined_axes(node: Node, along: str, rank: int, batch: int) -> set[int]:
     """Return the axes that the trait `along` means, on an input of that rank."""
 
@@ -28,6 +35,8 @@ def _combined_axes(node: Node, along: str, rank: int, batch: int) -> set[int]:
     count = 2 if along == "matrix" else 1 if count is None else count
     if not along or node.arg("is_test") or node.arg("reduction") == "none":
         axes = []
+    elif along == "tail":
+        axes = range(1, rank)
     elif along == "front":
         axes = range(count)
     elif along in ("back", "matrix"):
@@ -51,7 +60,7 @@ def actions(node: Node, by_shift: Axes) -> list[str]:
 
     That is to "keep" their results apart, to "refuse" it, or else the statistic to combine.
     """
-    along, ports = node.schema.traits["along"], node.ports()
+    along, ports = along_of(node), node.ports()
     statistic = node.schema.traits.get("statistic", "refuse")
     statistic = "mean" if node.arg("average") else node.arg("reduction") or statistic
 
@@ -59,6 +68,8 @@ def actions(node: Node, by_shift: Axes) -> list[str]:
         if "axes" in ports or "axis" in ports:
             return "refuse"  # Which axes it combines is not known yet.
         axes = _combined_axes(node, along, rank, batch or 0)
+        if along == "tail":
+            batch = batch or 0  # What loses the axis before such a loss flattens steps into rows.
         if not axes or (batch is not None and batch % rank not in axes):
             return "keep"
         is_certain = batch is not None or axes >= set(range(rank))

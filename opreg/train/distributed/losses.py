@@ -22,6 +22,7 @@ from opreg.train.distributed.batch_axis import (
     MAX_RANK,
     Axes,
     actions,
+    along_of,
     batch_axis_after,
     broadcast_inputs,
     joined_axes,
@@ -164,7 +165,7 @@ class BatchJoiner:
             draw_apart(g, node)
         elif matters and node.schema.traits.get("statistic") == "moments":
             self._normalize(node, facts)
-        elif matters and is_forward and "along" in node.schema.traits:
+        elif matters and is_forward and along_of(node):
             self._reduce(node, facts, after)
         elif matters and reduction:
             self._reduce_backward(node, reduction)
@@ -238,7 +239,7 @@ class BatchJoiner:
             weights = self._joined([node.ports()[traits["weights"]]])
             runs_along = node.arg("trans_a") == (facts.axes[0] == 0)
             facts = weights if weights.learned or runs_along else _Facts()
-        elif traits["along"] == "like" and self._joined(node.inputs[1:]).sources:
+        elif along_of(node) == "like" and self._joined(node.inputs[1:]).sources:
             return g.block.nodes.append(node)
         todo = actions(node, facts.axes)
         if node.schema.gradient.kind == "rule" and node.type not in self._with_gradient:
