@@ -288,3 +288,55 @@ def test_extracting_the_predictor_net():
 def test_the_dlrm_example_learns():
     example = runpy.run_path(str(ROOT / "examples" / "dlrm.py"))
     assert example["main"](["--steps", "150", "--rows", "1000"]) > 0.72
+
+
+@pytest.mark.parametrize(
+    "table", [initializers.PseudoFP16Initializer, initializers.ReversePseudoFP16Initializer]
+)
+def test_gftrl_keeps_both_copies_of_a_parameter_up_to_date(table):
+    model, plain = ModelHelper("model"), ModelHelper("plain")
+    for each, kind in (model, table), (plain, Initializer):
+        w = each.create_param("w", [2, 3], kind("ConstantFill", value=0.5))
+        each.AddGradientOperators([each.SumSqrElements(w)])
+        optimizer.build_gftrl(each, alpha=0.05)
+    ws, right = run(model), run(plain)["w"]
+    for blob in ["w", *model.get_param_info("w").blob_copy.values()]:
+        np.testing.assert_allclose(ws[blob], right, atol=2e-3)
+
+
+def test_max_gradient_norm_allows_for_the_builders_own_loss_scale():
+    model, plain = make_model(loss_scale=64), make_model()
+    with pytest.raises(opreg.Error, match="loss_scale is 8, but the model's is 64"):
+        build(make_model(loss_scale=64), "sgd", loss_scale=8)
+    model.loss_scale = 1  # As if the program had scaled its loss itself.
+    build(model, "sgd", max_gradient_norm=0.01, loss_scale=64)
+    build(plain, "sgd", max_gradient_norm=0.01)
+    assert_same_parameters(run(model), run(plain))
+
+
+@pytest.mark.parametrize("kind", [optimizer.FtrlOptimizer, optimizer.GFtrlOptimizer])
+@pytest.mark.parametrize("option", ["allow_lr_injection", "max_gradient_norm"])
+def test_a_fixed_rate_refuses_a_multiplier(kind, option):
+    with pytest.raises(opreg.Error, match="has a fixed rate"):
+        optimizer.build(make_model(dense=True), kind(), **{option: 1})
+
+
+def test_a_second_optimizer_cannot_redefine_the_counter_or_the_rate():
+    model = make_model()
+    build(model, "sgd", parameters="w", iter_val=3, learning_rate_blob="rate")
+    build(model, "adam", parameters="b", iter_val=3, learning_rate_blob="rate")
+    with pytest.raises(opreg.Error, match="iter_val is 5"):
+        build(model, "sgd", parameters="table", iter_val=5)
+    with pytest.raises(opreg.Error, match="the rate 'rate' is"):  # Momentum's has the other sign.
+        build(model, "sgd", parameters="table", momentum=0.9, learning_rate_blob="rate")
+
+
+def test_the_classes_have_caffe2s_positional_arguments_and_attributes():
+    sgd = optimizer.SgdOptimizer(0.5, "exp", 0.9, gamma=0.1, seed=3)
+    sgd.scale_learning_rate(2)
+    assert (sgd.base_learning_rate, sgd.policy, sgd.momentum, sgd.nesterov) == (1, "exp", 0.9, True)
+    assert (sgd.init_kwargs, sgd.seed) == ({"gamma": 0.1}, 3)
+    assert optimizer.SgdOptimizer().base_learning_rate == 0.01
+    for args, keywords in [([0.1] * 7, {}), ([0.1], {"base_learning_rate": 0.2})]:
+        with pytest.raises(TypeError, match="each at most once"):
+            optimizer.SgdOptimizer(*args, **keywords)

@@ -79,6 +79,13 @@ class Optimizer:
             self.add_lr_multiplier(lr_multiplier)
             self._multiplier_of_build = lr_multiplier
 
+    def _refuse_multiplier(self) -> None:
+        if self._lr_multiplier is not None:
+            raise Error(
+                f"{type(self).__name__} has a fixed rate, so it cannot take allow_lr_injection, "
+                "max_gradient_norm or a multiplier: build it apart, for its own `parameters`"
+            )
+
     def _count_steps(
         self, net: Net, init: Net, start: int = 0, needed: bool = True
     ) -> BlobReference:
@@ -86,6 +93,9 @@ class Optimizer:
         iteration = BlobReference(ITERATION, net)
         if not _writes(init, iteration):
             init.ConstantFill([], iteration, shape=[1], value=start, dtype=DataType.INT64)
+            init.add_attribute("iter_val", start)
+        if start and start not in init.get_attributes("iter_val"):
+            raise Error(f"iter_val is {start}, but '{ITERATION}' has been given its start already")
         if not net.get_attributes(ITERATION):
             net.add_attribute(ITERATION, net.Iter([iteration] * needed, iteration))
         if iteration not in self._aux_params.shared:
@@ -129,9 +139,13 @@ class Optimizer:
         """
         iteration = self._count_steps(net, param_init_net, iter_val)
         lr = BlobReference(learning_rate_blob or self.make_unique_blob_name("lr"), net)
+        schedule = {"base_lr": float(base_learning_rate), "policy": policy, **kwargs}
         if not net.BlobIsDefined(lr):
-            rate = float(base_learning_rate)
-            net.LearningRate(iteration, lr, base_lr=rate, policy=policy, **kwargs)
+            net.LearningRate(iteration, lr, **schedule)
+            net.add_attribute(str(lr), schedule)
+        for earlier in net.get_attributes(str(lr)):
+            if earlier is not schedule and earlier != schedule:
+                raise Error(f"the rate '{lr}' is {earlier} already, and cannot also be {schedule}")
         if self._lr_multiplier is None:
             return lr, iteration
         multiplier = BlobReference(self._lr_multiplier)

@@ -37,7 +37,7 @@ def _rate_multiplier(
     net, init = model.net, model.param_init_net
     multiplier = None
     if max_norm is not None and infos:
-        value = float(max_norm * model.loss_scale)
+        value = float(max_norm)
         limit = init.ConstantFill([], init.NextBlob("max_gradient_norm"), shape=[], value=value)
         norm = global_norm(net, [info.grad for info in infos if info.grad], "gradient_norm")
         ratio = net.Max([norm, limit], net.NextBlob("gradient_norm_ratio"))
@@ -69,7 +69,9 @@ def build(
         raise Error(f"max_gradient_norm must be positive, got {max_gradient_norm}")
     model.Validate()
     infos = model.GetOptimizationParamInfo(parameters)
-    multiplier = _rate_multiplier(model, infos, max_gradient_norm, allow_lr_injection)
+    scale = getattr(optimizer, "loss_scale", 1) if model.loss_scale == 1 else model.loss_scale
+    max_norm = max_gradient_norm and max_gradient_norm * scale
+    multiplier = _rate_multiplier(model, infos, max_norm, allow_lr_injection)
     devices = {
         blob: op.device_option
         for op in model.InitProto().op
@@ -141,9 +143,13 @@ def builder_for(rule: str) -> Callable[..., Optimizer]:
     declared = rule_of(rule)
 
     class Declared(RuleOptimizer):
-        def __init__(self, rate: float, policy: str = "fixed", **kwargs: Any) -> None:
+        alpha: float = 0.0
+        policy: str = "fixed"
+        weight_decay: float = declared.weight_decay
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
             self._args = {name: kwargs.pop(name) for name in declared.defaults if name in kwargs}
-            super().__init__(rate, policy, **{"weight_decay": declared.weight_decay, **kwargs})
+            super().__init__(*args, **kwargs)
 
         def _update(self, info: ParameterInfo, sparse: bool) -> Update:
             return Update(rule, {"weight_decay": float(self.weight_decay), **self._args})

@@ -1,16 +1,17 @@
 """The optimizers, with Caffe2's arguments, defaults and names for their state.
 
-All also take the keywords that RuleOptimizer lists.
+A class's fields are its arguments, in order. All also take the keywords of RuleOptimizer.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from opreg.errors import Error
 from opreg.graph.blobs import BlobReference, GradientSlice
 from opreg.graph.net import Net
 from opreg.train.optimizers.base import Optimizer
-from opreg.train.optimizers.updates import RuleOptimizer, Update
+from opreg.train.optimizers.updates import RuleOptimizer, Update, master_of, refresh_half
 from opreg.train.parameters import ParameterInfo
 
 Aggregator = str | None
@@ -24,32 +25,26 @@ def _own(optimizer: Optimizer, names: str) -> dict[str, Any]:
     return {name: getattr(optimizer, name) for name in names.split()}
 
 
-def _refuse(**options: Any) -> None:
-    for name, value in options.items():
-        if value:
+def _refuse(optimizer: Optimizer, names: str) -> None:
+    for name in names.split():
+        if getattr(optimizer, name):
             raise Error(f"the optimizer option '{name}' is not supported")
 
 
-def _rate_reports(effective_lr: bool, with_update: bool) -> dict[str, str]:
-    names = ["effective_lr", "update"][: 2 if with_update else int(effective_lr)]
-    return {name: f"_{name}" for name in names}
+def _rate_reports(optimizer: "AdagradOptimizer | WngradOptimizer", sparse: bool) -> dict[str, str]:
+    count = 2 if optimizer.output_effective_lr_and_update else int(optimizer.output_effective_lr)
+    return {} if sparse else {name: f"_{name}" for name in ["effective_lr", "update"][:count]}
 
 
 class SgdOptimizer(RuleOptimizer):
     """Gradient descent. Note that momentum is Nesterov's by default."""
 
-    def __init__(
-        self,
-        base_learning_rate: float = 0.01,
-        policy: str = "fixed",
-        momentum: float = 0.0,
-        nesterov: bool = True,
-        sparse_dedup_aggregator: Aggregator = "sum",
-        lars: float | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(base_learning_rate, policy, sparse_dedup_aggregator, lars=lars, **kwargs)
-        self.momentum, self.nesterov = momentum, nesterov
+    base_learning_rate: float = 0.01
+    policy: str = "fixed"
+    momentum: float = 0.0
+    nesterov: bool = True
+    sparse_dedup_aggregator: Aggregator = "sum"
+    lars: float | None = None
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
         if not self.momentum:
@@ -60,17 +55,11 @@ class SgdOptimizer(RuleOptimizer):
 class LarsOptimizer(RuleOptimizer):
     """Momentum with a rate for each parameter that follows its norm over its gradient's."""
 
-    def __init__(
-        self,
-        base_learning_rate: float = 0.1,
-        momentum: float = 0.9,
-        trust: float = 0.001,
-        nesterov: bool = False,
-        policy: str = "fixed",
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(base_learning_rate, policy, **kwargs)
-        self.momentum, self.trust, self.nesterov = momentum, trust, nesterov
+    base_learning_rate: float = 0.1
+    momentum: float = 0.9
+    trust: float = 0.001
+    nesterov: bool = False
+    policy: str = "fixed"
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
         return Update("LarsUpdate", _own(self, "momentum trust nesterov"), _MOMENTUM)
@@ -82,48 +71,29 @@ class AdagradOptimizer(RuleOptimizer):
     As in Caffe2, `weight_decay` leaves vectors alone, since those are biases as a rule.
     """
 
-    def __init__(
-        self,
-        alpha: float = 0.01,
-        epsilon: float = 1e-4,
-        decay: float = 1,
-        weight_decay: float = 0.0,
-        policy: str = "fixed",
-        sparse_dedup_aggregator: Aggregator = "sum",
-        rowWise: bool = False,
-        engine: str = "",
-        lars: float | None = None,
-        output_effective_lr: bool = False,
-        output_effective_lr_and_update: bool = False,
-        pruning_options: Any = None,
-        swa_options: Any = None,
-        ema_options: Any = None,
-        weight_scale: Any = None,
-        counter_halflife: int = -1,
-        **kwargs: Any,
-    ) -> None:
-        _refuse(
-            pruning_options=pruning_options,
-            swa_options=swa_options,
-            ema_options=ema_options,
-            weight_scale=weight_scale,
-        )
-        if counter_halflife > 0 and not rowWise:
+    alpha: float = 0.01
+    epsilon: float = 1e-4
+    decay: float = 1
+    weight_decay: float = 0.0
+    policy: str = "fixed"
+    sparse_dedup_aggregator: Aggregator = "sum"
+    rowWise: bool = False
+    engine: str = ""
+    lars: float | None = None
+    output_effective_lr: bool = False
+    output_effective_lr_and_update: bool = False
+    pruning_options: Any = None
+    swa_options: Any = None
+    ema_options: Any = None
+    weight_scale: Any = None
+    counter_halflife: int = -1
+
+    def _check_options(self) -> None:
+        _refuse(self, "pruning_options swa_options ema_options weight_scale")
+        if self.counter_halflife > 0 and not self.rowWise:
             raise Error("counter_halflife needs rowWise=True")
-        if rowWise and decay != 1:
-            raise Error(f"row-wise Adagrad has no decay, got {decay}")
-        super().__init__(
-            alpha,
-            policy,
-            sparse_dedup_aggregator,
-            engine,
-            lars,
-            weight_decay=weight_decay,
-            **kwargs,
-        )
-        self.epsilon, self.decay, self.rowWise = epsilon, decay, rowWise
-        self.counter_halflife = counter_halflife
-        self._reports = _rate_reports(output_effective_lr, output_effective_lr_and_update)
+        if self.rowWise and self.decay != 1:
+            raise Error(f"row-wise Adagrad has no decay, got {self.decay}")
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
         args = _own(self, "epsilon")
@@ -133,7 +103,7 @@ class AdagradOptimizer(RuleOptimizer):
             args["counter_halflife"] = self.counter_halflife if self.counter_halflife > 0 else None
             return Update("RowWiseAdagrad", args, {"moment": "_avg_squared_sum"})
         args["decay"] = None if self.decay == 1 else self.decay
-        return Update("Adagrad", args, {"moment": "_squared_sum"}, {} if sparse else self._reports)
+        return Update("Adagrad", args, {"moment": "_squared_sum"}, _rate_reports(self, sparse))
 
     def _more_state(
         self, init: Net, blobs: Mapping[str, BlobReference]
@@ -156,46 +126,31 @@ class AdagradOptimizer(RuleOptimizer):
 class WngradOptimizer(RuleOptimizer):
     """Gradient descent whose one rate for each parameter falls as the gradient's norms add up."""
 
-    def __init__(
-        self,
-        alpha: float = 1.0,
-        epsilon: float = 1e-9,
-        policy: str = "fixed",
-        sparse_dedup_aggregator: Aggregator = "sum",
-        engine: str = "",
-        moment_init: float = 100.0,
-        lars: float | None = None,
-        output_effective_lr: bool = False,
-        output_effective_lr_and_update: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(alpha, policy, sparse_dedup_aggregator, engine, lars, **kwargs)
-        self.epsilon, self.moment_init = epsilon, moment_init
-        self._reports = _rate_reports(output_effective_lr, output_effective_lr_and_update)
+    alpha: float = 1.0
+    epsilon: float = 1e-9
+    policy: str = "fixed"
+    sparse_dedup_aggregator: Aggregator = "sum"
+    engine: str = ""
+    moment_init: float = 100.0
+    lars: float | None = None
+    output_effective_lr: bool = False
+    output_effective_lr_and_update: bool = False
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
-        reports = {} if sparse else self._reports
-        return Update(
-            "Wngrad", _own(self, "epsilon"), {"seq_b": "_moment"}, reports, self.moment_init
-        )
+        args, reports = _own(self, "epsilon"), _rate_reports(self, sparse)
+        return Update("Wngrad", args, {"seq_b": "_moment"}, reports, self.moment_init)
 
 
 class StormOptimizer(RuleOptimizer):
     """Momentum whose rate and memory adapt to the gradient's norms."""
 
-    def __init__(
-        self,
-        lr: float = 0.1,
-        momentum: float = 10.0,
-        beta: float = 0.1,
-        grad_sq_init: float = 0.01,
-        policy: str = "fixed",
-        sparse_dedup_aggregator: Aggregator = "sum",
-        lars: float | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(lr, policy, sparse_dedup_aggregator, lars=lars, **kwargs)
-        self.momentum, self.beta, self.grad_sq_init = momentum, beta, grad_sq_init
+    lr: float = 0.1
+    momentum: float = 10.0
+    beta: float = 0.1
+    grad_sq_init: float = 0.01
+    policy: str = "fixed"
+    sparse_dedup_aggregator: Aggregator = "sum"
+    lars: float | None = None
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
         return Update("Storm", _own(self, "momentum beta"), start=self.grad_sq_init)
@@ -204,18 +159,12 @@ class StormOptimizer(RuleOptimizer):
 class AdadeltaOptimizer(RuleOptimizer):
     """Adadelta. The paper's rule has `alpha` 1."""
 
-    def __init__(
-        self,
-        alpha: float = 0.01,
-        epsilon: float = 1e-4,
-        decay: float = 0.95,
-        policy: str = "fixed",
-        sparse_dedup_aggregator: Aggregator = "sum",
-        engine: str = "",
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(alpha, policy, sparse_dedup_aggregator, engine, **kwargs)
-        self.epsilon, self.decay = epsilon, decay
+    alpha: float = 0.01
+    epsilon: float = 1e-4
+    decay: float = 0.95
+    policy: str = "fixed"
+    sparse_dedup_aggregator: Aggregator = "sum"
+    engine: str = ""
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
         suffixes = {"moment": "_squared_moment", "moment_delta": "_squared_moment_update"}
@@ -225,83 +174,74 @@ class AdadeltaOptimizer(RuleOptimizer):
 class FtrlOptimizer(RuleOptimizer):
     """FTRL-Proximal. Its rate `alpha` is fixed."""
 
-    def __init__(
-        self,
-        alpha: float = 0.01,
-        beta: float = 1e-4,
-        lambda1: float = 0,
-        lambda2: float = 0,
-        sparse_dedup_aggregator: Aggregator = "sum",
-        engine: str = "",
-        **kwargs: Any,
-    ) -> None:
-        # Caffe2's SIMD engine is what the default one is here.
-        engine = "" if engine == "SIMD" else engine
-        super().__init__(alpha, None, sparse_dedup_aggregator, engine, **kwargs)
-        self.beta, self.lambda1, self.lambda2 = beta, lambda1, lambda2
+    alpha: float = 0.01
+    beta: float = 1e-4
+    lambda1: float = 0
+    lambda2: float = 0
+    sparse_dedup_aggregator: Aggregator = "sum"
+    engine: str = ""
+
+    def _check_options(self) -> None:
+        if self.engine == "SIMD":  # Caffe2's SIMD engine is what the default one is here.
+            self.engine = ""
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
         return Update("Ftrl", _own(self, "alpha beta lambda1 lambda2"), {"n_z": "_ftrl_nz"})
 
 
+@dataclass(eq=False)
 class GFtrlOptimizer(Optimizer):
     """FTRL with a group penalty, for dense gradients. As in Caffe2, the last two are unused."""
 
-    def __init__(
-        self,
-        alpha: float = 0.01,
-        beta: float = 1e-4,
-        lambda1: float = 0,
-        lambda2: float = 0,
-        sparse_dedup_aggregator: Aggregator = None,
-        engine: str = "",
-    ) -> None:
+    alpha: float = 0.01
+    beta: float = 1e-4
+    lambda1: float = 0
+    lambda2: float = 0
+    sparse_dedup_aggregator: Aggregator = None
+    engine: str = ""
+
+    def __post_init__(self) -> None:
         super().__init__()
-        self.alpha, self.beta, self.lambda1, self.lambda2 = alpha, beta, lambda1, lambda2
 
     def scale_learning_rate(self, scale: float) -> None:
         self.alpha *= scale
 
     def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
-        param, grad = param_info.blob, param_info.grad
+        param, grad = master_of(param_info), param_info.grad
         if isinstance(grad, GradientSlice):
             raise Error(f"GFtrl cannot update '{param}', whose gradient is sparse")
+        self._refuse_multiplier()
         if self.alpha != 0:
             n_z = self._add_state(param_init_net, param, "_gftrl_nz", "pair", "float32")
             args = _own(self, "alpha beta lambda1 lambda2")
             net.GFtrl([param, n_z, grad], [param, n_z], widen_state=1, **args)
+            refresh_half(net, param_info)
 
 
 class AdamOptimizer(RuleOptimizer):
     """Adam. `rowWise` and `use_smart_decay` apply to the parameters with sparse gradients."""
 
-    def __init__(
-        self,
-        alpha: float = 0.001,
-        beta1: float = 0.9,
-        beta2: float = 0.999,
-        epsilon: float = 1e-8,
-        policy: str = "fixed",
-        use_lr_adaption: bool = False,
-        lr_alpha: float = 0.01,
-        normalized_lr_adaption: bool = True,
-        sparse_dedup_aggregator: Aggregator = "sum",
-        rowWise: bool = False,
-        engine: str = "",
-        enableRAdam: bool = False,
-        use_smart_decay: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        if rowWise + enableRAdam + use_smart_decay > 1 or (use_smart_decay and use_lr_adaption):
+    alpha: float = 0.001
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+    policy: str = "fixed"
+    use_lr_adaption: bool = False
+    lr_alpha: float = 0.01
+    normalized_lr_adaption: bool = True
+    sparse_dedup_aggregator: Aggregator = "sum"
+    rowWise: bool = False
+    engine: str = ""
+    enableRAdam: bool = False
+    use_smart_decay: bool = False
+
+    def _check_options(self) -> None:
+        variants = self.rowWise + self.enableRAdam + self.use_smart_decay
+        if variants > 1 or (self.use_smart_decay and self.use_lr_adaption):
             raise Error(
                 "rowWise, enableRAdam and use_smart_decay exclude each other, "
                 "and the last also excludes use_lr_adaption"
             )
-        super().__init__(alpha, policy, sparse_dedup_aggregator, engine, **kwargs)
-        self.beta1, self.beta2, self.epsilon = beta1, beta2, epsilon
-        self.use_lr_adaption, self.lr_alpha = use_lr_adaption, lr_alpha
-        self.normalized_lr_adaption = normalized_lr_adaption
-        self.rowWise, self.enableRAdam, self.use_smart_decay = rowWise, enableRAdam, use_smart_decay
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
         rule, args, suffixes = "Adam", _own(self, "beta1 beta2 epsilon"), _MOMENTS
@@ -326,18 +266,12 @@ class AdamOptimizer(RuleOptimizer):
 class AdamWOptimizer(RuleOptimizer):
     """Adam whose weight decay shrinks the parameter directly, bypassing the moments."""
 
-    def __init__(
-        self,
-        alpha: float = 0.001,
-        beta1: float = 0.9,
-        beta2: float = 0.999,
-        epsilon: float = 1e-8,
-        weight_decay: float = 0.01,
-        policy: str = "fixed",
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(alpha, policy, weight_decay=weight_decay, **kwargs)
-        self.beta1, self.beta2, self.epsilon = beta1, beta2, epsilon
+    alpha: float = 0.001
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+    weight_decay: float = 0.01
+    policy: str = "fixed"
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
         return Update("AdamW", _own(self, "beta1 beta2 epsilon weight_decay"), _MOMENTS)
@@ -346,23 +280,18 @@ class AdamWOptimizer(RuleOptimizer):
 class DecayAdagradOptimizer(RuleOptimizer):
     """Adagrad with Adam's first moment and AdamW's weight decay. `beta2` has no effect."""
 
-    def __init__(
-        self,
-        alpha: float = 0.01,
-        beta1: float = 0.0,
-        beta2: float = 0.999,
-        epsilon: float = 0.1,
-        weight_decay: float = 0.0,
-        ema_options: Any = None,
-        bias_correction_first: bool = True,
-        policy: str = "fixed",
-        engine: str = "",
-        **kwargs: Any,
-    ) -> None:
-        _refuse(ema_options=ema_options)
-        super().__init__(alpha, policy, engine=engine, weight_decay=weight_decay, **kwargs)
-        self.beta1, self.epsilon = beta1, epsilon
-        self.bias_correction_first = bias_correction_first
+    alpha: float = 0.01
+    beta1: float = 0.0
+    beta2: float = 0.999
+    epsilon: float = 0.1
+    weight_decay: float = 0.0
+    ema_options: Any = None
+    bias_correction_first: bool = True
+    policy: str = "fixed"
+    engine: str = ""
+
+    def _check_options(self) -> None:
+        _refuse(self, "ema_options")
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
         # Caffe2's checkpoints have this misspelt name.
@@ -373,18 +302,12 @@ class DecayAdagradOptimizer(RuleOptimizer):
 class RmsPropOptimizer(RuleOptimizer):
     """RMSProp, with momentum."""
 
-    def __init__(
-        self,
-        alpha: float = 0.01,
-        decay: float = 0.9,
-        momentum: float = 0.0,
-        epsilon: float = 1e-5,
-        policy: str = "fixed",
-        engine: str = "",
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(alpha, policy, engine=engine, **kwargs)
-        self.decay, self.momentum, self.epsilon = decay, momentum, epsilon
+    alpha: float = 0.01
+    decay: float = 0.9
+    momentum: float = 0.0
+    epsilon: float = 1e-5
+    policy: str = "fixed"
+    engine: str = ""
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
         return Update("RmsPropUpdate", _own(self, "decay momentum epsilon"), _MOMENTUM)

@@ -1,7 +1,8 @@
 """Adding the operators of a declared update rule to a net."""
 
+import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -46,6 +47,10 @@ def _check_schedule(owner: str, policy: str | None, args: Mapping[str, Any]) -> 
         raise TypeError(f"{owner} does not take {', '.join(unread)}{also}")
 
 
+def _fields_of(kind: type) -> list[str]:
+    return [name for name in inspect.get_annotations(kind) if not name.startswith("_")]
+
+
 class RuleOptimizer(Optimizer):
     """An optimizer whose rule is declared in C++, with dense, sparse and fused forms.
 
@@ -63,42 +68,53 @@ class RuleOptimizer(Optimizer):
     """
 
     _divides_by_loss_scale: ClassVar[bool] = True
+    _fields: ClassVar[Sequence[str]] = ()  # A subclass's positional arguments. First is the rate.
 
-    def __init__(
-        self,
-        rate: float,
-        policy: str | None,
-        sparse_dedup_aggregator: str | None = "sum",
-        engine: str = "",
-        lars: float | None = None,
-        *,
-        weight_decay: float = 0.0,
-        fuse: bool = True,
-        state_dtype: npt.DTypeLike | None = None,
-        stochastic_rounding: bool = True,
-        seed: int = state_policy.SEED,
-        loss_scale: float = 1.0,
-        **policy_args: Any,
-    ) -> None:
+    policy: str | None = None
+    engine: str = ""
+    weight_decay: float = 0.0
+    sparse_dedup_aggregator: str | None = "sum"
+    fuse: bool = True
+    state_dtype: npt.DTypeLike | None = None
+    stochastic_rounding: bool = True
+    seed: int = state_policy.SEED
+    loss_scale: float = 1.0
+    lars: float | None = None
+
+    def __init_subclass__(cls) -> None:
+        """Take the fields as arguments. A dataclass could not also take those of a policy."""
+        cls._fields = list(dict.fromkeys([*cls._fields, *_fields_of(cls)]))
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
-        if not rate >= 0:
-            raise Error(f"the learning rate must not be negative, got {rate}")
-        if policy is None and lars is not None:
-            raise TypeError(f"{type(self).__name__} does not take lars")
-        _check_schedule(type(self).__name__, policy, policy_args)
-        state_policy.check_seed(seed)
-        self.alpha, self.policy, self.init_kwargs = rate, policy, policy_args
-        self.sparse_dedup_aggregator = sparse_dedup_aggregator
-        self.engine, self.lars = engine, lars
-        self.weight_decay, self.loss_scale = weight_decay, loss_scale
-        self.fuse, self.stochastic_rounding, self.seed = fuse, stochastic_rounding, seed
-        self.state_dtype = (
-            "float32" if state_dtype is None else DTYPE_NAMES[data_type_of(state_dtype)]
-        )
+        owner, given = type(self).__name__, dict(zip(self._fields, args, strict=False))
+        if len(args) > len(given) or given.keys() & kwargs.keys():
+            raise TypeError(f"{owner} takes {', '.join(self._fields)}, each at most once")
+        common = {*_fields_of(RuleOptimizer)} - {"policy"}
+        given |= {name: kwargs.pop(name) for name in {*self._fields, *common} & kwargs.keys()}
+        vars(self).update(given)
+        self.init_kwargs = kwargs
+        if not self._rate >= 0:
+            raise Error(f"the learning rate must not be negative, got {self._rate}")
+        if self.policy is None and self.lars is not None:
+            raise TypeError(f"{owner} does not take lars")
+        _check_schedule(owner, self.policy, kwargs)
+        state_policy.check_seed(self.seed)
+        self._state_dtype = DTYPE_NAMES[
+            data_type_of("float32" if self.state_dtype is None else self.state_dtype)
+        ]
+        self._check_options()
+
+    @property
+    def _rate(self) -> float:
+        return getattr(self, self._fields[0])
 
     def scale_learning_rate(self, scale: float) -> None:
         """Multiply the base rate, for nets that are yet to be built."""
-        self.alpha *= scale
+        setattr(self, self._fields[0], self._rate * scale)
+
+    def _check_options(self) -> None:
+        """Refuse the combinations that the rule does not have."""
 
     def _update(self, info: ParameterInfo, sparse: bool) -> Update:
         raise NotImplementedError
@@ -112,28 +128,33 @@ class RuleOptimizer(Optimizer):
     def _after_update(self, net: Net, blobs: Mapping[str, BlobReference]) -> None:
         """Add operators that follow the update. `blobs` has its inputs and reports by port."""
 
+    def _loss_scale(self, info: ParameterInfo) -> float:
+        scales = {self.loss_scale, info.loss_scale} - {1}
+        if len(scales) > 1:
+            raise Error(f"loss_scale is {self.loss_scale}, but the model's is {info.loss_scale}")
+        return float(max(scales, default=1))
+
     def _run(self, net: Net, param_init_net: Net, param_info: ParameterInfo) -> None:
-        if self.alpha == 0:
+        if self._rate == 0:
             return
         grad, init = param_info.grad, param_init_net
         assert grad is not None
         update = self._update(param_info, isinstance(grad, GradientSlice))
         rule = rule_of(update.rule)
-        state_policy.check_state_dtype(rule, self.state_dtype, self.stochastic_rounding)
-        loss_scale = float(self.loss_scale if param_info.loss_scale == 1 else param_info.loss_scale)
-        copies = param_info.blob_copy or {}
-        param = copies.get(DataType.FLOAT, param_info.blob)
+        state_policy.check_state_dtype(rule, self._state_dtype, self.stochastic_rounding)
+        loss_scale, param = self._loss_scale(param_info), master_of(param_info)
         op_type, blobs = self._choose_form(net, rule, update, param, grad)
         blobs["param"] = param
         for port, kind in rule.states.items():
-            dtype = state_policy.state_dtype(kind, self.state_dtype)
+            dtype = state_policy.state_dtype(kind, self._state_dtype)
             suffix, start = update.suffixes.get(port, f"_{port}"), update.start * (kind == "tensor")
             blobs[port] = self._add_state(init, param, suffix, kind, dtype, start)
         blobs |= self._more_state(init, blobs)
         if self.policy is None:
+            self._refuse_multiplier()
             blobs["iter"] = self._count_steps(net, init, needed=False)
         else:
-            rate, args = rule.sign * self.alpha, self.init_kwargs
+            rate, args = rule.sign * self._rate, self.init_kwargs
             lr, blobs["iter"] = self.build_lr(net, init, rate, policy=self.policy, **args)
             if self.lars is not None and "indices" not in blobs:
                 lr = self._layer_rate(net, init, lr, blobs, self.lars, loss_scale)
@@ -142,9 +163,7 @@ class RuleOptimizer(Optimizer):
             blobs["seed"] = self._noise(net, init, blobs["iter"])
         blobs |= self._add_operator(net, op_type, update, blobs, loss_scale)
         self._after_update(net, blobs)
-        half = param_info.blob if param != param_info.blob else copies.get(DataType.FLOAT16)
-        if half is not None:
-            _round_into(net, half, param, blobs.get("indices"))
+        refresh_half(net, param_info, blobs.get("indices"))
 
     def _choose_form(
         self, net: Net, rule: Rule, update: Update, param: BlobReference, grad: Gradient
@@ -231,10 +250,16 @@ class RuleOptimizer(Optimizer):
         return {f"output_{port}": blob for port, blob in reports.items()}
 
 
-def _round_into(
-    net: Net, half: BlobReference, master: BlobReference, indices: BlobReference | None
-) -> None:
-    """Bring a float16 copy up to date: all of it, or the rows that changed."""
+def master_of(info: ParameterInfo) -> BlobReference:
+    return (info.blob_copy or {}).get(DataType.FLOAT, info.blob)
+
+
+def refresh_half(net: Net, info: ParameterInfo, indices: BlobReference | None = None) -> None:
+    """Bring any float16 copy up to date: all of it, or the rows that changed."""
+    master = master_of(info)
+    half = info.blob if master != info.blob else (info.blob_copy or {}).get(DataType.FLOAT16)
+    if half is None:
+        return
     if indices is None:
         net.FloatToHalf(master, half)
         return
