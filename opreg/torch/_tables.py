@@ -32,7 +32,12 @@ def check_storage(weight: Any, storage: Any) -> None:
     """Refuse a type that tables are not stored in, or that cannot hold these rows."""
     if storage not in _STORED:
         raise ValueError(f"storage must be None or one of {_STORED}, got {storage!r}")
-    if weight.dtype == storage or weight.is_meta or weight.numel() == 0:
+    if (
+        weight.dtype == storage
+        or weight.is_meta
+        or not weight.is_floating_point()
+        or not weight.numel()
+    ):
         return
     least, most = torch.aminmax(weight.detach())
     largest = torch.maximum(-least, most)
@@ -61,6 +66,7 @@ class Table(nn.Module):  # type: ignore[misc]
     def _store_as(self, storage: Any) -> None:
         if storage is not None:
             check_storage(self.weight, storage)
+        if storage is not None and self.weight.is_floating_point():  # Not a table of ids.
             self.storage, self.weight.data = storage, self.weight.data.to(storage)
             _widen_gradient(self.weight)
         on_huge_pages(self.weight)
@@ -77,6 +83,9 @@ class Table(nn.Module):  # type: ignore[misc]
             if metadata.get("assign_to_params_buffers"):
                 saved = saved | {prefix + "weight": rows.to(self.storage)}
         super()._load_from_state_dict(saved, prefix, metadata, *args)
+
+    def __prepare_scriptable__(self) -> None:
+        raise TypeError("opreg's tables cannot be scripted: use torch.export or torch.jit.trace")
 
     def extra_repr(self) -> str:
         return super().extra_repr() + f", storage={self.storage}" * (self.storage is not None)

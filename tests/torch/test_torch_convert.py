@@ -91,6 +91,11 @@ def test_a_table_tied_to_another_layer_stays_float32_and_dense():
     assert not model[0].weight.grad.is_sparse and not model[0].sparse
 
 
+def test_a_table_of_integers_keeps_its_type():
+    table = nn.Embedding.from_pretrained(torch.tensor([[2049], [10**6]]))
+    assert ours.convert(table, torch.float16)(torch.tensor([0, 1])).tolist() == [[2049], [10**6]]
+
+
 def test_a_refused_conversion_changes_nothing():
     model = nn.ModuleList(
         [nn.Embedding(2, 2), nn.Embedding.from_pretrained(torch.full((2, 2), 1e6))]
@@ -150,6 +155,14 @@ def test_onnx_export(storage, dynamo, tmp_path):
     )
     (result,) = onnxruntime.InferenceSession(path).run(None, {"ids": IDS.flip(0).numpy()})
     torch.testing.assert_close(torch.from_numpy(result), Model()(IDS.flip(0)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_traces_and_refuses_to_script():
+    model = ours.convert(Model())
+    torch.testing.assert_close(torch.jit.trace(model, IDS)(IDS.flip(0)), Model()(IDS.flip(0)))
+    with pytest.raises(TypeError, match="cannot be scripted"):
+        torch.jit.script(model)
 
 
 def test_vmap_and_fx():
