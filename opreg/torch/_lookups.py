@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._dynamo import compiled_autograd
 from torch.autograd.function import once_differentiable
 
 from opreg.torch._gradients import PendingGradient, Request, Use, sparse_rows, summed
@@ -31,6 +32,8 @@ def _own_copy(x: Any) -> Any:
 
 def _only_accumulates(table: Any, node: Any) -> bool:
     """Whether all that this backward pass would do with a gradient is add it to `table.grad`."""
+    if compiled_autograd.in_compiled_autograd_region:  # It overwrites `grad` with what it is given.
+        return False
     hooked = table._backward_hooks or table._post_accumulate_grad_hooks
     if hooked or not table.requires_grad or table.grad_dtype is not torch.float32:
         return False

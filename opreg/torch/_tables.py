@@ -72,9 +72,14 @@ class Table(nn.Module):  # type: ignore[misc]
         on_huge_pages(self.weight)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        super()._apply(*args, **kwargs)
-        if self.storage is not None and self.weight.dtype != self.storage:
+        if self.storage is None:
+            return super()._apply(*args, **kwargs)
+        grad, self.weight.grad = self.weight.grad, None  # PyTorch would give it the rows' type.
+        weight = super()._apply(*args, **kwargs).weight
+        if weight.dtype != self.storage:
             self.storage = None  # It was cast, as by `double()`, and its results follow.
+        weight.grad_dtype = weight.dtype if self.storage is None else torch.float32
+        weight.grad = None if grad is None else grad.to(weight.device, weight.grad_dtype)
         return self
 
     def _load_from_state_dict(self, saved: Any, prefix: str, metadata: Any, *args: Any) -> None:
@@ -136,7 +141,7 @@ class Table(nn.Module):  # type: ignore[misc]
 
     def _rows(self, weight: Any, ids: Any) -> Any:
         """Return a row for each id, with a sparse gradient."""
-        padding = -1 if self.padding_idx is None else self.padding_idx
+        padding = -1 if self.padding_idx is None else self.padding_idx % weight.shape[0]
         if self._has_kernels(ids):
             request = Request(ids, padding=padding)
             rows = look_up([(weight, request)], (*ids.shape, weight.shape[1]))
@@ -226,7 +231,7 @@ class EmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
                 raise ValueError("with include_last_offset, offsets cannot be empty")
         else:
             raise ValueError("give 2-D ids without offsets, or 1-D ids with 1-D offsets")
-        padding = -1 if self.padding_idx is None else self.padding_idx
+        padding = -1 if self.padding_idx is None else self.padding_idx % self.weight.shape[0]
         weights = None if weights is None else weights.float()
         return bags, Request(ids, offsets, weights, self.mode == "mean", padding, column)
 
@@ -245,7 +250,7 @@ class EmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
         padding = None
         if self.padding_idx is not None:
             padding, rows = rows.shape[0], functional.pad(rows, (0, 0, 0, 1))
-            places = places.masked_fill(ids == self.padding_idx, padding)
+            places = places.masked_fill(ids == self.padding_idx % self.weight.shape[0], padding)
         return functional.embedding_bag(
             places,
             rows,

@@ -12,6 +12,7 @@ import pytest
 import torch
 from paths import PROGRAMS, ROOT
 from torch import nn
+from torch._dynamo import compiled_autograd
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -214,6 +215,18 @@ def test_a_cast_reaches_the_results_and_the_gradients(storage):
         model.double()(IDS).sum().backward()
     torch.testing.assert_close(*(model(IDS) for model in models))
     torch.testing.assert_close(*(m.bag.weight.grad.to_dense() for m in models), atol=1e-6, rtol=0)
+
+
+def test_a_half_table_moves_with_its_gradient():
+    model = ours.convert(Model(), torch.float16)
+    model(IDS).sum().backward()
+    grad = model.to("meta").bag.weight.grad
+    assert (grad.is_meta, grad.dtype) == (True, torch.float32)
+
+
+def test_compiled_autograd():
+    with compiled_autograd._enable(torch.compile(backend="eager")):
+        assert_trains_as_pytorch(ours.convert(Model()))
 
 
 @pytest.mark.parametrize("program", ["data_parallel", "hogwild"])

@@ -81,6 +81,14 @@ def test_bags_scale_each_row_by_its_frequency():
     torch.testing.assert_close(scaled.weight.grad.to_dense(), plain.weight.grad / counts)
 
 
+@pytest.mark.parametrize("mode", ["sum", "max"])
+def test_a_negative_padding_that_is_set_later(mode):
+    tables = pair("EmbeddingBag", mode=mode)
+    for table in tables:
+        table.padding_idx = -1
+    assert_alike(tables, lambda table: table(IDS, OFFSETS))
+
+
 def test_nested_ids():
     ids = torch.nested.nested_tensor_from_jagged(IDS, torch.tensor([0, 3, 8]))
     assert_alike(pair("EmbeddingBag"), lambda table: table(ids))
