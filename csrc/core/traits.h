@@ -65,6 +65,8 @@ inline constexpr Trait kMovesAxes = {"moves_axes"};
 inline constexpr Trait kBranches = {"branches"};
 // It runs its nets any number of times, starting always with the one that the value names.
 inline constexpr Trait kLoop = {"loop"};
+// Its nets' blobs are its own, unless it lists them. The value has the arguments that name blobs.
+inline constexpr Trait kScoped = {"scoped"};
 
 // Of what output 0 is.
 
@@ -97,6 +99,10 @@ inline constexpr Trait kTransposedConvolution = {"transposed_convolution"};
 // Input 1 is packed in blocks of as many output channels as the value says. Input 3 is added to
 // the result, which is then clamped.
 inline constexpr Trait kPackedLayer = {"packed_layer"};
+
+// It puts `dY` among zeros that are shaped like input 0. The operator that the value names takes the
+// same inputs and adds `dY` to input 0 instead, in a time that does not depend on that one's size.
+inline constexpr Trait kAddedBy = {"added_by"};
 
 // Its gradient rule runs although no gradient arrives.
 inline constexpr Trait kStartsGradient = {"starts_gradient"};
