@@ -2,14 +2,17 @@
 
 #include "core/error.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace opreg {
 namespace {
 
 Isa best_isa() {
-  for (const Isa isa : {Isa::Avx512, Isa::Avx2, Isa::Neon}) {
-    if (isa_supported(isa)) return isa;
-  }
-  return Isa::Baseline;
+  Isa best = Isa::Baseline;
+  for (const Isa isa : kIsas) best = isa_supported(isa) ? isa : best;
+  return best;
 }
 
 }  // namespace
@@ -17,7 +20,8 @@ Isa best_isa() {
 Isa active_isa_ = best_isa();
 
 const char* isa_name(Isa isa) {
-  constexpr const char* kNames[] = {"baseline", "avx2", "avx512", "neon"};
+  constexpr const char* kNames[] = {"baseline",    "avx2", "avx512",
+                                    "avx512_vnni", "neon", "neon_dot"};
   return kNames[static_cast<int>(isa)];
 }
 
@@ -31,8 +35,16 @@ bool isa_supported(Isa isa) {
     return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   }
+  if (isa == Isa::Avx512Vnni) {
+    return isa_supported(Isa::Avx512) && __builtin_cpu_supports("avx512vnni");
+  }
 #elif defined(__aarch64__)
   if (isa == Isa::Neon) return true;
+#if defined(__ARM_FEATURE_DOTPROD)
+  if (isa == Isa::NeonDot) return true;
+#elif defined(__linux__)
+  if (isa == Isa::NeonDot) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#endif
 #endif
   return isa == Isa::Baseline;
 }

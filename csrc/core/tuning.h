@@ -77,6 +77,21 @@ inline constexpr int kWinogradTiles = 54;
 // The elements of a channels-first image that are transposed for a channels-last kernel at once.
 inline constexpr int64_t kBandElements = 1 << 14;
 
+// Integer layers.
+
+// What it costs a thread to fetch a byte of a window, and a weight, in products of bytes.
+inline constexpr double kIntegerWindowCost = 8, kIntegerWeightCost = 4;
+// A thread's share of a filter stays in the second-level cache if it is no larger.
+inline constexpr int64_t kIntegerCachedFilterBytes = 384 << 10;
+
+// The pixels that meet all of a thread's weights together. If those do not stay in the cache, as
+// many do as will stay themselves.
+OPREG_INLINE constexpr int64_t integer_band(int64_t window_bytes, int64_t filter_bytes) {
+  const int64_t fitting = (256 << 10) / window_bytes;
+  if (fitting < 48) return fitting < 6 ? 6 : fitting;
+  return filter_bytes <= kIntegerCachedFilterBytes ? 48 : fitting < 192 ? fitting : 192;
+}
+
 // Reductions.
 
 // The columns whose running totals stay in the cache together.

@@ -11,8 +11,6 @@ PyObject* error_type = nullptr;
 
 namespace {
 
-constexpr Isa kIsas[] = {Isa::Baseline, Isa::Avx2, Isa::Avx512, Isa::Neon};
-
 // Messages quote names and arguments from files, which need not be UTF-8.
 py::str to_text(const std::string& bytes) {
   return py::reinterpret_steal<py::str>(
@@ -59,10 +57,12 @@ void bind_settings(py::module_& module) {
   });
   module.def("instruction_set", [] { return isa_name(active_isa()); });
   module.def("set_instruction_set", [](const std::string& name) {
+    std::string names;
     for (const Isa isa : kIsas) {
       if (name == isa_name(isa)) return set_isa(isa);
+      names += concat({names.empty() ? "" : ", ", isa_name(isa)});
     }
-    OPREG_FAIL("the instruction set must be baseline, avx2, avx512 or neon, got '", name, "'");
+    OPREG_FAIL("the instruction set must be one of ", names, ", got '", name, "'");
   });
 }
 
