@@ -38,7 +38,7 @@ def test_one_that_no_optimizer_took_can_be_fetched(reducer):
 def test_one_that_is_taken_is_never_spread(reducer):
     net, grad = differentiated(reducer)
     pooled = net.take_pooled_gradient(grad)
-    assert pooled.reducer == reducer
+    assert pooled.pooling == {"Sum": "sum", "Mean": "mean", "WeightedSum": "weighted_sum"}[reducer]
     assert (pooled.ports["indices"], pooled.ports["lengths"]) == ("ids", "lengths")
     ws = run(net)
     assert ws[pooled.ports["grad"]].shape == (2, 1)

@@ -219,7 +219,7 @@ class _Emitter:
             if keep_pooled and position >= first_spread:
                 pooled = unspread[position - first_spread]
                 ports = dict(zip(pooled.ports, map(BlobReference, op.input), strict=True))
-                backward.pooled[op.output[0]] = PooledGradient(pooled.reducer, ports, op)
+                backward.pooled[op.output[0]] = PooledGradient(pooled.pooling, ports, op)
             else:
                 backward.ops.append(op)
         return backward

@@ -26,7 +26,7 @@ class Pooled:
     An optimizer can apply it as it is. For any other reader, `Builder.spread` makes it a Slice.
     """
 
-    reducer: str  # Sum, Mean or WeightedSum.
+    pooling: str  # The lookup's trait of that name.
     spread_by: str  # The operator that gives each index its row, from `ports` in order.
     ports: dict[str, Value]  # Perhaps `weights`, then `grad`, `lengths` and `indices`.
     origin: OperatorDef

@@ -10,7 +10,7 @@ from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
 class PooledGradient(NamedTuple):
     """A lookup's gradient before it is spread over the indices: a row for each bag."""
 
-    reducer: str  # Sum, Mean or WeightedSum.
+    pooling: str  # The lookup's trait of that name.
     ports: dict[str, BlobReference]  # By the names of a fused update's inputs.
     spread: OperatorDef  # What would write a row for each index.
 

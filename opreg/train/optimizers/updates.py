@@ -19,8 +19,6 @@ from opreg.optim.rules import Rule, rule_of
 from opreg.train.optimizers.base import Optimizer
 from opreg.train.parameters import Gradient, ParameterInfo
 
-POOLING = {"Sum": "sum", "Mean": "mean", "WeightedSum": "weighted_sum"}
-
 
 @dataclass
 class Update:
@@ -178,7 +176,7 @@ class RuleOptimizer(Optimizer):
         if self.sparse_dedup_aggregator != "sum" or update.reports:
             grad = self.dedup(net, self.sparse_dedup_aggregator, grad)
         if self.fuse and not update.reports and (pooled := net.take_pooled_gradient(grad)):
-            return rule.fused[POOLING[pooled.reducer]], pooled.ports
+            return rule.fused[pooled.pooling], pooled.ports
         indices, values = map(BlobReference, grad)
         return form, {"indices": indices, "grad": values}
 

@@ -31,12 +31,6 @@ _SPREADS = {
     "SparseUnsortedSegmentMean": "UnsortedSegmentMeanGradient",
     "SparseUnsortedSegmentWeightedSum": "UnsortedSegmentWeightedSumGradient",
 }
-# The lookups whose gradient an optimizer can take unspread, and how each pools.
-_REDUCERS = {
-    "SparseLengthsSum": "Sum",
-    "SparseLengthsMean": "Mean",
-    "SparseLengthsWeightedSum": "WeightedSum",
-}
 # The spreads that give the gradient of the weights too.
 _SPREADS_WITH_WEIGHTS = {
     "LengthsWeightedSum": "LengthsWeightedSumWithMainInputGradient",
@@ -69,10 +63,10 @@ def reduction(g: Builder, op: Op) -> Gradients:
     ports, dy = op.node.ports(), op.grad()
     data, indices, weights = ports["DATA"], ports.get("INDICES"), ports.get("WEIGHTS")
     on_weights = weights and op.arg("grad_on_weights") and op.needs(1)
-    if op.type in _REDUCERS and not on_weights:
+    if (pooling := op.schema.traits.get("pooling")) and not on_weights:
         parts = {"grad": dy, "lengths": ports["LENGTHS"], "indices": ports["INDICES"]}
         parts = {"weights": weights, **parts} if weights else parts
-        return [Pooled(_REDUCERS[op.type], op.partner, parts, g.origin)]
+        return [Pooled(pooling, op.partner, parts, g.origin)]
     ports |= {"dY": dy, "INDICES": indices or data}
     spread = schema_of(_SPREADS_WITH_WEIGHTS.get(op.type, op.partner) if on_weights else op.partner)
     operands = (ports[port.name] for port in spread.inputs)
