@@ -29,6 +29,16 @@ class NetSpec(NamedTuple):
     ops: list[OperatorSpec]
 
 
+def _keep_sources_open(specs: list[OperatorSpec]) -> None:
+    """A net that opened its own source anew on each run would read the first batch for ever."""
+    read: set[str] = set()
+    for spec in reversed(specs):
+        is_source = not spec.inputs and not read.isdisjoint(spec.outputs) and is_operator(spec.type)
+        if is_source and "keep_open" in schema_of(spec.type).parameters:
+            spec.args.setdefault("keep_open", 1)
+        read.update(spec.inputs)
+
+
 class Lowering:
     """Lowers one net, and notes a device or an engine that it asks for and that is not here."""
 
@@ -47,6 +57,7 @@ class Lowering:
             raise Error(f"nets are nested more than {MAX_NESTING} deep, which is the limit")
         specs = [self.operator(op, device, position) for position, op in enumerate(ops)]
         self._depth -= 1
+        _keep_sources_open(specs)
         return NetSpec(name, specs)
 
     def operator(

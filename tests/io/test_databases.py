@@ -264,3 +264,29 @@ def test_a_text_net_trains_on_an_lmdb():
     workspace.CreateNet(net := load_net("train.pbtxt"))
     workspace.RunNet(net, 60)
     assert workspace.FetchBlob("accuracy") == 1 and workspace.FetchBlob("loss") < 0.1
+
+
+def test_a_net_that_opens_its_own_database_reads_on():
+    write("minidb", numbers(6))
+    net = core.Net("reading")
+    net.TensorProtosDBInput(net.CreateDB([], "reader", db="data"), "x", batch_size=2)
+    ws = opreg.Workspace()
+    ws.create_net(net).run(3)
+    assert ws["x"].tolist() == [4, 5]
+    created = ws.create_net(net, overwrite=True)
+    for _ in range(2):
+        created.run(2)
+        assert ws["x"].tolist() == [2, 3]
+        del ws["reader"]
+
+
+def test_a_net_that_only_opens_a_database_rewinds_it():
+    write("minidb", numbers(6))
+    net, ws = core.Net("opening"), opreg.Workspace()
+    net.CreateDB([], "reader", db="data")
+    net.ConstantFill([], "other")
+    created = ws.create_net(net)
+    for _ in range(2):
+        created.run()
+        ws.run(CreateOperator("TensorProtosDBInput", "reader", "x", batch_size=2))
+        assert ws["x"].tolist() == [0, 1]

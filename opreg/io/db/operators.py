@@ -63,17 +63,31 @@ def db_exists(call: Call) -> Run:
         DB_TYPE,
         Parameter("num_shards", "How many readers share the records.", "int", 1),
         Parameter("shard_id", "Which of them this is.", "int", 0),
+        Parameter(
+            "keep_open",
+            "Whether later runs leave the reader where it is. By default, if the net reads it.",
+            "int",
+        ),
     ],
     effects=Effect.EXTERNAL | Effect.STATEFUL,
     gradient="zero",
 )
 def create_db(call: Call) -> Run:
     """Opens a database for reading, from its first record."""
+    workspace, (blob,), has_run = call.workspace, call.outputs, False
+
+    def is_open() -> bool:
+        present = workspace.view(blob) if blob in workspace else None
+        return isinstance(present, DBReader) and present.source == call.args["db"]
 
     def run() -> None:
+        nonlocal has_run
+        if has_run and call.args["keep_open"] and is_open():
+            return
         reader = DBReader(*(call.args[key] for key in ("db", "db_type", "num_shards", "shard_id")))
         next(read_records(reader.source, reader.db_type), None)
-        call.workspace.set_object(call.outputs[0], reader)
+        workspace.set_object(blob, reader)
+        has_run = True
 
     return run
 
