@@ -33,8 +33,11 @@ MODULES = {
     "caffe2.python._import_c_extension": "opreg.compat.c_extension",
     "caffe2.python.modeling.initializers": "opreg.train.initializers",
     "caffe2.python.modeling.parameter_info": "opreg.train.parameters",
-    "caffe2.python.onnx.backend": "opreg.onnx.backend",
+    "caffe2.python.net_printer": "opreg.compat.net_printer",
+    "caffe2.python.onnx.backend": "opreg.compat.onnx_backend",
+    "caffe2.python.onnx.backend_rep": "opreg.compat.onnx_backend",
     "caffe2.python.onnx.frontend": "opreg.onnx.frontend",
+    "caffe2.python.optimizer_context": "opreg.train.optimizer_context",
     "caffe2.python.serialized_test.serialized_test_util": (
         "opreg.compat.testing.serialized_test_util"
     ),

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import onnx
@@ -75,23 +75,34 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
 
     def run(self, inputs: Inputs) -> tuple[Array, ...]:
         """Take inputs in order or by name, and return outputs that can be indexed both ways."""
-        predictor, fed = self.predictor, _named(inputs, self.predictor.inputs)
+        fed = _named(inputs, self.predictor.inputs)
         for name, array in fed.items():
             if (declared := self._declared.get(name)) and array.dtype != declared.dtype:
                 raise Error(f"the input '{name}' must be {declared.dtype}, got {array.dtype}")
+        return self._outputs(*map(_decoded, self._compute(fed)))
+
+    def _compute(self, fed: dict[str, Array]) -> list[Array]:
+        predictor = self.predictor
         if self._defaults:
             usual = set(predictor.inputs)
             names = usual - self._defaults | (self._defaults & fed.keys())
             predictor = predictor if names == usual else self._optimized(inputs=(*sorted(names),))
-        return self._outputs(*map(_decoded, predictor.run(fed)))
+        return predictor.run(fed)
 
 
 class Backend(base.Backend):  # type: ignore[misc]
     """Runs ONNX models on opreg's operators."""
 
+    rep_class: ClassVar[type[BackendRep]] = BackendRep
+
     @classmethod
     def supports_device(cls, device: str) -> bool:
         return device.partition(":")[0] == "CPU"
+
+    @classmethod
+    def _check_device(cls, device: str) -> None:
+        if not cls.supports_device(device):
+            raise Error(f"ONNX models run on the device 'CPU', got '{device}'")
 
     @classmethod
     def is_compatible(cls, model: ModelSource, device: str = "CPU", **options: Any) -> bool:
@@ -105,10 +116,10 @@ class Backend(base.Backend):  # type: ignore[misc]
     @classmethod
     def prepare(cls, model: ModelSource, device: str = "CPU", **options: Any) -> BackendRep:
         """Import and optimize a model. The options are Predictor's."""
-        if not cls.supports_device(device):
-            raise Error(f"ONNX models run on the device 'CPU', got '{device}'")
+        cls._check_device(device)
         # ONNX's test runner passes its tolerances along.
-        return BackendRep(model, **{k: v for k, v in options.items() if k not in ("rtol", "atol")})
+        options = {k: v for k, v in options.items() if k not in ("rtol", "atol")}
+        return cls.rep_class(model, **options)
 
     @classmethod
     def run_node(

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from opreg.errors import Error
-from opreg.graph.dataflow import net_inputs, written_blobs
+from opreg.graph.dataflow import net_inputs
 from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import data_type_of
 from opreg.io.messages import NetSource, load_net
@@ -28,13 +28,8 @@ def caffe2_net_to_onnx_model(
 ) -> onnx.ModelProto:
     """Return the model as ONNX. `value_info` has each input's ONNX element type and shape."""
     net = load_net(predict_net)
-    # Caffe2 needed entries for some outputs too.
-    computed = written_blobs(net).difference(net_inputs(net))
-    inputs = {
-        name: _tensor_type(name, entry)
-        for name, entry in (value_info or {}).items()
-        if name not in computed
-    }
+    read = set(net_inputs(net))  # Scripts also describe outputs, and blobs that only training has.
+    inputs = {x: _tensor_type(x, entry) for x, entry in (value_info or {}).items() if x in read}
     return export_model(init_net, net, inputs)
 
 

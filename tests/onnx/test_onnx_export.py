@@ -398,7 +398,7 @@ from caffe2.python.onnx import frontend
 print(frontend.__name__, caffe2.python.onnx.backend.__name__)
 """
     names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert names == ["opreg.onnx.frontend", "opreg.onnx.backend"]
+    assert names == ["opreg.onnx.frontend", "opreg.compat.onnx_backend"]
 
 
 # The command line.
