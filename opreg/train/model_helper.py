@@ -19,9 +19,14 @@ from opreg.graph.scope import CurrentNameScope
 from opreg.graph.tensors import data_type_of
 from opreg.proto.caffe2_pb2 import DeviceOption, NetDef, OperatorDef
 from opreg.train.initializers import CreatesParameters, ExternalInitializer, Shape
+from opreg.train.optimizer_context import optimizer_for
 from opreg.train.parameters import Gradient, ParameterInfo, ParameterTags
 
 Tags = str | Iterable[str] | None
+
+
+def _tag_list(tags: Tags) -> list[str]:
+    return [tags] if isinstance(tags, str) else list(tags or ())
 
 
 def _in_scope(blobs: list[BlobReference], namescope: str | None) -> list[BlobReference]:
@@ -108,6 +113,8 @@ class ModelHelper:
                 )
             return BlobReference(name, self.net)
         info = initializer.create_param(BlobReference(name), self.param_init_net, shape)
+        tags = _tag_list(tags)
+        info.optimizer = optimizer_for(tags) or info.optimizer
         self._parameters_info[name] = info
         param = BlobReference(info.blob, self.net)
         self.AddParameter(param, tags)
@@ -120,7 +127,7 @@ class ModelHelper:
     def AddParameter(self, param: Blob, tags: Tags = None) -> None:
         """Record a blob that was created in some other way as a parameter."""
         blob = param if isinstance(param, BlobReference) else BlobReference(param, self.net)
-        given = {tags} if isinstance(tags, str) else set(tags or ())
+        given = _tag_list(tags)
         computed = ParameterTags.COMPUTED_PARAM in given
         (self._computed_params if computed else self.params).append(blob)
         if ParameterTags.WEIGHT in given:

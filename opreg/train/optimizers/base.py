@@ -10,9 +10,8 @@ from opreg.graph.net import Net
 from opreg.graph.operators import DataType
 from opreg.graph.tensors import data_type_of
 from opreg.train.optimizers.clipping import unscaled
+from opreg.train.optimizers.counter import ITERATION, depends_on_count
 from opreg.train.parameters import Gradient, ParameterInfo
-
-ITERATION = "optimizer_iteration"
 
 _instances: Counter[str] = Counter()
 
@@ -40,6 +39,8 @@ class Optimizer:
 
     def __init__(self) -> None:
         self._aux_params = AuxOptimizerParams([], [])
+        self._counting: dict[Net, Net] = {}  # The nets that it counts steps in, and their inits.
+        self._rounds_state = False
         self._instance_num = _instances[type(self).__name__]
         _instances[type(self).__name__] += 1
         self._lr_multiplier: Blob | None = None
@@ -67,7 +68,12 @@ class Optimizer:
         return f"{type(self).__name__}_{self._instance_num}_{base_str}_cpu"
 
     def get_auxiliary_parameters(self) -> AuxOptimizerParams:
-        return self._aux_params
+        """Return the state. The step counter is part of it unless nothing depends on that."""
+        local, shared = self._aux_params
+        nets = self._counting.items()
+        if self._rounds_state or any(depends_on_count(net, init) for net, init in nets):
+            return self._aux_params
+        return AuxOptimizerParams(local, [blob for blob in shared if blob != ITERATION])
 
     def add_lr_multiplier(self, lr_multiplier: Blob | None) -> None:
         """Multiply the learning rate by a blob of one number."""
@@ -100,6 +106,7 @@ class Optimizer:
             net.add_attribute(ITERATION, net.Iter([iteration] * needed, iteration))
         if iteration not in self._aux_params.shared:
             self._aux_params.shared.append(iteration)
+        self._counting[net] = init
         return iteration
 
     def _add_state(
@@ -121,6 +128,7 @@ class Optimizer:
             rows = init.Shape(param, param + "_num_rows", axes=[0])
             init.ConstantFill(rows, blob, input_as_shape=1, **args)
         self._aux_params.local.append(blob)
+        self._rounds_state |= dtype == "bfloat16"
         return blob
 
     def build_lr(

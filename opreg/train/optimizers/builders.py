@@ -39,8 +39,10 @@ def _rate_multiplier(
     if max_norm is not None and infos:
         value = float(max_norm)
         limit = init.ConstantFill([], init.NextBlob("max_gradient_norm"), shape=[], value=value)
-        norm = global_norm(net, [info.grad for info in infos if info.grad], "gradient_norm")
-        ratio = net.Max([norm, limit], net.NextBlob("gradient_norm_ratio"))
+        # Scripts fetch these two by Caffe2's names, to log them.
+        grads = [info.grad for info in infos if info.grad]
+        norm = global_norm(net, grads, "norm_clipped_grad_update/global_norm")
+        ratio = net.Max([norm, limit], net.NextBlob("norm_clipped_grad_update/norm_ratio"))
         multiplier = net.Div([limit, ratio], ratio)
     if injection:
         injected = BlobReference(LR_INJECTION)

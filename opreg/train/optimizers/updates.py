@@ -148,12 +148,14 @@ class RuleOptimizer(Optimizer):
             suffix, start = update.suffixes.get(port, f"_{port}"), update.start * (kind == "tensor")
             blobs[port] = self._add_state(init, param, suffix, kind, dtype, start)
         blobs |= self._more_state(init, blobs)
+        takes_count = any(port.name == "iter" for port in schema_of(op_type).inputs)
+        needed = takes_count or self.policy not in (None, "fixed")
+        blobs["iter"] = self._count_steps(net, init, self.init_kwargs.get("iter_val", 0), needed)
         if self.policy is None:
             self._refuse_multiplier()
-            blobs["iter"] = self._count_steps(net, init, needed=False)
         else:
             rate, args = rule.sign * self._rate, self.init_kwargs
-            lr, blobs["iter"] = self.build_lr(net, init, rate, policy=self.policy, **args)
+            lr, _ = self.build_lr(net, init, rate, policy=self.policy, **args)
             if self.lars is not None and "indices" not in blobs:
                 lr = self._layer_rate(net, init, lr, blobs, self.lars, loss_scale)
             blobs[rule.rate_port] = lr
