@@ -1,7 +1,14 @@
 """Building nets, under Caffe2's names."""
 
 from opreg.compat import c_extension as C
+from opreg.compat.placement import (
+    InjectCrossDeviceCopies,
+    InjectDeviceCopiesAmongNets,
+    InjectDeviceCopiesAmongNetsWithoutB2D,
+    device_option_equal,
+)
 from opreg.compat.python_operator import CreatePythonOperator
+from opreg.compat.ssa import get_op_ids_in_path, get_output_producers, get_ssa, get_undefined_blobs
 from opreg.graph.autodiff.registry import GradientRegistry
 from opreg.graph.blobs import BlobReference, GradientSlice, ScopedBlobReference, ScopedName
 from opreg.graph.net import Net
@@ -35,6 +42,9 @@ __all__ = [
     "GlobalInit",
     "GradientRegistry",
     "GradientSlice",
+    "InjectCrossDeviceCopies",
+    "InjectDeviceCopiesAmongNets",
+    "InjectDeviceCopiesAmongNetsWithoutB2D",
     "IsGPUDeviceType",
     "IsOperator",
     "IsOperatorWithEngine",
@@ -44,7 +54,12 @@ __all__ = [
     "RefreshRegisteredOperators",
     "ScopedBlobReference",
     "ScopedName",
+    "device_option_equal",
     "execution_step",
+    "get_op_ids_in_path",
+    "get_output_producers",
+    "get_ssa",
+    "get_undefined_blobs",
     "scoped_execution_step",
     "to_execution_step",
 ]

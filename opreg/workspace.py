@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequenc
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import Message
 
 from opreg.compat import c_extension as C
 from opreg.compat.handles import BlobHandle
@@ -22,10 +23,9 @@ from opreg.graph.scope import CurrentDeviceScope
 from opreg.graph.scope import CurrentNameScope as GetNameScope
 from opreg.graph.shapes import Known, TensorType, infer_net
 from opreg.inference.predictor import Predictor
-from opreg.io.checkpoint.blobs import deserialize_blob, serialize_blob
-from opreg.io.checkpoint.restoring import install
-from opreg.io.files import FilePath, about, make_folders
+from opreg.io.files import FilePath, about, make_folders, require
 from opreg.io.messages import load_net, load_operator, load_plan
+from opreg.io.summary import Cost, operator_cost
 from opreg.proto.caffe2_pb2 import (
     PROTO_CUDA,
     DeviceOption,
@@ -39,7 +39,7 @@ from opreg.runtime.current import current_name as CurrentWorkspace
 from opreg.runtime.current import current_workspace
 from opreg.runtime.current import switch as SwitchWorkspace
 from opreg.runtime.current import using as WorkspaceGuard
-from opreg.runtime.plans import run_plan
+from opreg.runtime.plans import BackgroundPlan, run_plan
 from opreg.runtime.settings import set_num_threads
 
 __all__ = [
@@ -53,11 +53,14 @@ __all__ = [
     "FeedBlob",
     "FetchBlob",
     "FetchBlobs",
+    "FetchTorch",
     "FillRandomNetworkInputs",
+    "GetBlobSizeBytes",
     "GetCUDAVersion",
     "GetCuDNNVersion",
     "GetNameScope",
     "GetNetName",
+    "GetOperatorCost",
     "GlobalInit",
     "GpuDeviceType",
     "HasBlob",
@@ -75,7 +78,9 @@ __all__ = [
     "RunOperatorOnce",
     "RunOperatorsOnce",
     "RunPlan",
+    "RunPlanInBackground",
     "SerializeBlob",
+    "StringifyProto",
     "SwitchWorkspace",
     "WorkspaceGuard",
     "Workspaces",
@@ -92,11 +97,7 @@ has_gpu_support, has_cuda_support = C.has_gpu_support, C.has_cuda_support
 has_hip_support = has_fbgemm = is_asan = False
 
 
-def NumGpuDevices() -> int:
-    return devices.cuda().device_count
-
-
-NumCudaDevices = NumGpuDevices
+NumCudaDevices = NumGpuDevices = C.num_cuda_devices
 
 
 def GetCUDAVersion() -> int:
@@ -169,28 +170,54 @@ def CreateBlob(name: Blob) -> bool:
     return True
 
 
+def _handle(name: Blob) -> BlobHandle:
+    return BlobHandle(current_workspace(), blob_name(name))
+
+
 def FeedBlob(name: Blob, arr: Any, device_option: DeviceOption | None = None) -> bool:
     """Copy an array, a scalar, a string or a TensorProto into a blob, on the scope's device."""
     device = CurrentDeviceScope() if device_option is None else device_option
-    return BlobHandle(current_workspace(), blob_name(name)).feed(arr, device)
+    return _handle(name).feed(arr, device)
 
 
 def FetchBlob(name: Blob) -> Any:
     """Return a copy of a blob's value. A single string comes back as bytes."""
-    return BlobHandle(current_workspace(), blob_name(name)).fetch()
+    return _handle(name).fetch()
 
 
 def FetchBlobs(names: Iterable[Blob]) -> list[Any]:
     return [FetchBlob(name) for name in names]
 
 
+def FetchTorch(name: Blob) -> Any:
+    """Return a PyTorch tensor over a blob's memory."""
+    torch = require("torch", "FetchTorch", extra="torch")
+    return torch.from_dlpack(current_workspace().tensor(name))
+
+
+def GetBlobSizeBytes(name: Blob) -> int:
+    """Return the size of a tensor's elements. A string counts by its length."""
+    value = _handle(name).data
+    if not isinstance(value, np.ndarray):
+        raise Error(f"'{blob_name(name)}' holds no tensor, so its size is not known")
+    return sum(map(len, value.flat)) if value.dtype.hasobject else value.nbytes
+
+
+def StringifyProto(obj: Any) -> bytes:
+    """Serialize a message, or whatever has a `Proto()`. Bytes are returned as they are."""
+    message = obj.Proto() if hasattr(type(obj), "Proto") else obj
+    if not isinstance(message, (bytes, Message)):
+        raise Error(f"expected a protobuf message, a net or a plan, got {type(obj).__name__}")
+    return message if isinstance(message, bytes) else message.SerializeToString()
+
+
 def SerializeBlob(name: Blob) -> bytes:
     """Return a blob as a serialized BlobProto."""
-    return serialize_blob(blob_name(name), current_workspace().view(name))
+    return _handle(name).serialize(blob_name(name))
 
 
 def DeserializeBlob(name: Blob, serialized: bytes) -> None:
-    install(current_workspace(), {blob_name(name): deserialize_blob(serialized)})
+    _handle(name).deserialize(serialized)
 
 
 def RunOperatorOnce(operator: OperatorDef | bytes) -> bool:
@@ -275,10 +302,23 @@ def RunNet(name: str | Net | NetDef, num_iter: int = 1, allow_fail: bool = False
     return True
 
 
+def _plan_def(source: Plan | ExecutionStep | PlanDef | bytes) -> PlanDef:
+    return load_plan(Plan(source) if isinstance(source, ExecutionStep) else source)
+
+
 def RunPlan(plan_or_step: Plan | ExecutionStep | PlanDef | bytes) -> bool:
-    plan = Plan(plan_or_step) if isinstance(plan_or_step, ExecutionStep) else plan_or_step
-    run_plan(current_workspace(), load_plan(plan))
+    run_plan(current_workspace(), _plan_def(plan_or_step))
     return True
+
+
+def RunPlanInBackground(plan_or_step: Plan | ExecutionStep | PlanDef | bytes) -> BackgroundPlan:
+    return BackgroundPlan(current_workspace(), _plan_def(plan_or_step))
+
+
+def GetOperatorCost(operator: OperatorDef | bytes, blobs: Iterable[Blob]) -> Cost:
+    """Return what the operator would cost with these blobs as its inputs, without running it."""
+    op = load_operator(operator) if isinstance(operator, bytes) else operator
+    return operator_cost(op, list(map(current_workspace().tensor, blobs)))
 
 
 def InferShapesAndTypes(

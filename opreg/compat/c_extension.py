@@ -22,12 +22,17 @@ __all__ = [
     "Workspace",
     "benchmark_net",
     "create_db",
+    "num_cuda_devices",
     "registered_dbs",
     "registered_operators",
 ]
 
 has_gpu_support = has_cuda_support = devices.library_path() is not None
 has_hip_support = has_fbgemm = use_mkldnn = is_asan = False
+
+
+def num_cuda_devices() -> int:
+    return devices.cuda().device_count
 
 
 def benchmark_net(name: str, warmup_runs: int, main_runs: int, run_individual: bool) -> list[float]:

@@ -9,6 +9,8 @@ from opreg.errors import Error
 from opreg.graph.blobs import Blob, blob_name
 from opreg.graph.plans import Plan
 from opreg.graph.tensors import numpy_dtype, proto_to_array
+from opreg.io.checkpoint.blobs import deserialize_blob, serialize_blob
+from opreg.io.checkpoint.restoring import install
 from opreg.proto.caffe2_pb2 import DeviceOption, PlanDef, TensorProto
 from opreg.runtime.current import current_workspace
 from opreg.runtime.plans import run_plan
@@ -33,6 +35,13 @@ class BlobHandle:
         value = self._workspace[self._name]
         is_string = isinstance(value, np.ndarray) and value.ndim == 0 and value.dtype == object
         return value.item() if is_string else value
+
+    def serialize(self, name: str) -> bytes:
+        """Return the value as a serialized BlobProto of that name."""
+        return serialize_blob(name, self.data)
+
+    def deserialize(self, serialized: bytes) -> None:
+        install(self._workspace, {self._name: deserialize_blob(serialized)})
 
     def tensor(self) -> "BlobHandle":
         return self
@@ -112,6 +121,8 @@ class WorkspaceHandle:
         self._workspace.discard(name)
 
     def create_net(self, net: Runnable, overwrite: bool = False) -> CreatedNet:
+        if isinstance(net, str):
+            raise TypeError(f"expected a net, got the string {net!r}; `nets` has those by name")
         return self._workspace.create_net(net, overwrite)
 
     def run(self, obj: Runnable | Plan | PlanDef) -> None:

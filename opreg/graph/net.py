@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg._threads import new_lock
-from opreg.errors import Error
+from opreg.errors import Error, caller
 from opreg.graph.arguments import fill_argument
 from opreg.graph.autodiff.backward import differentiate
 from opreg.graph.autodiff.pooled import PooledGradient, Unspread
@@ -69,6 +69,8 @@ class Net:
         self._known: _Blobs | None = None
         self._unique = UniqueNames(set())
         self._attributes: dict[str, list[Any]] = defaultdict(list)
+        # The lines that added operators, by their types and outputs, since positions may change.
+        self._lines: dict[tuple[str, ...], list[str]] = defaultdict(list)
 
     def __str__(self) -> str:
         return self._net.name
@@ -111,6 +113,10 @@ class Net:
 
     def UsesBlob(self, blob: Blob) -> bool:
         return self.is_external_input(blob) or blob_name(blob) in self._blobs().read
+
+    def readers_of(self, blob: Blob) -> list[OperatorDef]:
+        name = blob_name(blob)
+        return [op for op in self._net.op if name in access_of(op).reads]
 
     def GetBlobRef(self, blob_name: Blob) -> BlobReference:
         if not self.BlobIsDefined(blob_name):
@@ -201,8 +207,10 @@ class Net:
 
     def extend(self, ops: Iterable[OperatorDef]) -> None:
         """Append operators."""
-        known = self._blobs()
+        known, (frame, _) = self._blobs(), caller()
+        line = f"{frame.f_code.co_filename}:{frame.f_lineno}:{frame.f_code.co_name}"
         for op in ops:
+            self._lines[(op.type, *op.output)].append(line)
             access = access_of(op)
             self._unspread.before_adding(access)
             for name in op.input:
@@ -314,6 +322,26 @@ class Net:
             proto.op.extend(self._net.op[i] for i in op_id_mask)
         _rename_blobs(proto, renamed)
         return Net(proto)
+
+    def reroute_tensor(
+        self, tensor: Blob, new_producer: OperatorDef, can_modify: Iterable[OperatorDef] = ()
+    ) -> None:
+        """Insert an operator. Those in `can_modify` read its first output in place of `tensor`."""
+        name, ops, readers = blob_name(tensor), self.Proto().op, list(can_modify)
+        places = [i for i, op in enumerate(ops) if name in op.input and op in readers]
+        if not places:
+            raise Error(f"none of the operators in can_modify reads '{name}' in net '{self}'")
+        for i in places:
+            ops[i].input[:] = [new_producer.output[0] if x == name else x for x in ops[i].input]
+        ops.insert(places[0], new_producer)
+        self.AddExternalInput(*(x for x in new_producer.input if x and not self.BlobIsDefined(x)))
+
+    def PopulateProtoWithFileName(self) -> None:
+        """Name each operator after the line that added it, as `file:line:function`."""
+        lines = {key: iter(each) for key, each in self._lines.items()}
+        for op in self.Proto().op:
+            if line := next(lines.get((op.type, *op.output), iter(())), None):
+                op.name = line
 
     def AddArgument(self, arg_name: str, arg_value: Any) -> None:
         fill_argument(self._net.arg.add(), arg_name, arg_value)

@@ -50,10 +50,10 @@ def NameScope(prefix: str, reset: bool = False) -> Iterator[None]:
 @contextmanager
 def DeviceScope(scope: DeviceOption | None, node_name: str | None = None) -> Iterator[None]:
     """Give new operators this device. The outer scope's node name and extra info carry over."""
-    if not isinstance(scope, DeviceOption) and (scope is not None or not node_name):
+    if not isinstance(scope, DeviceOption) and (scope or not node_name):
         raise ScopeError(f"a device scope is a DeviceOption, got {type(scope).__name__}")
     device, outer = DeviceOption(), _scopes.device
-    if scope is not None:
+    if scope:
         device.CopyFrom(scope)
     if node_name:
         device.node_name = node_name

@@ -12,7 +12,7 @@ from opreg.graph.dataflow import blobs_needed, net_outputs
 from opreg.graph.folding import fold, infer
 from opreg.graph.ir import SMALL, Node, Reader, Value
 from opreg.graph.schema import is_operator, traits_of
-from opreg.graph.shapes import TensorType
+from opreg.graph.shapes import Known, TensorType, infer_operator
 from opreg.graph.tensors import Array, numpy_dtype
 from opreg.io.models import Parts
 from opreg.proto.caffe2_pb2 import OperatorDef
@@ -102,6 +102,27 @@ def summarize(model: Parts, given: Mapping[str, TensorType | Array]) -> Summary:
         operators.append(OperatorSummary(op, xs, ys, parameters, _flops(node, xs[:2] + ys[:1])))
     outputs = blobs(net_outputs(model.predict_net))
     return Summary(inputs, outputs, weights, operators, next(iter(problems), None))
+
+
+class Cost(NamedTuple):
+    flops: int
+    bytes_written: int
+    bytes_read: int
+
+
+def operator_cost(op: OperatorDef, inputs: Sequence[Known]) -> Cost:
+    """Count FLOPs as a summary does, and each input and output as passing through memory once."""
+    if len(inputs) != len(op.input):
+        raise Error(f"{op.type} has {len(op.input)} inputs, but {len(inputs)} blobs were given")
+    outputs = [y for y in infer_operator(op, inputs) if y]
+    if len(outputs) < len(op.output):
+        raise Error(f"the cost of {op.type} is not known, since only running it gives its shapes")
+    operands = [BlobSummary("", shape=each.shape) for each in (*inputs[:2], *outputs[:1])]
+    written, read = (
+        sum(math.prod(each.shape) * numpy_dtype(each.data_type).itemsize for each in side)
+        for side in (outputs, inputs)
+    )
+    return Cost(_flops(Reader(Builder()).node(op), operands) or 0, written, read)
 
 
 def _flops(node: Node, operands: list[BlobSummary]) -> int | None:

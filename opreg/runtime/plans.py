@@ -28,6 +28,30 @@ def run_plan(workspace: Workspace, plan: PlanDef) -> None:
         raise run.errors[0]
 
 
+class BackgroundPlan:
+    """A plan that runs on a thread of its own. Python prints the error that ends it, if any."""
+
+    def __init__(self, workspace: Workspace, plan: PlanDef) -> None:
+        check_plan(plan)
+        self._done, self._succeeded = threading.Event(), False
+        threading.Thread(target=self._run, args=[workspace, plan]).start()
+
+    def _run(self, workspace: Workspace, plan: PlanDef) -> None:
+        try:
+            run_plan(workspace, plan)
+            self._succeeded = True
+        finally:
+            self._done.set()
+
+    def is_done(self) -> bool:
+        return self._done.is_set()
+
+    def is_succeeded(self) -> bool:
+        """Wait for the plan to end, and return whether it did so without an error."""
+        self._done.wait()
+        return self._succeeded
+
+
 class _Stopped(BaseException):
     """Unwinds a thread once another has failed."""
 
