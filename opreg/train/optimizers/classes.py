@@ -214,6 +214,8 @@ class GFtrlOptimizer(Optimizer):
         if self.alpha != 0:
             n_z = self._add_state(param_init_net, param, "_gftrl_nz", "pair", "float32")
             args = _own(self, "alpha beta lambda1 lambda2")
+            if param != param_info.blob:  # The gradient is that of the half copy.
+                grad = net.CastLike([grad, param], net.NextBlob(f"{param}_grad"))
             net.GFtrl([param, n_z, grad], [param, n_z], widen_state=1, **args)
             refresh_half(net, param_info)
 
