@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from paths import DATA
 
 import opreg
-from opreg import core
+from opreg import core, workspace
 from opreg.compat.testing import gradient_checker
 from opreg.compat.testing import hypothesis_test_util as hu
 from opreg.compat.testing import serialized_test_util as serial
@@ -137,3 +137,12 @@ def test_importing_the_utilities_lifts_the_deadline_and_keeps_other_settings():
         assert (settings().deadline, settings().max_examples) == (None, 7)
     finally:
         settings.load_profile("opreg")
+
+
+def test_a_nets_gradient_is_checked_with_the_workspaces_parameters():
+    net = core.Net("net")
+    net.Mul([net.TestBadSquare("x"), "w"], "y")
+    workspace.FeedBlob("w", X)
+    gradient_checker.NetGradientChecker.Check(net, ["y"], {"x": X}, "w", step_size=0.01)
+    with pytest.raises(CheckFailure):
+        gradient_checker.NetGradientChecker.Check(net, ["y"], {"x": X}, "x", step_size=0.01)

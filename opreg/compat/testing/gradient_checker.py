@@ -8,9 +8,11 @@ import numpy as np
 from opreg.compat.testing.device_checker import named_inputs, on_device
 from opreg.graph.autodiff.registry import GradientRegistry
 from opreg.graph.blobs import Blob, blob_name
+from opreg.graph.dataflow import blobs_needed
 from opreg.graph.net import Net
 from opreg.graph.tensors import Array, as_tensor_array
 from opreg.proto.caffe2_pb2 import DeviceOption, OperatorDef
+from opreg.runtime.current import current_workspace
 from opreg.testing.gradients import Function, Pullback, check_pullback, finite_differences
 from opreg.testing.tolerances import FiniteDifference, Tolerance, assert_allclose
 
@@ -117,8 +119,11 @@ class NetGradientChecker:
 def _summed(
     net: Net, outputs: Sequence[Blob], inputs: Mapping[Any, Any], wrt: Sequence[Blob]
 ) -> Pullback:
-    feeds = {blob_name(blob): as_tensor_array(value) for blob, value in inputs.items()}
-    forward = Function(net.Proto().op[:], feeds, [blob_name(y) for y in outputs])
+    """What `inputs` lacks, such as the parameters, comes from the current workspace."""
+    ops, stored = net.Proto().op[:], current_workspace()
+    feeds = {name: stored[name] for name in blobs_needed(ops) if name in stored}
+    feeds |= {blob_name(blob): as_tensor_array(value) for blob, value in inputs.items()}
+    forward = Function(ops, feeds, [blob_name(y) for y in outputs])
     results = forward.run()
     return Pullback(
         forward, {y: np.ones_like(results[y]) for y in forward.outputs}, [blob_name(x) for x in wrt]
