@@ -64,6 +64,7 @@ void bind_host(py::module_& module) {
       .def("use_own_threads", &Host::use_own_threads)
       .def("prefer_huge_pages", prefer_huge_pages);
   bind_rules(module, host);
+  bind_shards(module, host);
   bind_tables(host);
 }
 

@@ -54,6 +54,7 @@ class Host {
 };
 
 void bind_rules(py::module_& module, py::class_<Host>& host);
+void bind_shards(py::module_& module, py::class_<Host>& host);
 void bind_tables(py::class_<Host>& host);
 
 }  // namespace opreg::python

@@ -35,7 +35,7 @@ class LookupReader {
     lookup::Bags read;
     read.count = count;
     read.rows = keep(fields[0]).as_indices("ids");
-    check_ids(read.rows, table_rows);
+    if (table_rows >= 0) check_ids(read.rows, table_rows);  // Otherwise any id will do.
     if (!fields[1].is_none()) read.offsets = offsets(fields[1], count, read.rows.size);
     OPREG_CHECK(read.offsets || read.rows.size == count, "expected ", count, " ids, got ",
                 read.rows.size);

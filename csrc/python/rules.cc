@@ -9,6 +9,9 @@ namespace {
 
 using namespace optimizers;
 
+// The ids of a step, and then its Totals.
+using Measures = std::array<double, 4>;
+
 Settings settings_for(const std::string& name, const py::dict& given) {
   const Schema& schema = schema_for(name);
   const auto is_rule = [](const auto& trait) { return trait.first == traits::kUpdateRule.name; };
@@ -27,7 +30,8 @@ class JobReader {
   explicit JobReader(const Host& host) : host_(host), lookups_(host) {}
 
   // (settings, lr, earlier steps, noise, parameter's number, param, states, grad, ids or None).
-  // In place of a tensor, the gradient may be a list of the table's lookups.
+  // In place of a tensor, the gradient may be a list of the table's lookups. A shard's job may
+  // end with the sums of what `measure` gave for all the shards.
   Job read(const py::tuple& fields) {
     const auto& settings = fields[0].cast<const Settings&>();
     const Definition& definition = settings.layout->definition;
@@ -68,6 +72,10 @@ class JobReader {
     job.tables.random = RandomStream{mix_bits(fields[3].cast<uint64_t>())};
     job.tables.random = job.tables.random.fork(fields[4].cast<uint64_t>());
     read_states(job, fields[6].cast<py::list>(), shape);
+    if (fields.size() > 9) {
+      const auto [ids, param_param, param_grad, grad_grad] = fields[9].cast<Measures>();
+      if (ids > 0) job.totals = {param_param, param_grad, grad_grad};
+    }
     return job;
   }
 
@@ -130,11 +138,24 @@ void update(const Host& host, const py::list& given, int threads) {
   host.run(threads, [&] { run_jobs(jobs); });
 }
 
+Measures measure(const Host& host, const py::tuple& fields, int threads) {
+  JobReader reader(host);
+  const Job job = reader.read(fields);
+  Totals totals;
+  host.run(threads, [&] { totals = total_products(job.walk, job.tables.param); });
+  return {static_cast<double>(job.walk.count), totals.param_param, totals.param_grad,
+          totals.grad_grad};
+}
+
 }  // namespace
 
 void bind_rules(py::module_& module, py::class_<Host>& host) {
-  py::class_<Settings>(module, "RuleSettings").def(py::init(&settings_for));
-  host.def("update", update);
+  py::class_<Settings>(module, "RuleSettings")
+      .def(py::init(&settings_for))
+      .def_property_readonly("needs_norms", [](const Settings& settings) {
+        return settings.layout->definition.norms;
+      });
+  host.def("update", update).def("measure", measure);
 }
 
 }  // namespace opreg::python

@@ -41,13 +41,11 @@ Groups::Groups(int64_t ids) : capacity_(capacity_for(ids)), memory_(capacity_ * 
   slots_ = starts_ + capacity_;
 }
 
-// Gives each of the first `count` ids its group, and moves the distinct ones to the front.
-uint32_t Groups::number_rows(uint32_t count) {
+uint32_t number_distinct(int64_t* rows, uint32_t count, uint32_t* groups, uint32_t* slots) {
   int bits = 1;
   while (uint64_t{1} << bits < 2 * uint64_t{count}) ++bits;
   const uint32_t mask = (uint32_t{1} << bits) - 1;
-  uint32_t *slots = slots_, *groups = groups_, distinct = 0;
-  int64_t* rows = rows_;
+  uint32_t distinct = 0;
   std::fill_n(slots, mask + 1, kEmpty);
   for (uint32_t i = 0; i < count; ++i) {
     // An empty slot stands for the next group, which has this row, so only a collision branches.
@@ -99,7 +97,7 @@ void Groups::find(const Use* uses, int use_count, Share share) {
     position += use->bags.entries();
     cold |= !use->bags.offsets;
   }
-  size_ = number_rows(count);
+  size_ = number_distinct(rows_, count, groups_, slots_);
   sort_terms(uses, count);
   grouped_ = {terms_, starts_, uses->grad.format, cold};
 }

@@ -47,6 +47,11 @@ struct GroupKernels {
 };
 OPREG_DECLARE_SIMD(GroupKernels);
 
+// Moves the distinct ones of `rows` to the front, in the order in which they first come, and
+// returns their number. `groups` gets the place of each row among them. `slots` is 4 * count + 2 of
+// scratch.
+uint32_t number_distinct(int64_t* rows, uint32_t count, uint32_t* groups, uint32_t* slots);
+
 // The distinct rows of one share, in the order in which they first come.
 class Groups {
  public:
@@ -64,7 +69,6 @@ class Groups {
   }
 
  private:
-  uint32_t number_rows(uint32_t count);
   void sort_terms(const Use* uses, uint32_t count);
 
   int64_t capacity_, size_ = 0;

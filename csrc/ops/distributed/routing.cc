@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "core/operator.h"
+#include "kernels/embeddings/placement.h"
 
 namespace opreg {
 namespace {
@@ -40,7 +41,7 @@ void number_bags(int32_t* bags, Indices lengths, int64_t count) {
 void run_route(RunContext& c, const Routing& plan) {
   const Indices ids = c.checked_indices(0, plan.rows);
   const Indices lengths = c.has_input(1) ? c.checked_lengths(1, ids.size) : Indices{};
-  const int64_t ranks = plan.ranks, first = plan.first, count = ids.size;
+  const int64_t ranks = plan.ranks, count = ids.size;
   const Scratch<int32_t> bags(count), owners(count), sorted_bags(count), part_starts(count + 1);
   const Scratch<int64_t> rows(count), next(ranks);
   c.has_input(1) ? number_bags(bags.data(), lengths, count)
@@ -48,13 +49,9 @@ void run_route(RunContext& c, const Routing& plan) {
 
   int64_t *id_counts = c.output<int64_t>(1), *part_counts = c.output<int64_t>(3);
   std::fill_n(id_counts, ranks, 0);
-  const bool narrow = plan.rows <= UINT32_MAX;  // Dividing is then several times faster.
+  const lookup::Placement place(ranks, plan.first, plan.rows);
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t id = ids[i];
-    const int64_t row =
-        narrow ? static_cast<uint32_t>(id) / static_cast<uint32_t>(ranks) : id / ranks;
-    int64_t owner = id - row * ranks + first;
-    owner -= ranks & -int64_t{owner >= ranks};
+    const auto [owner, row] = place(ids[i]);
     rows[i] = row;
     owners[i] = static_cast<int32_t>(owner);
     ++id_counts[owner];

@@ -15,9 +15,11 @@ void begin(Job& job) {
   step.sparse = job.walk.sparse;
   step.weight_decay = job.walk.weight_decay;
   if (job.tensor_state) step.state = *job.tensor_state;
-  if (definition.norms) set_norms(step, total_products(job.walk, job.tables.param));
+  if (definition.norms) {
+    set_norms(step, job.totals ? *job.totals : total_products(job.walk, job.tables.param));
+  }
   definition.begin_step(job.rule, step);
-  if (job.tensor_state && job.walk.count > 0) *job.tensor_state = step.state;
+  if (job.tensor_state && (job.walk.count > 0 || job.totals)) *job.tensor_state = step.state;
 }
 
 void update(const void* erased, const Batch& batch) {

@@ -1,6 +1,8 @@
 // Steps of many parameters in one parallel loop, for callers that have memory and no workspace.
 #pragma once
 
+#include <optional>
+
 #include "ops/optimizers/update.h"
 
 namespace opreg::optimizers {
@@ -14,6 +16,8 @@ struct Job {
   Tables tables;
   float* tensor_state = nullptr;
   int64_t param_bytes = 0;
+  // Given where the parameter is one shard of a table, and the step touches some row of the whole.
+  std::optional<Totals> totals = std::nullopt;
 };
 
 // Gives what the jobs would give one after another.
