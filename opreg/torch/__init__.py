@@ -27,6 +27,7 @@ from opreg.torch._collection import (
     PoolingType,
 )
 from opreg.torch._convert import convert
+from opreg.torch._distributed.sharding import shard
 from opreg.torch._tables import Embedding, EmbeddingBag
 
 __all__ = [
@@ -55,4 +56,5 @@ __all__ = [
     "clip_grad_norm_",
     "convert",
     "optimizer_for",
+    "shard",
 ]

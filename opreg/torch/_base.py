@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter, Signature
 from typing import Any, ClassVar, NamedTuple
@@ -293,6 +294,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 tensors = work.packed(*tensors)
             if param.is_cpu:
                 work.jobs.append((plan.settings, plan.lr, step, noise + step, number, *tensors))
+                if plan.settings.needs_norms and hasattr(param, "_shard"):
+                    work.of_shards[param._shard.ranks].append(len(work.jobs) - 1)
             else:
                 call = plan.operator, plan.args, plan.lr, step, noise + step, number
                 work.on_devices.append(_cuda.prepare(*call, *tensors))
@@ -312,6 +315,7 @@ class _Work:
 
     def __init__(self) -> None:
         self.jobs: list[tuple[Any, ...]] = []
+        self.of_shards = defaultdict[Any, list[int]](list)  # Jobs that need the other ranks' norms.
         self.on_devices: list[Callable[[], None]] = []
         self.params: list[Any] = []
         self.counts: list[tuple[Group, int]] = []
@@ -338,7 +342,12 @@ class _Work:
         return [updated(param), kept, grad, ids]
 
     def run(self) -> None:
-        host.update(self.jobs, torch.get_num_threads())
+        threads = torch.get_num_threads()
+        for ranks, numbers in self.of_shards.items():
+            own = [host.measure(self.jobs[k], threads) for k in numbers]
+            for k, totals in zip(numbers, ranks.stack("a step", own).sum(0).tolist(), strict=True):
+                self.jobs[k] += (totals,)
+        host.update(self.jobs, threads)
         for call in self.on_devices:
             call()
         for view, packed in self._copies:

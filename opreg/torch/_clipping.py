@@ -1,5 +1,6 @@
 """Clipping sparse and dense gradients together."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -25,6 +26,14 @@ def _wide(x: Any) -> Any:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def _across_ranks(params: list[Any], rows: list[Any], order: float) -> list[Any]:
+    """Put the whole table's norm in place of each shard's rows."""
+    whole, parts = [], defaultdict(list)
+    for param, each in zip(params, rows, strict=True):
+        (parts[param._shard.ranks] if hasattr(param, "_shard") else whole).append(each)
+    return whole + [norm for ranks, own in parts.items() for norm in ranks.join_norms(own, order)]
+
+
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def clip_grad_norm_(
     parameters: Any,
@@ -43,7 +52,8 @@ def clip_grad_norm_(
     sparse = [param for param in params if param.grad.is_sparse]
     values = [param.grad for param in params if not param.grad.is_sparse]
     sums = _summed([param.grad for param in sparse])
-    measured = [_wide(x) for x in (*values, *(each._values() for each in sums)) if x.numel()]
+    rows = _across_ranks(sparse, [each._values() for each in sums], float(norm_type))
+    measured = [_wide(x) for x in (*values, *rows) if x.numel()]
     norm = torch.nn.utils.get_total_norm(measured, norm_type, error_if_nonfinite, foreach)
     factor = torch.clamp(float(max_norm) / (norm + 1e-6), max=1.0)
     for grad in values:

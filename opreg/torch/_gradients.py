@@ -64,6 +64,7 @@ class PendingGradient(torch.Tensor):  # type: ignore[misc]
 
     __torch_function__ = torch._C._disabled_torch_function_impl
     uses: list[Use] | None  # None once it is an ordinary sparse tensor.
+    ranks: Any = None  # Over which its table is sharded.
 
     @staticmethod
     def add_to(table: Any, uses: list[Use]) -> bool:
@@ -112,6 +113,8 @@ class PendingGradient(torch.Tensor):  # type: ignore[misc]
         is_norm = operator is _aten.linalg_vector_norm.default and len(args) <= 2 and not kwargs
         if is_norm and all(order >= 0 for order in args[1:]):
             rows = args[0]._distinct_rows()
+            if args[0].ranks:
+                return args[0].ranks.join_norms([rows], *args[1:])[0]
             return operator(rows if rows.numel() else rows.new_zeros(1), *args[1:])
         if operator is _aten.clamp_.default and not operator(torch.zeros(()), *args[1:]):
             operator(args[0]._distinct_rows(), *args[1:])

@@ -135,13 +135,16 @@ class Table(nn.Module):  # type: ignore[misc]
             _limit_norms(weight, ids, self.max_norm, self.norm_type)
         return weight
 
+    def _padding(self) -> int:
+        return -1 if self.padding_idx is None else self.padding_idx % self.weight.shape[0]
+
     def _result(self, rows: Any) -> Any:
         dtype = self.weight.dtype if self.storage is None else torch.float32
         return rows if rows.dtype is dtype else rows.to(dtype)
 
     def _rows(self, weight: Any, ids: Any) -> Any:
         """Return a row for each id, with a sparse gradient."""
-        padding = -1 if self.padding_idx is None else self.padding_idx % weight.shape[0]
+        padding = self._padding()
         if self._has_kernels(ids):
             request = Request(ids, padding=padding)
             rows = look_up([(weight, request)], (*ids.shape, weight.shape[1]))
@@ -208,9 +211,12 @@ class EmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
         bags, request = self._request(input, offsets, per_sample_weights)
         weight = self._prepare(input)
         if self._is_one_call(request):
-            return self._result(look_up([(weight, request)], (bags, weight.shape[1])))
+            return self._result(self._pooled(weight, request, bags))
         rows = self._rows(weight, input.flatten())
         return self._result(self._pool(rows, input, offsets, per_sample_weights))
+
+    def _pooled(self, weight: Any, request: Request, bags: int) -> Any:
+        return look_up([(weight, request)], (bags, weight.shape[1]))
 
     def _request(
         self, ids: Any, offsets: Any, weights: Any, column: int = 0
@@ -231,9 +237,8 @@ class EmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
                 raise ValueError("with include_last_offset, offsets cannot be empty")
         else:
             raise ValueError("give 2-D ids without offsets, or 1-D ids with 1-D offsets")
-        padding = -1 if self.padding_idx is None else self.padding_idx % self.weight.shape[0]
         weights = None if weights is None else weights.float()
-        return bags, Request(ids, offsets, weights, self.mode == "mean", padding, column)
+        return bags, Request(ids, offsets, weights, self.mode == "mean", self._padding(), column)
 
     def _is_one_call(self, request: Request) -> bool:
         """Whether the pooled kernel gives both the result and all of its gradients."""
@@ -250,7 +255,7 @@ class EmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
         padding = None
         if self.padding_idx is not None:
             padding, rows = rows.shape[0], functional.pad(rows, (0, 0, 0, 1))
-            places = places.masked_fill(ids == self.padding_idx % self.weight.shape[0], padding)
+            places = places.masked_fill(ids == self._padding(), padding)
         return functional.embedding_bag(
             places,
             rows,

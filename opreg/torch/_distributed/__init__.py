@@ -1,0 +1,1 @@
+"""Tables that are split by row over the ranks of torch.distributed."""
