@@ -38,19 +38,19 @@ struct List {
 using Basic = List<Add, Sub, Mul, Div, Negative, Max, Min, Sqr, Scale, DivideBy, SquaredDifference,
                    Sqrt, Relu, ReluGradient>;
 using OnFloatVectors =
-    List<Add, Sub, Mul, Div, Negative, Pow, PowBy, Max, Min, Abs, AbsGradient, Sign, Sqr, Cube,
-         CubeGradient, Reciprocal, ReciprocalGradient, Floor, Ceil, Round, Scale, DivideBy,
-         DivisorGradient, SquaredDifference, MomentsGradient, ExtremumGradient, NormGradient,
-         SquareRootDivide, LinearInterpolate, Sqrt, Rsqrt, RsqrtGradient, Cbrt, CbrtGradient, Exp,
-         Expm1, Log, Log1p, Log1pGradient, ExpBelowPeak, Erf, ErfGradient, Sin, SinGradient, Cos,
-         CosGradient, Tan, TanGradient, Asin, AsinGradient, Acos, AcosGradient, Atan, AtanGradient,
-         Sinh, SinhGradient, Cosh, CoshGradient, Tanh, TanhGradient, Asinh, Acosh, Atanh, Relu,
-         ReluGradient, Clip, ClipGradient, ReluN, ReluNGradient, ThresholdedRelu,
-         ThresholdedReluGradient, PRelu, PReluGradient, PReluSlopeGradient, LeakyRelu,
-         LeakyReluGradient, Elu, EluGradient, Selu, SeluGradient, Sigmoid, SigmoidGradient,
-         HardSigmoid, HardSigmoidGradient, Logit, LogitGradient, Softplus, SoftplusGradient,
-         Softsign, SoftsignGradient, Glu, Swish, SwishGradient, Mish, MishGradient, Gelu,
-         GeluGradient, FastGelu, FastGeluGradient, ReplaceNaN>;
+    List<Add, Sub, Mul, Div, Negative, Pow, PowBy, PowByWhole, Max, Min, Abs, AbsGradient, Sign,
+         Sqr, Cube, CubeGradient, Reciprocal, ReciprocalGradient, Floor, Ceil, Round, Scale,
+         DivideBy, DivisorGradient, SquaredDifference, MomentsGradient, ExtremumGradient,
+         NormGradient, SquareRootDivide, LinearInterpolate, Sqrt, Rsqrt, RsqrtGradient, Cbrt,
+         CbrtGradient, Exp, Expm1, Log, Log1p, Log1pGradient, ExpBelowPeak, Erf, ErfGradient, Sin,
+         SinGradient, Cos, CosGradient, Tan, TanGradient, Asin, AsinGradient, Acos, AcosGradient,
+         Atan, AtanGradient, Sinh, SinhGradient, Cosh, CoshGradient, Tanh, TanhGradient, Asinh,
+         Acosh, Atanh, Relu, ReluGradient, Clip, ClipGradient, ReluN, ReluNGradient,
+         ThresholdedRelu, ThresholdedReluGradient, PRelu, PReluGradient, PReluSlopeGradient,
+         LeakyRelu, LeakyReluGradient, Elu, EluGradient, Selu, SeluGradient, Sigmoid,
+         SigmoidGradient, HardSigmoid, HardSigmoidGradient, Logit, LogitGradient, Softplus,
+         SoftplusGradient, Softsign, SoftsignGradient, Glu, Swish, SwishGradient, Mish,
+         MishGradient, Gelu, GeluGradient, FastGelu, FastGeluGradient, ReplaceNaN>;
 // These are often given a value for each channel, and cost less than staging it would.
 using ByRows = List<Add, Sub, Mul, Div, SquaredDifference, PRelu>;
 

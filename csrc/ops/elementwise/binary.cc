@@ -151,6 +151,8 @@ Function power_function(double exponent) {
   if (exponent == 0.5) return on_floats<fn::Sqrt>;
   if (exponent == -0.5) return on_floats<fn::Rsqrt>;
   if (exponent == -1) return on_floats<fn::Reciprocal>;
+  // Each multiplication rounds, so larger ones would lose digits.
+  if (std::abs(exponent) <= 8 && exponent == std::rint(exponent)) return on_floats<fn::PowByWhole>;
   return on_floats<fn::PowBy>;
 }
 

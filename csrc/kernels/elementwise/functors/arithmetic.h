@@ -81,6 +81,22 @@ struct PowBy {
   OPREG_INLINE V operator()(V x) const { return pow(x, exponent); }
 };
 
+// By squaring, for a whole exponent from -15 to 15.
+template <class V>
+struct PowByWhole {
+  V exponent;
+  OPREG_INLINE V operator()(V x) const {
+    V left = abs(exponent), power = constant<V>(1);
+#pragma GCC unroll 4
+    for (int bit = 8; bit > 0; bit /= 2) {
+      const V rest = left - constant<V>(bit), square = power * power;
+      power = rest >= 0 ? square * x : square;
+      left = rest >= 0 ? rest : left;
+    }
+    return exponent < 0 ? 1 / power : power;
+  }
+};
+
 // NaN wins in both.
 template <class V>
 struct Max {
