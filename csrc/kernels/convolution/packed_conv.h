@@ -3,6 +3,7 @@
 // case.
 #pragma once
 
+#include "kernels/rows.h"
 #include "kernels/windows/window.h"
 
 namespace opreg {
@@ -17,12 +18,15 @@ struct PackedConv {
   Window window;
   int64_t groups;
   int64_t inputs, outputs;  // Channels in each group.
-  const float *x, *filter, *bias;
+  const float *x, *bias;
+  const void* filter;
+  RowFormat format;       // Of the filter. Only the direct algorithm takes halves.
   const float* residual;  // Null, or shaped like Y. It may be Y.
   float* y;
   float low, high;     // Of the clamp, which lets NaN through.
   bool finite_filter;  // If so, zeros of X may be skipped.
 
+  OPREG_INLINE const float* float_filter() const { return static_cast<const float*>(filter); }
   OPREG_INLINE int64_t blocks() const { return ceil_div(outputs, kFilterBlock); }
   OPREG_INLINE int64_t depth() const { return window.taps() * inputs; }
 };

@@ -96,7 +96,8 @@ Layer plan_fc(PlanContext& c) {
 
 PackedConv bind(const RunContext& c, PackedConv conv, int weights) {
   conv.x = c.input<float>(0);
-  conv.filter = c.input<float>(weights);
+  conv.filter = c.input(weights).raw();
+  conv.format = row_format(c.input(weights).dtype());
   conv.bias = c.input<float>(weights + 1);
   conv.y = c.output<float>(0);
   return conv;
@@ -143,9 +144,10 @@ void run_layer(RunContext& c, const Layer& layer) {
   convolve(conv, layer.algorithm);
 }
 
+template <bool kTakesHalves>
 void packed_layer(Schema& s) {
   s.input(
-       "W", DType::Float32,
+       "W", kTakesHalves ? kHalves | DType::Float32 : DTypes{DType::Float32},
        "Packed weights: [group, block, height, width, input channel, 16], where each block is 16 "
        "of a group's output channels. A depthwise filter is packed as one group, and a 1-D one has "
        "the height 1.")
@@ -156,8 +158,9 @@ void packed_layer(Schema& s) {
       .not_differentiable();
 }
 
+template <bool kTakesHalves>
 void fused_layer(Schema& s) {
-  s.with(packed_layer)
+  s.with(packed_layer<kTakesHalves>)
       .optional_input("residual", DType::Float32,
                       "Added before the clamp, with NumPy's broadcasting.")
       .arg("finite_weights", 0,
@@ -173,7 +176,7 @@ OPREG_OPERATOR(FusedConv)
         "A 1-D or 2-D Conv for inference, with a residual sum and a clamp. `opreg.optimize` makes "
         "these.")
     .input("X", DType::Float32, "Images, channels last.")
-    .with(fused_layer)
+    .with(fused_layer<false>)
     .with(window_args)
     .arg("group", 1, "How many groups the channels are split into.")
     .arg("winograd", 1, "Whether Winograd's algorithm may be used where it is faster.")
@@ -182,7 +185,7 @@ OPREG_OPERATOR(FusedConv)
 OPREG_OPERATOR(FusedFC)
     .doc("FC for inference, with a residual sum and a clamp. `opreg.optimize` makes these.")
     .input("X", DType::Float32, "Features, read as a matrix whose columns start at `axis`.")
-    .with(fused_layer)
+    .with(fused_layer<true>)
     .arg("axis", 1, "The first dimension of X that holds features.")
     .plan(plan_fc);
 
@@ -208,7 +211,7 @@ void run_pair(RunContext& c, const Pair& pair) {
 OPREG_OPERATOR(FusedExpandDepthwise)
     .doc("A 1 x 1 FusedConv, then a depthwise one, in strips that stay in the cache.")
     .input("X", DType::Float32, "Images, channels last.")
-    .with(packed_layer)
+    .with(packed_layer<false>)
     .input("expand_W", DType::Float32, "The packed weights of the 1 x 1 convolution.")
     .input("expand_b", DType::Float32, "Its bias.")
     .arg("expand_min", -double{INFINITY}, "The least value of its result.")

@@ -18,6 +18,12 @@ OPREG_INLINE int64_t packed_offset(uint64_t channel, int64_t block_stride) {
   return channel / kFilterBlock * block_stride + channel % kFilterBlock;
 }
 
+OPREG_INLINE int64_t weight_bytes(RowFormat format) { return format == RowFormat::Float32 ? 4 : 2; }
+
+OPREG_INLINE const void* weights_from(const void* weights, RowFormat format, int64_t index) {
+  return static_cast<const char*>(weights) + index * weight_bytes(format);
+}
+
 // The size of the next piece, when `left` > 0 items go into the fewest, most even pieces of `Most`.
 // A sliver at the end would load as much as a whole piece, for little work.
 template <int Most>
@@ -72,12 +78,13 @@ struct Lookahead {
 struct PackedProduct {
   const float* const* runs;
   int64_t rows, segments, length, offset, row_step;
-  const float* weights;  // Packed like a filter, with blocks `block_stride` apart.
+  const void* weights;  // Packed like a filter, with blocks `block_stride` apart.
   int64_t channels, block_stride;
   const float *bias, *addend;  // Either may be null.
   float* y;
   int64_t y_stride;  // Of the addend too.
   float low, high;
+  RowFormat format = RowFormat::Float32;  // Of the weights.
 };
 
 void multiply(const PackedProduct& product, Lookahead& lookahead);

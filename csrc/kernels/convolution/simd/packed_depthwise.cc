@@ -86,7 +86,7 @@ void convolve_any(const PackedConv& c, Interval rows) {
       s.tap_rows = across.size() > 0 ? down.size() : 0;
       if (s.tap_rows > 0) {
         s.x = c.x + (top * w.input + w.position(column, across.begin)) * s.channels;
-        s.filter = c.filter + (down.begin * w.kernel + across.begin) * kFilterBlock;
+        s.filter = c.float_filter() + (down.begin * w.kernel + across.begin) * kFilterBlock;
       }
       s.residual = c.residual ? c.residual + at : nullptr;
       s.y = c.y + at;
@@ -161,8 +161,8 @@ void convolve_3x3(const PackedConv& conv, Interval rows) {
     }
     float* y = c.y + row * w.output * r.channels;
     for_each<float>(r.channels, [&](int64_t j, auto n) __attribute__((always_inline)) {
-      slide<Stride>(r, j, n, c.filter + packed_offset(j, 9 * kFilterBlock), load(c.bias + j, n),
-                    y + j);
+      slide<Stride>(r, j, n, c.float_filter() + packed_offset(j, 9 * kFilterBlock),
+                    load(c.bias + j, n), y + j);
     });
   }
 }

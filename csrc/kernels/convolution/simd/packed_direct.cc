@@ -8,7 +8,13 @@ namespace {
 using namespace vec;
 
 constexpr int kMaxRows = 8 * kTileRows;  // That meet one panel of the filter before the next.
-constexpr int kScratchSize = kMaxSegments * kTileRows * kMaxPatch;
+constexpr int kPatchesSize = kMaxSegments * kTileRows * kMaxPatch;
+constexpr int kScratchSize =
+    kPatchesSize + kSlabSize + kSlabDepth * (kSkippingPanelBlocks + kPanelBlocks) * kFilterBlock;
+
+// Up to this many pixels, a filter of halves is widened in registers, each time that it is read.
+constexpr int kFewPixels = 3 * kTileRows;
+static_assert(kFewPixels < tuning::kSkippingLeastRows);
 
 // Walks over the output pixels, and points each tile at its runs of the image.
 class Gatherer {
@@ -112,6 +118,7 @@ void multiply_slab(const PackedConv& c, const Cuts& cuts, int64_t group, Interva
   p.segments = slab.segments.size();
   p.length = slab.length;
   p.block_stride = work.block_stride;
+  p.format = work.format;
   p.y_stride = work.y_stride;
   p.low = work.low;
   p.high = work.high;
@@ -140,7 +147,7 @@ void multiply_slab(const PackedConv& c, const Cuts& cuts, int64_t group, Interva
     for (int64_t j = 0; j < width; j += p.channels) {
       const int64_t at = pixel * p.y_stride + j;
       p.channels = next_width(width - j);
-      p.weights = work.weights + packed_offset(j, p.block_stride);
+      p.weights = weights_from(work.weights, p.format, packed_offset(j, p.block_stride));
       p.bias = work.bias ? work.bias + j : nullptr;
       p.addend = work.addend ? work.addend + at : nullptr;
       p.y = work.y + at;
@@ -149,13 +156,30 @@ void multiply_slab(const PackedConv& c, const Cuts& cuts, int64_t group, Interva
   }
 }
 
+template <class Half>
+void widen_slab(SlabWork& work, float* to) {
+  const int64_t size = work.slab.segments.size() * work.slab.length * kFilterBlock;
+  for (int64_t block = 0; block < work.slab.blocks.size(); ++block) {
+    const Half* from = static_cast<const Half*>(work.weights) + block * work.block_stride;
+    for (int64_t i = 0; i < size; i += kFloatLanes) store(to + block * size + i, load(from + i));
+  }
+  work.weights = to;
+  work.format = RowFormat::Float32;
+  work.block_stride = size;
+}
+
 void convolve(const PackedConv& c, int64_t group, Interval pixels, Interval blocks,
               float* scratch) {
   const bool skipping = worth_skipping_zeros(c, group, pixels, blocks);
   const Cuts cuts(c, skipping ? kSkippingPanelBlocks : kPanelBlocks);
   for (Slab slab = cuts.slab(blocks.begin, blocks.end, 0, 0); slab.blocks.size() > 0;) {
     const Slab next = cuts.after(slab, blocks.end);
-    const SlabWork work(c, cuts, group, slab, next);
+    SlabWork work(c, cuts, group, slab, next);
+    if (c.format != RowFormat::Float32 && pixels.size() > kFewPixels) {
+      const auto widen =
+          c.format == RowFormat::Float16 ? widen_slab<Float16> : widen_slab<BFloat16>;
+      widen(work, scratch + kPatchesSize);
+    }
     skipping ? multiply_skipping_zeros(c, group, pixels, work)
              : multiply_slab(c, cuts, group, pixels, work, scratch);
     slab = next;

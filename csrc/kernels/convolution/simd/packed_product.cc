@@ -6,12 +6,12 @@ inline namespace OPREG_PASTE(for_, OPREG_ISA) {
 namespace {
 
 // One tile and no more: with a loop around this, GCC hoists addresses until it has to spill sums.
-template <int Rows, int Vectors>
+template <class Weight, int Rows, int Vectors>
 void multiply_tile(const PackedProduct& p, int64_t row, const float* bias, const char* ahead,
                    int64_t pace) {
   Tile<float, Rows, Vectors> tile;
   tile.each([&](auto& sum, int, int j) { sum = load(bias + j); });
-  const float* weights = p.weights;
+  const auto* weights = static_cast<const Weight*>(p.weights);
   const int64_t block_stride = p.block_stride, first = p.offset + row * p.row_step,
                 last = first + p.length;
   const float *const *runs = p.runs, *const *const end = runs + p.segments * kTileRows;
@@ -49,11 +49,15 @@ void multiply_tile(const PackedProduct& p, int64_t row, const float* bias, const
   });
 }
 
+// In the order of RowFormat.
 template <int... Is>
-OPREG_INLINE auto kernel_for(int64_t rows, int64_t channels, LaneList<Is...>) {
-  static constexpr decltype(&multiply_tile<1, 1>) kKernels[] = {
-      multiply_tile<Is / kTileVectors + 1, Is % kTileVectors + 1>...};
-  return kKernels[(rows - 1) * kTileVectors + (channels - 1) / kFloatLanes];
+OPREG_INLINE auto kernel_for(const PackedProduct& p, int64_t rows, LaneList<Is...>) {
+  static constexpr decltype(&multiply_tile<float, 1, 1>) kKernels[][sizeof...(Is)] = {
+      {multiply_tile<float, Is / kTileVectors + 1, Is % kTileVectors + 1>...},
+      {multiply_tile<Float16, Is / kTileVectors + 1, Is % kTileVectors + 1>...},
+      {multiply_tile<BFloat16, Is / kTileVectors + 1, Is % kTileVectors + 1>...}};
+  const int64_t shape = (rows - 1) * kTileVectors + (p.channels - 1) / kFloatLanes;
+  return kKernels[static_cast<int>(p.format)][shape];
 }
 
 }  // namespace
@@ -66,9 +70,9 @@ void multiply(const PackedProduct& p, Lookahead& lookahead) {
   }
   for (int64_t row = 0, rows; row < p.rows; row += rows) {
     rows = next_piece<kTileRows>(p.rows - row);
-    const auto kernel = kernel_for(rows, p.channels, FirstLanes<kTileRows * kTileVectors>{});
-    const float* ahead = lookahead.blocks > 0 ? lookahead.block : p.weights;
-    kernel(p, row, bias, reinterpret_cast<const char*>(ahead) + lookahead.done, lookahead.pace);
+    const auto kernel = kernel_for(p, rows, FirstLanes<kTileRows * kTileVectors>{});
+    const void* ahead = lookahead.blocks > 0 ? lookahead.block : p.weights;
+    kernel(p, row, bias, static_cast<const char*>(ahead) + lookahead.done, lookahead.pace);
     lookahead.advance(p.segments * p.length);
   }
 }

@@ -43,7 +43,8 @@ void multiply_panel(const SkippingStrip& strip, const SlabWork& work, int64_t pi
       store(y + i * stride + j, clamp(sum, low, high), n);
     });
   };
-  const Panel panel{work.weights + packed_offset(channel, work.block_stride), work.block_stride};
+  const auto* weights = static_cast<const float*>(work.weights);
+  const Panel panel{weights + packed_offset(channel, work.block_stride), work.block_stride};
   strip.multiply(panel, channels, bias, fetch, finish);
 }
 

@@ -63,7 +63,8 @@ struct Cuts {
 // One slab's part in the result.
 struct SlabWork {
   Slab slab;
-  const float* weights;
+  const void* weights;
+  RowFormat format;
   int64_t block_stride, y_stride;
   int64_t width;               // In output channels.
   const float *bias, *addend;  // Either may be null. They and `y` start at the slab's channels.
@@ -72,10 +73,14 @@ struct SlabWork {
   Lookahead next;  // The next slab's weights, with no pace yet.
 
   SlabWork(const PackedConv& c, const Cuts& cuts, int64_t group, const Slab& s, const Slab& after)
-      : slab(s), block_stride(c.depth() * kFilterBlock), y_stride(c.groups * c.outputs) {
+      : slab(s),
+        format(c.format),
+        block_stride(c.depth() * kFilterBlock),
+        y_stride(c.groups * c.outputs) {
     const auto weights_of = [&](const Slab& of) {
-      return c.filter + (group * c.blocks() + of.blocks.begin) * block_stride +
-             (of.segments.begin * cuts.run + of.start) * kFilterBlock;
+      return weights_from(c.filter, format,
+                          (group * c.blocks() + of.blocks.begin) * block_stride +
+                              (of.segments.begin * cuts.run + of.start) * kFilterBlock);
     };
     const bool first = s.segments.begin == 0 && s.start == 0;
     const bool last = after.blocks.begin != s.blocks.begin;
@@ -88,8 +93,10 @@ struct SlabWork {
     low = last ? c.low : -kInfinity;
     high = last ? c.high : kInfinity;
     if (after.blocks.size() == 0) return;
-    const int64_t bytes = after.segments.size() * after.length * kFilterBlock * sizeof(float);
-    next = {weights_of(after), after.blocks.size(), bytes, block_stride};
+    const int64_t bytes =
+        after.segments.size() * after.length * kFilterBlock * weight_bytes(format);
+    next = {static_cast<const float*>(weights_of(after)), after.blocks.size(), bytes,
+            block_stride * weight_bytes(format) / int64_t{sizeof(float)}};
   }
 };
 

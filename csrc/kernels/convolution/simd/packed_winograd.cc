@@ -174,7 +174,7 @@ void multiply_panel(const PackedConv& c, int64_t tiles, Interval panel, int64_t 
                     const Buffers& b, float* scratch) {
   const int64_t tap_stride = c.inputs * kFilterBlock, width = panel.size() * kFilterBlock;
   const auto filter_at = [&](int64_t block, int64_t chunk) {
-    return c.filter + block * 9 * tap_stride + chunk * kChunk * kFilterBlock;
+    return c.float_filter() + block * 9 * tap_stride + chunk * kChunk * kFilterBlock;
   };
   const float* runs[kTileRows];
   for (int i = 0; i < kTileRows; ++i) runs[i] = scratch + at_most(i, tiles) * kChunk;
