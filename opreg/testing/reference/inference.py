@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg.graph.tensors import Array
+from opreg.graph.tensors import Array, data_type_of, numpy_dtype
 from opreg.inference.passes.fusion import pack_filter
 from opreg.testing.cases import Case, Draw, Shape
 from opreg.testing.records import record
@@ -63,8 +63,9 @@ def fused_conv(x: Array, w: Array, b: Array, residual: Array | None = None, **ar
 
 
 def _fully_connected(d: Draw) -> Case:
-    batch, inputs, outputs = (d.size(0, 9), *d.choice((), (2,))), d.width(1), d.width(1)
+    batch, inputs, outputs = (d.size(0, 9), *d.choice((), (2,), (5,))), d.width(1), d.width(1)
     x, w = d.tensor((*batch, inputs), -1, 1), d.tensor((outputs, 1, 1, inputs), -1, 1)
+    w = w.astype(numpy_dtype(data_type_of(d.choice("float32", "float16", "bfloat16"))))
     return _layer(d, x, w, (*batch, outputs), axis=d.choice(-1, len(batch)))
 
 
@@ -96,3 +97,32 @@ def fused_expand_depthwise(
 ) -> Array:
     wide = fused_fc(x, expand_w, expand_b, min=args.get("expand_min", -np.inf))
     return fused_conv(wide, w, b, group=len(b), **args)
+
+
+def _attention(d: Draw) -> Case:
+    batch, heads, queries = d.size(0, 2), d.size(1, 3), d.size(0, 9)
+    keys, depth, width = d.width(), d.width(), d.width()
+    args: dict[str, Any] = {"trans_k": d.flag(), "scale": d.real(0, 0.5), "zero_nans": d.maybe(1)}
+
+    def operand(name: str, rows: int, columns: int, *orders: list[int]) -> Array:
+        x = d.tensor((d.choice(batch, 1), d.choice(heads, 1), rows, columns), -1, 1)
+        order = args[f"axes_{name}"] = d.choice(None, [0, 2, 1, 3], [2, 0, 1, 3], *orders)
+        return x.transpose(np.argsort(order)) if order else x
+
+    q, v = operand("q", d.choice(queries, 1), depth), operand("v", keys, width)
+    mask = d.choice(None, (), (keys,), (queries, 1), (batch, 1, queries, keys))
+    columns = d.choice(keys, 1) if mask and mask[-1] == keys else keys
+    k = operand("k", *(columns, depth)[:: 1 if args["trans_k"] else -1], [0, 2, 3, 1])
+    mask = None if mask is None else d.tensor(mask, -2, 2)
+    return Case(q, k, v, mask, axes_y=d.choice(None, [0, 2, 1, 3], [1, 2, 0, 3]), **args)
+
+
+@record("FusedAttention", _attention)
+def fused_attention(q: Array, k: Array, v: Array, mask: Any = 0, **args: Any) -> Array:
+    def arranged(x: Array, name: str) -> Array:
+        return x.transpose(args.get(f"axes_{name}", range(x.ndim)))
+
+    q, k, v = map(arranged, (q, k, v), "qkv")
+    scores = q @ (k.swapaxes(-1, -2) if args["trans_k"] else k) * args["scale"] + mask
+    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+    return arranged(weights / weights.sum(-1, keepdims=True) @ v, "y")
