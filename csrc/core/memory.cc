@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/scratch_cache.h"
 
 namespace opreg {
 namespace {
@@ -70,7 +71,9 @@ struct ScratchCache {
   static constexpr size_t kMaxTotal = kExactBlocks ? 0 : size_t{256} << 20;
 
   ScratchCache() { blocks.reserve(kMaxBlocks + 1); }
-  ~ScratchCache() {
+  ~ScratchCache() { clear(); }
+
+  void clear() {
     while (!blocks.empty()) drop(blocks.end() - 1);
   }
 
@@ -137,5 +140,7 @@ ScratchBlock::ScratchBlock(int64_t count, size_t element_size) {
 }
 
 ScratchBlock::~ScratchBlock() { scratch_cache.put_back({data_, capacity_}); }
+
+void release_scratch() { scratch_cache.clear(); }
 
 }  // namespace opreg

@@ -66,10 +66,12 @@ Tensor Tensor::reshaped(const Shape& shape) const {
 
 Tensor Tensor::recycled(DType dtype, const Shape& shape) const {
   const size_t bytes = shape.checked_size() * element_size(dtype);
-  if (capacity_ == 0 || bytes > capacity_ || shared() || !kPlain.contains(dtype)) {
-    return {dtype, shape};
-  }
-  Tensor tensor = *this;
+  if (capacity_ == 0 || !kPlain.contains(dtype)) return {dtype, shape};
+  // What has grown a little, as a decoder's cache does at each step, gets room to grow again.
+  const size_t room = capacity_ + capacity_ / 8;
+  const bool creeps = bytes > capacity_ && bytes < room;
+  if (!creeps && (bytes > capacity_ || shared())) return {dtype, shape};
+  Tensor tensor = creeps ? Tensor(DType::UInt8, {static_cast<int64_t>(room)}) : *this;
   tensor.info_ = {dtype, info_.device, shape};
   return tensor;
 }

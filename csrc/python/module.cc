@@ -3,6 +3,7 @@
 #include "core/cpu_quota.h"
 #include "core/net.h"
 #include "core/parallel.h"
+#include "core/scratch_cache.h"
 #include "python/bindings.h"
 
 namespace opreg::python {
@@ -47,6 +48,12 @@ void bind_settings(py::module_& module) {
   module.def("cpu_quota", cpu_quota);
   module.def("num_threads", num_threads);
   module.def("set_num_threads", set_num_threads);
+  module.def("call_with_threads", [](int count, const py::function& function) {
+    const BorrowedThreads limit(nullptr, count);
+    return function();
+  });
+  module.attr("MAX_THREADS") = kMaxThreads;
+  module.def("release_scratch", release_scratch);
   module.def("set_eager_splitting", set_eager_splitting);
   module.def("instruction_sets", [] {
     py::list names;
