@@ -88,6 +88,18 @@ def assert_all_close(actual, expected):
         assert_close(actual[blob], expected[blob], blob)
 
 
+@pytest.mark.parametrize("name", [*SPARSE_OF, *SPARSE, FUSED])
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_state_of_integers_becomes_float32(name, dtype):
+    blobs = problem(name, rows=40)
+    states = [state for state in updated(name) if state not in ("param", "last_seen")]
+
+    def from_twos(dtype):
+        return step(name, blobs | {x: np.full(blobs[x].shape, 2, dtype) for x in states}, times=2)
+
+    assert_all_same(from_twos(dtype), from_twos(np.float32))
+
+
 @pytest.mark.parametrize("name", SPARSE)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_large_batches_are_the_same_on_any_number_of_threads(name, dtype):

@@ -85,9 +85,14 @@ class CudaDriver : public optimizers::Driver {
 bool accepts_update(const PlanContext& c, const void* erased) {
   const auto& plan = *static_cast<const UpdatePlan*>(erased);
   const optimizers::Layout& layout = *plan.layout;
-  for (const auto& state : layout.states) {
-    // The one step that widens a state runs on the CPU.
-    if (c.input(state.input).dtype == DType::Float16 && c.bool_arg("widen_state")) return false;
+  // The one step that changes a state's type runs on the CPU.
+  const auto changes = [&](optimizers::Layout::Updated state) {
+    return state.input >= 0 &&
+           optimizers::next_state_type(c, layout, state.input) != c.input(state.input).dtype;
+  };
+  if (changes(layout.row_state) || changes(layout.tensor_state) ||
+      std::any_of(layout.states.begin(), layout.states.end(), changes)) {
+    return false;
   }
   const auto fits = [&](int i) { return i < 0 || c.input(i).size() <= kMaxCount; };
   return layout.indices < 0 ||

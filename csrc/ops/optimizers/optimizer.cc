@@ -70,7 +70,8 @@ int position(const Strings& names, std::string_view name) {
 void declare_input(Schema& schema, const Layout& layout, const std::string& name) {
   const Definition& definition = layout.definition;
   if (const auto* state = find(definition.states, name)) {
-    schema.input(name, state->per == Per::Row ? definition.row_state : kStored, state->doc);
+    const DTypes stored = state->per == Per::Row ? definition.row_state : kStored;
+    schema.input(name, stored.contains(DType::Float32) ? stored | kIndices : stored, state->doc);
   } else if (name == "param") {
     schema.input(name, kStored, "The parameter.");
   } else if (name == "grad") {

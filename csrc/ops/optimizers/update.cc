@@ -177,6 +177,15 @@ void set_norms(Step& step, const Totals& totals) {
   step.decayed_grad_squares = std::max(totals.grad_grad + added, 0.0);
 }
 
+DType next_state_type(const PlanContext& c, const Layout& layout, int i) {
+  const DType given = c.input(i).dtype;
+  const bool by_row = i == layout.row_state.input;
+  if (by_row && layout.definition.row_state.contains(given)) return given;
+  const bool by_element = !by_row && i != layout.tensor_state.input;
+  const bool widen = by_element && given == DType::Float16 && c.bool_arg("widen_state");
+  return widen || kIndices.contains(given) ? DType::Float32 : given;
+}
+
 UpdatePlan plan_update(PlanContext& c) {
   const Layout& layout = *static_cast<const Layout*>(c.schema()->data.get());
   const auto argument = [&](const char* name) {
@@ -190,15 +199,17 @@ UpdatePlan plan_update(PlanContext& c) {
   const Shape& shape = c.expect_min_rank(model, layout.form == Form::Dense ? 0 : 1).shape;
   plan.rows = shape.rank() > 0 ? shape[0] : 1;
   plan.width = shape.product_from(1);
+  const auto set_state = [&](Layout::Updated state) {
+    if (!has_output(c, state.output)) return;
+    c.set_output(state.output, next_state_type(c, layout, state.input), c.input(state.input).shape);
+  };
   for (const Layout::Updated& state : layout.states) {
     if (layout.definition.paired) {
       c.expect_shape(state.input, shape + Shape{2});
     } else {
       expect_like(c, state.input, model);
     }
-    const TensorInfo& given = c.input(state.input);
-    const bool widen = given.dtype == DType::Float16 && c.bool_arg("widen_state");
-    c.set_output(state.output, widen ? DType::Float32 : given.dtype, given.shape);
+    set_state(state);
   }
   for (const int i : {layout.row_state.input, layout.counter}) {
     if (has_input(c, i)) c.expect_size(i, plan.rows);
@@ -211,9 +222,9 @@ UpdatePlan plan_update(PlanContext& c) {
   const auto like = [&](int j, int i) {
     if (has_output(c, j)) c.set_output(j, c.input(i));
   };
-  for (const auto& port : {layout.param, layout.row_state, layout.tensor_state}) {
-    like(port.output, port.input);
-  }
+  like(layout.param.output, layout.param.input);
+  set_state(layout.row_state);
+  set_state(layout.tensor_state);
   for (const int j : layout.reports) like(j, layout.grad);
   like(layout.tensor_report, layout.lr);
   like(layout.weights_grad, layout.weights);

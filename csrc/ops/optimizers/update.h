@@ -49,6 +49,10 @@ struct UpdatePlan : Settings {
   double halflife;
 };
 
+// The type that state `i` has after the step. Integers become float32, since scripts feed a first
+// state such as `np.full(shape, 0)`, and so does float16 with `widen_state`.
+DType next_state_type(const PlanContext& c, const Layout& layout, int i);
+
 UpdatePlan plan_update(PlanContext& c);
 void run_update(RunContext& c, const UpdatePlan& plan);
 
