@@ -71,7 +71,9 @@ def area_under_curve(scores: torch.Tensor, labels: torch.Tensor) -> float:
 def mebibytes(model: nn.Module, optimizers: list[torch.optim.Optimizer]) -> float:
     """Return the size of the weights and of the optimizers' state."""
     states = [x for each in optimizers for state in each.state.values() for x in state.values()]
-    return sum(x.nbytes for x in [*model.parameters(), *states] if torch.is_tensor(x)) / 2**20
+    return (
+        sum(x.nbytes for x in [*model.state_dict().values(), *states] if torch.is_tensor(x)) / 2**20
+    )
 
 
 def main(argv: list[str] | None = None) -> dict[str, float]:
@@ -101,6 +103,11 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
             scores[name] = area_under_curve(model(ids[TRAINING_ROWS:]), labels[TRAINING_ROWS:])
         memory = mebibytes(model, optimizers)
         print(f"{name:14} {seconds:5.2f} s  {memory:4.0f} MiB  AUC {scores[name]:.4f}")
+    for bits in 8, 4, 2:
+        name, small = f"served in {bits} bits", opreg.torch.quantize(model, bits)
+        with torch.no_grad():
+            scores[name] = area_under_curve(small(ids[TRAINING_ROWS:]), labels[TRAINING_ROWS:])
+        print(f"{name:22}  {mebibytes(small, []):4.0f} MiB  AUC {scores[name]:.4f}")
     return scores
 
 

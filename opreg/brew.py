@@ -4,7 +4,16 @@ A layer's other keywords become its operator's arguments. Defaults come from the
 `arg_scope`, then from any `with brew.arg_scope(...)` around the call.
 """
 
-from opreg.train.layers import dense, normalization, recurrent, sampling, simple, training, windows
+from opreg.train.layers import (
+    dense,
+    normalization,
+    recurrent,
+    sampling,
+    simple,
+    tables,
+    training,
+    windows,
+)
 from opreg.train.layers.defaults import Layer, arg_scope, with_defaults
 from opreg.train.optimizers import clipping
 
@@ -37,6 +46,7 @@ gru = with_defaults(recurrent.gru)
 lstm = with_defaults(recurrent.lstm)
 rnn = with_defaults(recurrent.rnn)
 
+growing_embedding = with_defaults(tables.growing_embedding)
 negative_sampling = with_defaults(sampling.negative_sampling)
 
 accuracy = with_defaults(simple.accuracy)

@@ -24,6 +24,7 @@ class Ranker(NamedTuple):
     bag: int  # 0 for one id and no pooling.
     collection: bool = False
     storage: str | None = None
+    growing: bool = False  # opreg then finds each id's row, and the peers are given it.
 
 
 def common_and_rare(rows: int, *shape: int) -> Any:
@@ -68,6 +69,10 @@ def with_opreg(job: Ranker) -> tuple[Any, Step]:
     if job.collection:
         configs = [opreg.torch.EmbeddingBagConfig(job.rows, job.width, name) for name in names]
         tables = opreg.torch.EmbeddingBagCollection(configs, storage=storage)
+    elif job.growing:
+        tables = torch.nn.ModuleList(
+            opreg.torch.GrowingEmbeddingBag(job.width, "sum") for _ in names
+        )
     else:
         tables = opreg.torch.convert(plain_tables(job), storage)
     optimizer = opreg.torch.RowWiseAdagrad(tables.parameters(), RATE)
@@ -123,6 +128,7 @@ for name, job in {
     "bags": BAGS,
     "bags_collection": BAGS._replace(collection=True),
     "bags_float16": BAGS._replace(storage="float16"),
+    "bags_growing": BAGS._replace(growing=True),
 }.items():
     for library, set_up in {
         "opreg": with_opreg,
@@ -177,3 +183,28 @@ def small_parameters_step(library: str) -> Step:
 for library in ("opreg", "torch"):
     workload("retrieval", library)(functools.partial(retrieval_step, library))
     workload("small_parameters", library)(functools.partial(small_parameters_step, library))
+
+
+def quantized_lookup(library: str, bits: int) -> Step:
+    """1,024 bags of 32 ids, in a table of a million rows of 64. PyTorch has no 2-bit module."""
+    import torch
+
+    torch.manual_seed(0)
+    table = torch.nn.EmbeddingBag(1_000_000, 64, mode="sum", include_last_offset=True)
+    if library == "opreg":
+        import opreg.torch
+
+        table = opreg.torch.quantize(table, bits)
+    else:
+        from torch.ao import nn, quantization
+
+        table.qconfig = getattr(
+            quantization, "float_qparams_weight_only_qconfig" + "_4bit" * (bits == 4)
+        )
+        table = nn.quantized.EmbeddingBag.from_float(table)
+    offsets, batches = torch.arange(1025) * 32, common_and_rare(1_000_000, BATCHES, 1024 * 32)
+    return in_turn([functools.partial(table, ids, offsets) for ids in batches])
+
+
+for library, bits in ("opreg", 8), ("torch", 8), ("opreg", 4), ("torch", 4), ("opreg", 2):
+    workload(f"lookup_in_{bits}_bits", library)(functools.partial(quantized_lookup, library, bits))

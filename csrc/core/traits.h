@@ -10,6 +10,9 @@ namespace opreg::traits {
 // With "none", it looks rows up one by one.
 inline constexpr Trait kPooling = {"pooling"};
 
+// It gives ids rows in the order in which they come, so processes would not agree on them.
+inline constexpr Trait kAssignsRows = {"assigns_rows"};
+
 // Of update rules, all of which `Optimizer` declares.
 
 // The rule's dense, sparse and three fused operators, between commas. One that it lacks is empty.
@@ -100,8 +103,9 @@ inline constexpr Trait kTransposedConvolution = {"transposed_convolution"};
 // the result, which is then clamped.
 inline constexpr Trait kPackedLayer = {"packed_layer"};
 
-// It puts `dY` among zeros that are shaped like input 0. The operator that the value names takes the
-// same inputs and adds `dY` to input 0 instead, in a time that does not depend on that one's size.
+// It puts `dY` among zeros that are shaped like input 0. The operator that the value names takes
+// the same inputs and adds `dY` to input 0 instead, in a time that does not depend on that one's
+// size.
 inline constexpr Trait kAddedBy = {"added_by"};
 
 // Its gradient rule runs although no gradient arrives.

@@ -66,6 +66,7 @@ void bind_host(py::module_& module) {
   bind_rules(module, host);
   bind_shards(module, host);
   bind_tables(host);
+  bind_growing(module, host);
 }
 
 }  // namespace opreg::python

@@ -55,6 +55,7 @@ class Host {
 
 void bind_rules(py::module_& module, py::class_<Host>& host);
 void bind_shards(py::module_& module, py::class_<Host>& host);
+void bind_growing(py::module_& module, py::class_<Host>& host);
 void bind_tables(py::class_<Host>& host);
 
 }  // namespace opreg::python

@@ -28,8 +28,26 @@ class LookupReader {
     return read;
   }
 
-  // (ids, offsets, weights or None, mean, padding id or -1, column). The offsets are None for one
-  // id in each bag, a length that all bags have, or a tensor that may end with the total.
+  // A tensor of floats, or (bytes, bits) for quantized rows.
+  Rows table(py::handle given, int64_t& count) {
+    if (!py::isinstance<py::tuple>(given)) {
+      return rows(given, "a table", kHalves | DType::Float32, count);
+    }
+    const auto [tensor, bits] = given.cast<std::pair<py::handle, int>>();
+    const Foreign bytes = keep(tensor);
+    Rows read = {bytes.data, row_format(DType::UInt8, bits)};
+    OPREG_CHECK(read.format != RowFormat::Absent && bytes.dtype == DType::UInt8 &&
+                    bytes.shape.rank() == 2 && bytes.is_contiguous() &&
+                    bytes.shape[1] >= read.storage().tail,
+                "expected rows of ", bits, "-bit codes, got ", bytes.dtype, bytes.shape);
+    count = bytes.shape[0], read.stride = bytes.shape[1];
+    read.width = (read.stride - read.storage().tail) * 8 / bits;
+    return read;
+  }
+
+  // (ids, offsets, weights or None, mean, padding id or -1, column, whether the padding is a row of
+  // zeros that counts in a mean). The offsets are None for one id in each bag, a length that all
+  // bags have, or a tensor that may end with the total.
   lookup::Bags bags(const py::tuple& fields, int64_t count, int64_t table_rows,
                     bool backward = false) {
     lookup::Bags read;
@@ -49,8 +67,11 @@ class LookupReader {
     }
     read.mean = fields[3].cast<bool>();
     const auto padding = fields[4].cast<int64_t>();
+    const bool blank = fields[6].cast<bool>();
     // Outside a bag, the padding is read like any row.
-    return padding >= 0 && (backward || read.offsets) ? without(read, padding) : read;
+    if (padding < 0 || !(backward || (read.offsets && !blank))) return read;
+    if (!has(read.rows, padding)) return read;
+    return without(blank && read.mean && read.offsets ? as_weighted(read) : read, padding);
   }
 
   // A table's lookups, each as (request, gradient of the result).
@@ -109,6 +130,22 @@ class LookupReader {
                   ", the number of ids, got ", starts[bag]);
     }
     return starts;
+  }
+
+  static bool has(Indices ids, int64_t id) {
+    const auto* wide = static_cast<const int64_t*>(ids.data);
+    const auto* narrow = static_cast<const int32_t*>(ids.data);
+    return ids.wide ? std::count(wide, wide + ids.size, id)
+                    : std::count(narrow, narrow + ids.size, static_cast<int32_t>(id));
+  }
+
+  lookup::Bags as_weighted(const lookup::Bags& means) {
+    float* weights = memory<float>(means.rows.size);
+    for (int64_t bag = 0; bag < means.count; ++bag) {
+      const int64_t length = means.start(bag + 1) - means.start(bag);
+      std::fill_n(weights + means.start(bag), length, 1 / static_cast<float>(length));
+    }
+    return {means.count, means.offsets, means.rows, weights};
   }
 
   lookup::Bags without(const lookup::Bags& all, int64_t padding) {

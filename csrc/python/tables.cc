@@ -13,7 +13,7 @@ void look_up(const Host& host, const py::list& given, py::handle result, int thr
   std::vector<lookup::Lookup> lookups;
   for (const py::handle each : given) {
     const auto [tensor, request] = each.cast<std::pair<py::handle, py::tuple>>();
-    const Rows table = reader.rows(tensor, "a table", kHalves | DType::Float32, table_rows);
+    const Rows table = reader.table(tensor, table_rows);
     lookups.push_back({reader.columns(sums, request, table.width), table,
                        reader.bags(request, count, table_rows)});
   }

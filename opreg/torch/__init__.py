@@ -1,5 +1,6 @@
 """Embedding tables and sparse optimizers for PyTorch. See docs/pytorch.md."""
 
+from opreg.torch._checkpoints import Checkpoints
 from opreg.torch._classes import (
     SGD,
     Adadelta,
@@ -28,6 +29,8 @@ from opreg.torch._collection import (
 )
 from opreg.torch._convert import convert
 from opreg.torch._distributed.sharding import shard
+from opreg.torch._growing import GrowingEmbedding, GrowingEmbeddingBag
+from opreg.torch._quantized import quantize
 from opreg.torch._tables import Embedding, EmbeddingBag
 
 __all__ = [
@@ -36,12 +39,15 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Checkpoints",
     "DecayAdagrad",
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBagCollection",
     "EmbeddingBagConfig",
     "Ftrl",
+    "GrowingEmbedding",
+    "GrowingEmbeddingBag",
     "KeyedTensor",
     "Lars",
     "PoolingType",
@@ -56,5 +62,6 @@ __all__ = [
     "clip_grad_norm_",
     "convert",
     "optimizer_for",
+    "quantize",
     "shard",
 ]

@@ -14,9 +14,10 @@ from opreg import _native
 from opreg.errors import Error
 from opreg.optim import policy
 from opreg.optim.rules import Rule, rule_of
-from opreg.torch import _cuda
+from opreg.torch import _cuda, _memory
 from opreg.torch._gradients import PendingGradient
 from opreg.torch._host import host, on_huge_pages
+from opreg.torch._slots import slots_of
 
 Group = dict[str, Any]
 
@@ -56,14 +57,16 @@ class _State(NamedTuple):
 
     def made_from(self, old: Any, param: Any) -> Any:
         """Return the state in its type: `old`, which may have been loaded, or a new one."""
-        if old is not None:
-            return old.to(param.device, self.dtype)
-        with torch.inference_mode(False):
-            if self.kind == "element":
-                state = torch.empty_like(param, dtype=self.dtype)
-            else:
-                state = param.new_empty(self.shape_beside(param), dtype=self.dtype)
-            return on_huge_pages(state).fill_(self.start)
+        if old is None:
+            return _memory.full_beside(param, self.shape_beside(param), self.dtype, self.start)
+        if old.dtype is not self.dtype and (folder := _memory.folder_of(param)):
+            return _memory.copied(old, _memory.zeros(old.shape, self.dtype, folder))
+        return old.to(param.device, self.dtype)
+
+    def fits(self, value: Any, param: Any) -> bool:
+        """Whether a loaded state has the right shape. A growing table may be loaded after it."""
+        first = int(self.kind != "tensor" and value.ndim > 0 and slots_of(param) is not None)
+        return value.shape[first:] == self.shape_beside(param)[first:]
 
 
 class _Plan(NamedTuple):
@@ -180,7 +183,14 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             step = int(state.setdefault("step", int(bool(state))))
             for each in self._plan(group, step, state, param.dtype, False).states:
                 if each.key:
-                    state[each.key] = each.made_from(state.get(each.key), param).share_memory_()
+                    state[each.key] = value = each.made_from(state.get(each.key), param)
+                    if not _memory.folder_of(value):  # A mapped file is shared already.
+                        value.share_memory_()
+
+    def _row_states(self, group: Group, param: Any) -> dict[str | None, float]:
+        """Return the first value of each state that has a part for each row."""
+        states = self._plan(group, 1, self.state[param], param.dtype, False).states
+        return {each.key: each.start for each in states if each.kind != "tensor"}
 
     def load_state_dict(self, state_dict: Group) -> None:
         """As PyTorch's, except that states keep their precision, and their shapes are checked."""
@@ -232,15 +242,12 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             if not torch.is_tensor(value):
                 continue
             each = known.get(key)
-            if each and value.shape != each.shape_beside(param):
+            if each and not each.fits(value, param):
                 raise ValueError(
                     f"'{key}' of parameter {number} must have shape {each.shape_beside(param)}, "
                     f"got {tuple(value.shape)}"
                 )
-            value = value.detach().to_dense()
-            dtype = each.dtype if each else value.dtype
-            state[key] = on_huge_pages(torch.empty_like(value, device=param.device, dtype=dtype))
-            state[key].copy_(value)
+            state[key] = _own_copy(value, each.dtype if each else value.dtype, param)
         return state
 
     # The step
@@ -301,6 +308,16 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 work.on_devices.append(_cuda.prepare(*call, *tensors))
             work.counts.append((state, step + 1))
             work.params.append(param)
+
+
+def _own_copy(value: Any, dtype: Any, param: Any) -> Any:
+    folder = _memory.folder_of(param)
+    if param.is_cpu and not value.is_sparse and _memory.take(value, dtype, folder):
+        return on_huge_pages(value)
+    value = value.detach().to_dense()
+    if folder is not None:
+        return _memory.copied(value, _memory.zeros(value.shape, dtype, folder))
+    return on_huge_pages(torch.empty_like(value, device=param.device, dtype=dtype)).copy_(value)
 
 
 def _state_dtype(group: Group, rule: Rule, param_dtype: Any) -> str:

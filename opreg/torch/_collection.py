@@ -1,17 +1,25 @@
 """Many pooled tables as one module, under TorchRec's names."""
 
 import enum
+import functools
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils import _pytree
 
-from opreg.torch._tables import EmbeddingBag, look_up
+from opreg.io.files import FilePath
+from opreg.torch import _memory
+from opreg.torch._growing import GrowingEmbeddingBag
+from opreg.torch._quantized import QuantizedEmbeddingBag, QuantizedGrowingEmbeddingBag
+from opreg.torch._tables import EmbeddingBag, hold, look_up
+
+# Not their subclasses, which may have a `forward` of their own.
+_JOINED = {EmbeddingBag, GrowingEmbeddingBag, QuantizedEmbeddingBag, QuantizedGrowingEmbeddingBag}
 
 
 class PoolingType(enum.Enum):
@@ -23,14 +31,47 @@ class PoolingType(enum.Enum):
 class EmbeddingBagConfig:
     """One table. Without `feature_names`, it serves the feature of its own name.
 
-    `pooling` is "sum", "mean", or a PoolingType of opreg's or of TorchRec's.
+    `pooling` is "sum", "mean", or a PoolingType of opreg's or of TorchRec's. Without
+    `num_embeddings` the table grows, and takes the keywords of `GrowingEmbedding`.
     """
 
-    num_embeddings: int
-    embedding_dim: int
+    num_embeddings: int | None = None
+    embedding_dim: int = 0
     name: str = ""
     feature_names: Sequence[str] = field(default_factory=list)
     pooling: Any = PoolingType.SUM
+    _: KW_ONLY
+    admit_after: int = 1
+    max_rows: int | None = None
+    init: Callable[[Any], Any] | None = None
+    seed: int = 0
+
+
+_GROWTH = "admit_after", "max_rows", "init", "seed"
+
+
+def _table_for(config: Any, device: Any, storage: Any, folder: FilePath | None) -> Any:
+    mode = str(getattr(config.pooling, "name", config.pooling)).lower()
+    if mode not in ("sum", "mean"):
+        raise ValueError(f"'{config.name}' must pool by sum or mean, got {config.pooling}")
+    if config.embedding_dim < 1:
+        raise ValueError(f"'{config.name}' needs an embedding_dim of at least 1")
+    plain = EmbeddingBagConfig()  # TorchRec's configs lack these fields.
+    growth = {key: getattr(config, key, getattr(plain, key)) for key in _GROWTH}
+    if config.num_embeddings is None:
+        return GrowingEmbeddingBag(
+            config.embedding_dim, mode, storage=storage, folder=folder, **growth
+        )
+    for key in (key for key in _GROWTH if growth[key] != getattr(plain, key)):
+        raise ValueError(f"'{config.name}' has num_embeddings, and {key} is for a table that grows")
+    shape, bound = (config.num_embeddings, config.embedding_dim), config.num_embeddings**-0.5
+    if folder is None or str(device or "cpu") != "cpu":
+        rows = torch.empty(shape, dtype=storage, device=device).uniform_(-bound, bound)
+    else:
+        rows = _memory.zeros(shape, storage or torch.get_default_dtype(), folder)
+        for part in _memory.parts(rows, written=True):
+            rows[part].uniform_(-bound, bound)
+    return EmbeddingBag(*shape, mode=mode, _weight=rows, storage=storage, folder=folder)
 
 
 @dataclass(eq=False)
@@ -100,6 +141,7 @@ class EmbeddingBagCollection(nn.Module):  # type: ignore[misc]
         device: Any = None,
         *,
         storage: Any = None,
+        folder: FilePath | None = None,
     ) -> None:
         super().__init__()
         self._configs, self._is_weighted = list(tables), is_weighted
@@ -108,20 +150,11 @@ class EmbeddingBagCollection(nn.Module):  # type: ignore[misc]
         self.embedding_bags = nn.ModuleDict()
         self._features: list[tuple[str, str]] = []  # Each with the name of its table.
         for config in self._configs:
-            mode = str(getattr(config.pooling, "name", config.pooling)).lower()
-            if mode not in ("sum", "mean"):
-                raise ValueError(f"'{config.name}' must pool by sum or mean, got {config.pooling}")
             if not config.name or config.name in self.embedding_bags:
                 raise ValueError(f"each table needs a name of its own, got '{config.name}'")
             if isinstance(config.feature_names, str):
                 raise TypeError(f"the feature_names of '{config.name}' must be a list")
-            shape, bound = (
-                (config.num_embeddings, config.embedding_dim),
-                config.num_embeddings**-0.5,
-            )
-            rows = torch.empty(shape, dtype=storage, device=device).uniform_(-bound, bound)
-            table = EmbeddingBag(*shape, mode=mode, _weight=rows, storage=storage)
-            self.embedding_bags[config.name] = table
+            self.embedding_bags[config.name] = _table_for(config, device, storage, folder)
             self._features += [
                 (each, config.name) for each in config.feature_names or [config.name]
             ]
@@ -159,20 +192,25 @@ class EmbeddingBagCollection(nn.Module):  # type: ignore[misc]
         for key, (table, ids, offsets, weights), column in zip(
             self._keys, calls, columns, strict=False
         ):
-            if type(table) is not EmbeddingBag or table._is_plain(ids):
+            if type(table) not in _JOINED or table._is_plain(ids):
                 return None
             bags, request = table._request(ids, offsets, weights, column)
-            widened = table.storage is not None or table.weight.dtype is torch.float32
-            if not (widened and table._is_one_call(request)):
+            if not (table._gives_float32() and table._is_one_call(request)):
                 return None
             if batch not in (None, bags):
                 raise ValueError(f"'{key}' has {bags} bags, but '{self._keys[0]}' has {batch}")
             batch = bags
-            requests.append((table._prepare(ids), request))
+            requests.append((table, request))
+        lookups, leases = [], []
+        for table, request in requests:
+            slots, lease = table._translate(request.ids)
+            request = request if slots is request.ids else request._replace(ids=slots)
+            lookups.append((table._prepare(slots), request))
+            leases.append(lease)
         try:
-            return look_up(requests, (batch, sum(self._widths)))
+            return functools.reduce(hold, leases, look_up(lookups, (batch, sum(self._widths))))
         except IndexError as error:
             for key, (table, ids, _, _) in zip(self._keys, calls, strict=True):
-                if ((ids < 0) | (ids >= table.num_embeddings)).any():
+                if not table._blank_row and ((ids < 0) | (ids >= table.num_embeddings)).any():
                     raise IndexError(f"feature '{key}': {error}") from None
             raise

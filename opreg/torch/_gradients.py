@@ -19,6 +19,7 @@ class Request(NamedTuple):
     mean: bool = False
     padding: int = -1  # An id that is left out of bags. Alone it is read, and gets no gradient.
     column: int = 0
+    blank: bool = False  # Whether the padding is a row of zeros, which counts in a mean.
 
 
 Use = tuple[Request, Any]  # With the float32 gradient of the result.

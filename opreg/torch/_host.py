@@ -26,6 +26,7 @@ os.register_at_fork(after_in_child=host.use_own_threads)
 
 def on_huge_pages(tensor: Any) -> Any:
     """Ask for huge pages under a large tensor in this process's own memory, and return it."""
-    if tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter) and not tensor.is_shared():
+    plain = tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter) and not tensor.is_shared()
+    if plain and not _native.region_folder(tensor.data_ptr()):
         host.prefer_huge_pages(tensor)
     return tensor

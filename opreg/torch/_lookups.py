@@ -1,7 +1,7 @@
 """Lookups as nodes of PyTorch's autograd, whose gradients are sparse, summed and float32."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo import compiled_autograd
@@ -10,7 +10,18 @@ from torch.autograd.function import once_differentiable
 from opreg.torch._gradients import PendingGradient, Request, Use, sparse_rows, summed
 from opreg.torch._host import host
 
-Lookup = tuple[Any, Request]  # With its table, a parameter on the CPU.
+Lookup = tuple[Any, Request]  # With its table: a parameter on the CPU, or Codes.
+
+
+class Codes(NamedTuple):
+    """A quantized table."""
+
+    rows: Any
+    bits: int
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
 
 
 def _read(lookups: list[Lookup], shape: Any) -> Any:
@@ -46,7 +57,7 @@ def _only_accumulates(table: Any, node: Any) -> bool:
 class _Lookup(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, lookups: list[Lookup], shape: Any, *tables: Any) -> Any:
-        ctx.lookups = lookups
+        ctx.lookups, ctx.rows = lookups, [table.shape[0] for table in tables]
         return _read(lookups, shape)
 
     @staticmethod
@@ -59,12 +70,17 @@ class _Lookup(torch.autograd.Function):  # type: ignore[misc]
         # Autograd's own accumulation would read the gradient, so it goes straight to the table.
         grad = _own_copy(grad)
         results = [None, None]
-        for (table, request), (node, _) in zip(ctx.lookups, ctx.next_functions, strict=True):
+        for (table, request), rows, (node, _) in zip(
+            ctx.lookups, ctx.rows, ctx.next_functions, strict=True
+        ):
             uses: list[Use] = [(request, grad)]
             done = node is None or (
                 _only_accumulates(table, node) and PendingGradient.add_to(table, uses)
             )
-            results.append(None if done else summed([(table.shape, uses)])[0])
+            total = None if done else summed([(table.shape, uses)])[0]
+            if not done and rows != table.shape[0]:  # It has grown, and `node` expects fewer rows.
+                total = table.backward(total)
+            results.append(total)
         return tuple(results)
 
 
@@ -74,11 +90,11 @@ def _sum_now(ctx: Any, grad: Any) -> tuple[Any, ...]:
 
 
 def _kept(request: Request, keep: Any) -> Request:
-    ids, offsets, weights, mean, padding, column = request
+    ids, offsets, weights, *options = request
     if offsets is not None and type(offsets) is not int:
         offsets = keep(offsets)
     weights = None if weights is None else keep(weights)
-    return Request(keep(ids), offsets, weights, mean, padding, column)
+    return Request(keep(ids), offsets, weights, *options)
 
 
 def look_up(lookups: Sequence[Lookup], shape: Any) -> Any:

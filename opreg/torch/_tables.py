@@ -9,11 +9,12 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from opreg.torch import _lookups
+from opreg.io.files import FilePath
+from opreg.torch import _lookups, _memory
 from opreg.torch._gradients import Request
 from opreg.torch._host import on_huge_pages
 
-_STORED = (torch.float32, torch.float16, torch.bfloat16)
+STORED = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def look_up(lookups: list[_lookups.Lookup], shape: Any) -> Any:
@@ -30,8 +31,8 @@ def _in_dispatch_mode() -> bool:
 
 def check_storage(weight: Any, storage: Any) -> None:
     """Refuse a type that tables are not stored in, or that cannot hold these rows."""
-    if storage not in _STORED:
-        raise ValueError(f"storage must be None or one of {_STORED}, got {storage!r}")
+    if storage not in STORED:
+        raise ValueError(f"storage must be None or one of {STORED}, got {storage!r}")
     if (
         weight.dtype == storage
         or weight.is_meta
@@ -46,30 +47,57 @@ def check_storage(weight: Any, storage: Any) -> None:
 
 
 class Table(nn.Module):  # type: ignore[misc]
-    """What the two modules share. Each derives from this and then from PyTorch's."""
+    """What all tables share. A fixed one derives from this and then from PyTorch's module."""
 
     weight: Any
     storage: Any = None
+    _blank_row = False  # Whether row 0 is zeros, for ids that have no row of their own.
 
-    def __init__(self, *args: Any, storage: Any = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self, *args: Any, storage: Any = None, folder: FilePath | None = None, **kwargs: Any
+    ) -> None:
+        unmade = folder is not None and str(kwargs.get("device") or "cpu") == "cpu"
+        super().__init__(*args, **kwargs | {"device": "meta"} if unmade else kwargs)
         self.sparse = True  # DistributedDataParallel goes by this.
-        self._store_as(storage)
+        if unmade and self.weight.is_meta:
+            self._start_in(folder, storage)
+        self._store_as(storage, folder)
 
     @classmethod
-    def from_pretrained(cls, *args: Any, storage: Any = None, **kwargs: Any) -> Any:
-        """As PyTorch's, with `storage`."""
+    def from_pretrained(
+        cls, *args: Any, storage: Any = None, folder: FilePath | None = None, **kwargs: Any
+    ) -> Any:
+        """As PyTorch's, with `storage` and `folder`."""
         table = super().from_pretrained(*args, **kwargs)
-        table._store_as(storage)
+        table._store_as(storage, folder)
         return table
 
-    def _store_as(self, storage: Any) -> None:
+    def _start_in(self, folder: FilePath | None, storage: Any) -> None:
+        """Give the table PyTorch's first values, without ever holding them all in memory."""
+        like = self.weight
+        check_storage(like, storage or like.dtype)
+        rows = _memory.zeros(like.shape, storage or like.dtype, folder)
+        for part in _memory.parts(rows, written=True):
+            rows[part] = torch.randn(rows[part].shape, dtype=like.dtype, device="cpu")
+        self.weight = nn.Parameter(rows, like.requires_grad)
+        self._fill_padding_idx_with_zero()
+
+    def _store_as(self, storage: Any, folder: FilePath | None = None) -> None:
+        weight = self.weight
         if storage is not None:
-            check_storage(self.weight, storage)
-        if storage is not None and self.weight.is_floating_point():  # Not a table of ids.
-            self.storage, self.weight.data = storage, self.weight.data.to(storage)
-            _widen_gradient(self.weight)
-        on_huge_pages(self.weight)
+            check_storage(weight, storage)
+        storage = storage if weight.is_floating_point() else None  # It may be a table of ids.
+        dtype, mapped = storage or weight.dtype, _memory.folder_of(weight)
+        if (mapped and dtype != weight.dtype) or (folder is not None and not mapped):
+            if not weight.is_cpu:
+                raise ValueError(f"a table in a folder must be on the CPU, got {weight.device}")
+            weight.data = _memory.copied(
+                weight, _memory.zeros(weight.shape, dtype, folder or mapped)
+            )
+        if storage is not None:
+            self.storage, weight.data = storage, weight.data.to(storage)
+            _widen_gradient(weight)
+        on_huge_pages(weight)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         if self.storage is None:
@@ -82,11 +110,16 @@ class Table(nn.Module):  # type: ignore[misc]
         weight.grad = None if grad is None else grad.to(weight.device, weight.grad_dtype)
         return self
 
-    def _load_from_state_dict(self, saved: Any, prefix: str, metadata: Any, *args: Any) -> None:
+    def _check_loadable(self, saved: Any, prefix: str) -> None:
+        """Refuse a state whose shapes are right, but that this table cannot hold."""
         if self.storage is not None and torch.is_tensor(rows := saved.get(prefix + "weight")):
             check_storage(rows, self.storage)
-            if metadata.get("assign_to_params_buffers"):
-                saved = saved | {prefix + "weight": rows.to(self.storage)}
+
+    def _load_from_state_dict(self, saved: Any, prefix: str, metadata: Any, *args: Any) -> None:
+        self._check_loadable(saved, prefix)
+        rows = saved.get(prefix + "weight")
+        if self.storage and torch.is_tensor(rows) and metadata.get("assign_to_params_buffers"):
+            saved = saved | {prefix + "weight": rows.to(self.storage)}
         super()._load_from_state_dict(saved, prefix, metadata, *args)
 
     def __prepare_scriptable__(self) -> None:
@@ -117,13 +150,29 @@ class Table(nn.Module):  # type: ignore[misc]
         return (
             weight.is_cpu
             and ids.is_cpu
-            and weight.dtype in _STORED
+            and weight.dtype in STORED
             and type(weight) in (nn.Parameter, torch.Tensor)
             and type(ids) is torch.Tensor
             and not ids.is_nested
             and weight.is_contiguous()
             and not _in_dispatch_mode()
         )
+
+    def _width(self) -> int:
+        return self.weight.shape[1]
+
+    def _gives_float32(self) -> bool:
+        return self.storage is not None or self.weight.dtype is torch.float32
+
+    def _translate(self, ids: Any) -> tuple[Any, Any]:
+        """Return the row of each id, and what to `hold` the lookup's result with."""
+        return ids, None
+
+    def _padding(self) -> int:
+        """Return the row that gets no gradient, or -1."""
+        if self.padding_idx is None:
+            return 0 if self._blank_row else -1
+        return self.padding_idx % self.weight.shape[0]
 
     def _prepare(self, ids: Any) -> Any:
         """Return the weight, ready for a lookup of `ids`."""
@@ -134,9 +183,6 @@ class Table(nn.Module):  # type: ignore[misc]
         if self.max_norm is not None:
             _limit_norms(weight, ids, self.max_norm, self.norm_type)
         return weight
-
-    def _padding(self) -> int:
-        return -1 if self.padding_idx is None else self.padding_idx % self.weight.shape[0]
 
     def _result(self, rows: Any) -> Any:
         dtype = self.weight.dtype if self.storage is None else torch.float32
@@ -151,7 +197,8 @@ class Table(nn.Module):  # type: ignore[misc]
         elif self.storage is not None:
             rows = _lookups.WidenedRows.apply(weight, ids, padding)
         else:
-            rows = functional.embedding(ids.clone(), weight, self.padding_idx, sparse=True)
+            skipped = None if padding < 0 else padding
+            rows = functional.embedding(ids.clone(), weight, skipped, sparse=True)
         if self.scale_grad_by_freq and rows.requires_grad:
             _, which, counts = ids.unique(return_inverse=True, return_counts=True)
             rows.register_hook(lambda grad: grad / counts[which].unsqueeze(-1))
@@ -177,46 +224,35 @@ def _limit_norms(weight: Any, ids: Any, max_norm: float, norm_type: float) -> No
         weight[rows] = values.to(weight.dtype)
 
 
-class Embedding(Table, nn.Embedding):  # type: ignore[misc]
-    """`torch.nn.Embedding`, with all its arguments. Its gradient is sparse whatever `sparse` says.
-
-    With `storage`, the rows are kept in that type, and results and gradients are float32.
-    """
-
-    def forward(self, input: Any) -> Any:
-        if self._is_plain(input):
-            options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
-            rows = functional.embedding(input, self.weight, *options)
-            return rows if self.storage is None else rows.float()
-        return self._result(self._rows(self._prepare(input), input))
+def hold(result: Any, lease: Any) -> Any:
+    """Keep a growing table's rows until their gradient has been applied or can no longer come."""
+    if lease is not None and result.grad_fn is not None:
+        result.grad_fn.register_prehook(lease)
+    return result
 
 
-class EmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
-    """`torch.nn.EmbeddingBag`, with all its arguments. Its gradient is sparse in every mode.
+class Bags(Table):
+    """What the tables that pool share."""
 
-    With `storage`, the rows are kept in that type, and results and gradients are float32.
-    """
-
-    def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Any:
-        if self._is_plain(input):
-            return self._plain(input, offsets, per_sample_weights)
-        if input.is_nested:
+    def _bags(self, ids: Any, offsets: Any, weights: Any) -> Any:
+        if ids.is_nested:
             if offsets is not None:
                 raise ValueError("a nested input has its own offsets")
-            weights = None if per_sample_weights is None else per_sample_weights.values()
-            ends = input.offsets()
-            return self.forward(
-                input.values(), ends if self.include_last_offset else ends[:-1], weights
+            ends, weights = ids.offsets(), None if weights is None else weights.values()
+            return self._bags(
+                ids.values(), ends if self.include_last_offset else ends[:-1], weights
             )
-        bags, request = self._request(input, offsets, per_sample_weights)
-        weight = self._prepare(input)
+        bags, request = self._request(ids, offsets, weights)
+        slots, lease = self._translate(ids)
+        request = request if slots is ids else request._replace(ids=slots)
+        weight = self._prepare(slots)
         if self._is_one_call(request):
-            return self._result(self._pooled(weight, request, bags))
-        rows = self._rows(weight, input.flatten())
-        return self._result(self._pool(rows, input, offsets, per_sample_weights))
+            return self._result(hold(self._pooled(weight, request, bags), lease))
+        rows = hold(self._rows(weight, slots.flatten()), lease)
+        return self._result(self._pool(rows, slots, offsets, weights))
 
     def _pooled(self, weight: Any, request: Request, bags: int) -> Any:
-        return look_up([(weight, request)], (bags, weight.shape[1]))
+        return look_up([(weight, request)], (bags, self._width()))
 
     def _request(
         self, ids: Any, offsets: Any, weights: Any, column: int = 0
@@ -238,7 +274,8 @@ class EmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
         else:
             raise ValueError("give 2-D ids without offsets, or 1-D ids with 1-D offsets")
         weights = None if weights is None else weights.float()
-        return bags, Request(ids, offsets, weights, self.mode == "mean", self._padding(), column)
+        options = self.mode == "mean", self._padding(), column, self._blank_row
+        return bags, Request(ids, offsets, weights, *options)
 
     def _is_one_call(self, request: Request) -> bool:
         """Whether the pooled kernel gives both the result and all of its gradients."""
@@ -265,6 +302,33 @@ class EmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
             include_last_offset=self.include_last_offset,
             padding_idx=padding,
         )
+
+
+class Embedding(Table, nn.Embedding):  # type: ignore[misc]
+    """`torch.nn.Embedding`, with all its arguments. Its gradient is sparse whatever `sparse` says.
+
+    With `storage`, the rows are kept in that type, and results and gradients are float32. With
+    `folder`, they and their optimizer's state are kept in mapped files there.
+    """
+
+    def forward(self, input: Any) -> Any:
+        if self._is_plain(input):
+            options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq
+            rows = functional.embedding(input, self.weight, *options)
+            return rows if self.storage is None else rows.float()
+        return self._result(self._rows(self._prepare(input), input))
+
+
+class EmbeddingBag(Bags, nn.EmbeddingBag):  # type: ignore[misc]
+    """`torch.nn.EmbeddingBag`, with all its arguments. Its gradient is sparse in every mode.
+
+    With `storage`, the rows are kept in that type, and results and gradients are float32. With
+    `folder`, they and their optimizer's state are kept in mapped files there.
+    """
+
+    def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Any:
+        run = self._plain if self._is_plain(input) else self._bags
+        return run(input, offsets, per_sample_weights)
 
     def _plain(self, ids: Any, offsets: Any, weights: Any) -> Any:
         if self.storage is not None:

@@ -10,6 +10,11 @@ from opreg.graph.blobs import BlobReference, GradientSlice
 Gradient = BlobReference | GradientSlice
 
 
+def fresh_rows_key(table: BlobReference) -> str:
+    """Name the attribute in which a net has the blob of a growing table's fresh rows."""
+    return f"fresh rows of {table}"
+
+
 class ParameterTags:
     BIAS = "BIAS"
     WEIGHT = "WEIGHT"

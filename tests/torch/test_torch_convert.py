@@ -240,4 +240,5 @@ def test_the_recommender_example_learns_as_much_with_opreg():
     results = runpy.run_path(str(ROOT / "examples/recommender.py"))["main"](
         ["--rows=20000", "--epochs=1"]
     )
-    assert len(results) == 3 and min(results.values()) > max(0.88, results["PyTorch"] - 0.005)
+    assert results.pop("served in 2 bits") > 0.85
+    assert len(results) == 5 and min(results.values()) > max(0.88, results["PyTorch"] - 0.005)

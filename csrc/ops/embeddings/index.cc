@@ -5,6 +5,7 @@
 
 #include "core/operator.h"
 #include "core/savable.h"
+#include "kernels/tables/id_map.h"
 
 namespace opreg {
 namespace {
@@ -22,6 +23,7 @@ class Index : public SavableObject {
     return {kSavedType, store(), concat({max_elements, frozen ? " 1" : " 0"})};
   }
 
+  // If it fails, neither the index nor `ids` has changed.
   virtual void get(const Tensor& keys, int64_t* ids) = 0;
   virtual void load(const Tensor& keys, int64_t skipped) = 0;
   virtual Tensor store() const = 0;
@@ -31,68 +33,122 @@ class Index : public SavableObject {
   const int64_t max_elements;
   bool frozen = false;
   std::mutex mutex;
+
+ protected:
+  template <class Key>
+  [[noreturn]] void fail_full(const Key& key) const {
+    OPREG_FAIL("the index is full: the key '", key, "' would take it past its ", max_elements,
+               " elements (max_elements)");
+  }
+
+  void check_fits(int64_t count) const {
+    OPREG_CHECK(count <= max_elements, "cannot load ", count,
+                " keys into an index whose max_elements is ", max_elements);
+  }
 };
 
-// Integer keys of both widths are held as int64.
-template <class Key>
-class IndexOf : public Index {
+class IntegerIndex : public Index {
  public:
   using Index::Index;
 
-  void get(const Tensor& keys, int64_t* ids) override {
+  void get(const Tensor& given, int64_t* ids) override {
+    const Indices keys = as_keys(given);
+    Scratch<int32_t> slots(keys.size);
+    if (map_.find(keys, slots.data()) > 0 && !frozen) add_missing(keys, slots.data());
+    std::copy_n(slots.data(), keys.size, ids);
+  }
+
+  void load(const Tensor& given, int64_t skipped) override {
+    const Indices keys = as_keys(given);
+    check_fits(keys.size - skipped);
+    tables::IdMap loaded;
+    for (int64_t k = skipped; k < keys.size; ++k) loaded.append({keys[k], kStamp});
+    map_ = std::move(loaded);
+  }
+
+  Tensor store() const override {
+    Tensor keys(DType::Int64, {map_.size()});
+    map_.list(keys.data<int64_t>());
+    if (key_type == DType::Int64) return keys;
+    Tensor narrow(key_type, keys.shape());
+    convert_elements(key_type, narrow.raw(), keys.dtype(), keys.raw(), keys.size());
+    return narrow;
+  }
+
+  int64_t size() const override { return map_.size() + 1; }
+
+ private:
+  static constexpr uint64_t kStamp = 1;  // Keys here do not age.
+  static constexpr int64_t kAhead = 16;
+
+  static Indices as_keys(const Tensor& keys) {
+    return {keys.raw(), keys.size(), keys.dtype() == DType::Int64};
+  }
+
+  void add_missing(Indices keys, int32_t* slots) {
     const int64_t size_before = size();
-    for (int64_t k = 0; k < keys.size(); ++k) {
-      const auto found = ids_.find(key_at(keys, k));
+    try {
+      for (int64_t k = 0; k < keys.size; ++k) {
+        if (k + kAhead < keys.size) map_.prefetch(keys[k + kAhead]);
+        if (slots[k] != 0 || (slots[k] = map_.find(keys[k])) != 0) continue;
+        if (size() >= max_elements) fail_full(keys[k]);
+        slots[k] = map_.insert(keys[k], kStamp);
+      }
+    } catch (...) {
+      while (size() > size_before) map_.erase(map_.size());
+      throw;
+    }
+  }
+
+  tables::IdMap map_;
+};
+
+class StringIndex : public Index {
+ public:
+  using Index::Index;
+
+  void get(const Tensor& given, int64_t* result) override {
+    const std::string* keys = given.data<std::string>();
+    const int64_t size_before = size();
+    Scratch<int64_t> ids(given.size());
+    for (int64_t k = 0; k < given.size(); ++k) {
+      const auto found = ids_.find(keys[k]);
       if (found != ids_.end() || frozen) {
         ids[k] = found != ids_.end() ? found->second : 0;
       } else if (size() < max_elements) {
         ids[k] = size();
-        ids_.emplace(key_at(keys, k), ids[k]);
+        ids_.emplace(keys[k], ids[k]);
       } else {
         for (int64_t added = 0; added < k; ++added) {
-          if (ids[added] >= size_before) ids_.erase(key_at(keys, added));
+          if (ids[added] >= size_before) ids_.erase(keys[added]);
         }
-        OPREG_FAIL("the index is full: the key '", key_at(keys, k), "' would take it past its ",
-                   max_elements, " elements (max_elements)");
+        fail_full(keys[k]);
       }
     }
+    std::copy_n(ids.data(), given.size(), result);
   }
 
   void load(const Tensor& keys, int64_t skipped) override {
     const int64_t count = keys.size() - skipped;
-    OPREG_CHECK(count <= max_elements, "cannot load ", count,
-                " keys into an index whose max_elements is ", max_elements);
-    Map loaded(count);
+    check_fits(count);
+    decltype(ids_) loaded(count);
     for (int64_t id = 1; id <= count; ++id) {
-      const Key& key = key_at(keys, skipped + id - 1);
+      const std::string& key = keys.data<std::string>()[skipped + id - 1];
       OPREG_CHECK(loaded.emplace(key, id).second, "the key '", key, "' is repeated");
     }
     ids_.swap(loaded);
   }
 
   Tensor store() const override {
-    Tensor keys(dtype_of<Key>, {size() - 1});
-    for (const auto& [key, id] : ids_) keys.data<Key>()[id - 1] = key;
-    if (key_type == dtype_of<Key>) return keys;
-    Tensor narrow(key_type, keys.shape());
-    convert_elements(key_type, narrow.raw(), keys.dtype(), keys.raw(), keys.size());
-    return narrow;
+    Tensor keys(DType::String, {size() - 1});
+    for (const auto& [key, id] : ids_) keys.data<std::string>()[id - 1] = key;
+    return keys;
   }
 
   int64_t size() const override { return static_cast<int64_t>(ids_.size()) + 1; }
 
  private:
-  using Map = std::unordered_map<Key, int64_t>;
-
-  static decltype(auto) key_at(const Tensor& keys, int64_t k) {
-    if constexpr (std::is_same_v<Key, std::string>) {
-      return keys.data<Key>()[k];
-    } else {
-      return Indices{keys.raw(), keys.size(), keys.dtype() == DType::Int64}[k];
-    }
-  }
-
-  Map ids_;
+  std::unordered_map<std::string, int64_t> ids_;
 };
 
 // Input 0, locked for as long as this lives.
@@ -115,8 +171,8 @@ int64_t plan_create(PlanContext& c) {
 }
 
 std::shared_ptr<Index> make_index(DType keys, int64_t max_elements) {
-  if (keys == DType::String) return std::make_shared<IndexOf<std::string>>(keys, max_elements);
-  return std::make_shared<IndexOf<int64_t>>(keys, max_elements);
+  if (keys == DType::String) return std::make_shared<StringIndex>(keys, max_elements);
+  return std::make_shared<IntegerIndex>(keys, max_elements);
 }
 
 std::shared_ptr<Object> load_index(const SavedObject& saved) {
@@ -162,12 +218,7 @@ void uses_index(Schema& schema) {
 
 void plan_get(PlanContext& c) { c.set_output(0, DType::Int64, c.input(1).shape); }
 
-// Through a copy, since the index may turn out to be full after some of the keys.
-void run_get(RunContext& c) {
-  Scratch<int64_t> ids(c.input(1).size());
-  Locked(c)->get(c.input(1), ids.data());
-  std::copy_n(ids.data(), c.input(1).size(), c.output<int64_t>(0));
-}
+void run_get(RunContext& c) { Locked(c)->get(c.input(1), c.output<int64_t>(0)); }
 
 OPREG_OPERATOR(IndexGet)
     .doc("The id of each key. A new key gets the next free id, or 0 if the index is frozen.")

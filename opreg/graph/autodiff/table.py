@@ -66,6 +66,11 @@ class Op:
     def has_grad(self, j: int) -> bool:
         return j < len(self._grads) and self._grads[j] is not None
 
+    def passed_on(self) -> Gradient | None:
+        """Return the gradient of output 0 for a rule that does not read it: it may be pooled."""
+        self.unread.discard(0)
+        return self._grads[0]
+
     def raw_grad(self, j: int = 0) -> Value | Slice | None:
         """Return the gradient of output `j` as it came: dense, sparse or absent."""
         self.unread.discard(j)

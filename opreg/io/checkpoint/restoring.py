@@ -1,5 +1,6 @@
 """Putting loaded values in a workspace, without parting a blob from memory that others can see."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -49,6 +50,9 @@ class Loading:
     def _allocate(self, name: str, shape: tuple[int, ...], dtype: DType) -> Array:
         if name in self._mapped:
             return np.broadcast_to(np.zeros((), dtype), shape)  # Read-only, so it keeps nothing.
+        if (folder := _folder_of(self._workspace, name)) and not dtype.hasobject:
+            size = math.prod(shape) * dtype.itemsize
+            return _native.reserved_bytes(size, folder).view().view(dtype).reshape(shape)
         return tensor_memory(name, shape, dtype)
 
     def finish(self) -> None:
@@ -64,6 +68,14 @@ class Loading:
         install(self._workspace, self.blobs)
         for source in self._sources if mapped else ():
             read_checkpoint(*source, choose, lambda name, shape, dtype: mapped[name])
+
+
+def _folder_of(workspace: Workspace, name: str) -> bytes | None:
+    """Return where MappedZeros keeps a blob, if it does."""
+    if name not in workspace or not workspace.is_exposed(name):
+        return None
+    values = workspace.view(name) if workspace.tensor(name).device == devices.CPU else None
+    return _native.region_folder(values.ctypes.data) if isinstance(values, np.ndarray) else None
 
 
 def _version(source: tuple[str, str]) -> tuple[int, int]:

@@ -69,6 +69,8 @@ def parallelize(
     with _rewriting(init) as (start, fills), _rewriting(net) as (g, nodes):
         if any(node.type == "WeighBatch" for node in nodes):
             raise Error(f"net '{net}' is distributed already")
+        if growing := [node.type for node in nodes if "assigns_rows" in node.schema.traits]:
+            raise Error(f"{growing[0]} would give an id another row on each rank")
         given = {blob_name(blob): axis for blob, axis in (batch_axes or {}).items()}
         local = set(map(blob_name, as_list(local_ids)))
         for option, names in ("batch_axes", set(given)), ("local_ids", local):

@@ -1,7 +1,9 @@
 """The base class of the optimizers, which add update operators to a net."""
 
+import os
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from opreg.errors import Error
@@ -9,6 +11,7 @@ from opreg.graph.blobs import Blob, BlobReference, GradientSlice
 from opreg.graph.net import Net
 from opreg.graph.operators import DataType
 from opreg.graph.tensors import data_type_of
+from opreg.io.files import FilePath
 from opreg.train.optimizers.clipping import unscaled
 from opreg.train.optimizers.counter import ITERATION, depends_on_count
 from opreg.train.parameters import Gradient, ParameterInfo
@@ -117,16 +120,19 @@ class Optimizer:
         kind: str,
         dtype: str,
         value: float = 0.0,
+        folder: FilePath | None = None,
     ) -> BlobReference:
         """Add a state, of one of the kinds that `Rule.states` has, to the init net."""
-        blob, args = param + suffix, {"value": value, "dtype": data_type_of(dtype)}
+        blob, fill = param + suffix, partial(init.ConstantFill, value=value)
+        if folder is not None and kind != "tensor":
+            fill = partial(init.MappedZeros, folder=os.fspath(folder))
+        fill = partial(fill, dtype=data_type_of(dtype))
         if kind == "tensor":
-            init.ConstantFill([], blob, shape=[1], **args)
+            fill([], blob, shape=[1])
         elif kind in ("element", "pair"):
-            init.ConstantFill(param, blob, extra_shape=[2] if kind == "pair" else None, **args)
+            fill(param, blob, extra_shape=[2] if kind == "pair" else None)
         else:
-            rows = init.Shape(param, param + "_num_rows", axes=[0])
-            init.ConstantFill(rows, blob, input_as_shape=1, **args)
+            fill(init.Shape(param, param + "_num_rows", axes=[0]), blob, input_as_shape=1)
         self._aux_params.local.append(blob)
         self._rounds_state |= dtype == "bfloat16"
         return blob

@@ -14,10 +14,11 @@ from opreg.graph.net import Net
 from opreg.graph.operators import DataType
 from opreg.graph.schema import schema_of
 from opreg.graph.tensors import DTYPE_NAMES, data_type_of
+from opreg.io.files import FilePath
 from opreg.optim import policy as state_policy
 from opreg.optim.rules import Rule, rule_of
 from opreg.train.optimizers.base import Optimizer
-from opreg.train.parameters import Gradient, ParameterInfo
+from opreg.train.parameters import Gradient, ParameterInfo, fresh_rows_key
 
 
 @dataclass
@@ -62,6 +63,7 @@ class RuleOptimizer(Optimizer):
     - `stochastic_rounding`: whether half precision is rounded at random, so small steps add up.
     - `seed`: decides that rounding, together with the count of steps.
     - `loss_scale`: what the gradients were multiplied by, if not by a model's own `loss_scale`.
+    - `folder`: where to keep the state of sparsely updated tables, in mapped files.
     - `lars`: if given, the offset of a rate for each dense parameter that follows its norm.
     """
 
@@ -78,6 +80,7 @@ class RuleOptimizer(Optimizer):
     seed: int = state_policy.SEED
     loss_scale: float = 1.0
     lars: float | None = None
+    folder: FilePath | None = None
 
     def __init_subclass__(cls) -> None:
         """Take the fields as arguments. A dataclass could not also take those of a policy."""
@@ -143,10 +146,14 @@ class RuleOptimizer(Optimizer):
         loss_scale, param = self._loss_scale(param_info), master_of(param_info)
         op_type, blobs = self._choose_form(net, rule, update, param, grad)
         blobs["param"] = param
+        folder = self.folder if isinstance(grad, GradientSlice) else None
+        fresh = net.get_attributes(fresh_rows_key(param))
         for port, kind in rule.states.items():
             dtype = state_policy.state_dtype(kind, self._state_dtype)
             suffix, start = update.suffixes.get(port, f"_{port}"), update.start * (kind == "tensor")
-            blobs[port] = self._add_state(init, param, suffix, kind, dtype, start)
+            blobs[port] = self._add_state(init, param, suffix, kind, dtype, start, folder)
+            if fresh and kind != "tensor":
+                net.GrowRows([blobs[port], *fresh], blobs[port])
         blobs |= self._more_state(init, blobs)
         takes_count = any(port.name == "iter" for port in schema_of(op_type).inputs)
         needed = takes_count or self.policy not in (None, "fixed")
@@ -162,6 +169,8 @@ class RuleOptimizer(Optimizer):
         if self.stochastic_rounding:
             blobs["seed"] = self._noise(net, init, blobs["iter"])
         blobs |= self._add_operator(net, op_type, update, blobs, loss_scale)
+        if fresh:  # Unknown ids share a row, which must stay zeros.
+            net.GrowRows(param, param)
         self._after_update(net, blobs)
         refresh_half(net, param_info, blobs.get("indices"))
 

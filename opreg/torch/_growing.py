@@ -1,0 +1,229 @@
+"""Tables that take any 64-bit id, and gain a row for each new one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from opreg.errors import Error
+from opreg.io.files import FilePath
+from opreg.torch import _memory
+from opreg.torch._host import host
+from opreg.torch._slots import Slots
+from opreg.torch._tables import STORED, Bags, Table, check_storage, hold
+
+_SAMPLE_SIZE = 1 << 16
+
+
+class Indexed(nn.Module):  # type: ignore[misc]
+    """A table whose `weight` has a row for each slot of an index, and a `state_dict` with both."""
+
+    weight: Any
+    _slots: Slots
+    _blank_row = True
+
+    def __len__(self) -> int:
+        return self._slots.index.size
+
+    def __bool__(self) -> bool:
+        return True  # As any other module, even when empty.
+
+    def ids(self) -> Any:
+        """Return the ids that have a row, in no particular order."""
+        return torch.from_dlpack(self._slots.index.ids())
+
+    def _refuse_tracing(self, ids: Any) -> None:
+        if torch.jit.is_tracing() or (torch.is_tensor(ids) and type(ids) is not torch.Tensor):
+            raise TypeError("a growing table takes plain tensors, and cannot be traced or exported")
+
+    def _more_state(self) -> dict[str, Any]:
+        return {}
+
+    def _take_state(self, state: dict[str, Any]) -> None:
+        """Check all of `state`, and only then take it."""
+        raise NotImplementedError
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        state = self._slots.state() | self._more_state()
+        destination.update({prefix + key: value for key, value in state.items()})
+
+    def _load_from_state_dict(self, saved: Any, prefix: str, *args: Any) -> None:
+        _, _, missing, unexpected, errors = args
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(saved, prefix, *args)
+        keys = ["weight", *Slots.KEYS, *self._more_state()]
+        given = {key.removeprefix(prefix): saved[key] for key in saved if key.startswith(prefix)}
+        unexpected += [prefix + key for key in given if key not in keys]
+        missing += (absent := [prefix + key for key in keys if key not in given])
+        if absent:
+            if len(absent) < len(keys):
+                errors.append(f"a growing table is loaded whole, and '{absent[0]}' is missing")
+            return
+        try:
+            shape = given["row_ids"].numel(), self.weight.shape[1]
+            if given["weight"].shape != shape:
+                raise Error(f"'weight' must have shape {shape}, got {tuple(given['weight'].shape)}")
+            self._take_state(given)
+        except (Error, ValueError) as error:
+            errors.append(f"cannot load the growing table '{prefix.removesuffix('.')}': {error}")
+
+
+def _sample_of(init: Callable[[Any], Any] | None, width: int, seed: int) -> Any:
+    """Return the rows from which first values are drawn."""
+    sample = torch.zeros(max(_SAMPLE_SIZE // width, 64), width, dtype=torch.float32, device="cpu")
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
+        result = sample.normal_(std=0.02) if init is None else init(sample)
+    if torch.is_tensor(result) and result.shape == sample.shape:
+        sample = result.detach().float().contiguous()
+    return sample[:1].clone() if (sample == sample[0]).all() else sample
+
+
+class Growing(Indexed, Table):
+    """What the two modules share."""
+
+    max_norm = padding_idx = None
+    folder: str | None = None
+    scale_grad_by_freq = False
+
+    def __init__(
+        self,
+        embedding_dim: int,
+        *,
+        admit_after: int = 1,
+        max_rows: int | None = None,
+        init: Callable[[Any], Any] | None = None,
+        seed: int = 0,
+        storage: Any = None,
+        folder: FilePath | None = None,
+    ) -> None:
+        nn.Module.__init__(self)
+        for name, value in ("embedding_dim", embedding_dim), ("max_rows", max_rows):
+            if value is not None and value < 1:
+                raise ValueError(f"{name} must be at least 1, got {value}")
+        if not 0 <= seed < 2**63:
+            raise ValueError(f"seed must be from 0 to 2**63 - 1, got {seed}")
+        try:
+            self._slots = Slots(admit_after, max_rows)
+        except Error as error:
+            raise ValueError(*error.args) from None
+        self.embedding_dim, self.admit_after, self.max_rows = embedding_dim, admit_after, max_rows
+        self.seed, self.sparse = seed, True
+        self._sample = _sample_of(init, embedding_dim, seed)
+        check_storage(self._sample, dtype := storage or torch.float32)
+        self.weight = nn.Parameter(_memory.zeros((1, embedding_dim), dtype))
+        self._store_as(storage, folder)
+        self._slots.serve(self.weight)
+
+    def evict(self, idle_steps: int) -> int:
+        """Drop the rows that none of the last `idle_steps` steps read, and return their number."""
+        if idle_steps < 0:
+            raise ValueError(f"idle_steps must not be negative, got {idle_steps}")
+        return self._slots.evict(idle_steps)
+
+    def extra_repr(self) -> str:
+        names = "admit_after", "max_rows", "seed", "storage", "folder"
+        given = {name: getattr(self, name) for name in names}
+        options = [f"{name}={x}" for name, x in given.items() if x not in (None, name == names[0])]
+        return ", ".join([str(self.embedding_dim), *options])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._slots.serve(self.weight)
+
+    def _store_as(self, storage: Any, folder: FilePath | None = None) -> None:
+        super()._store_as(storage, folder)
+        self.folder = _memory.folder_of(self.weight) or None
+
+    def _more_state(self) -> dict[str, Any]:
+        return {"sample": self._sample.clone(), "seed": torch.tensor(self.seed, device="cpu")}
+
+    def _check_loadable(self, saved: Any, prefix: str) -> None:
+        check_storage(saved[prefix + "weight"], self.weight.dtype)
+        if self.max_rows and (held := saved[prefix + "last_used"].count_nonzero()) > self.max_rows:
+            raise ValueError(f"it has {held} rows, and max_rows is {self.max_rows}")
+
+    def _take_state(self, state: dict[str, Any]) -> None:
+        rows, sample, dtype = state["weight"], state["sample"], self.weight.dtype
+        if sample.shape[1:] != rows.shape[1:] or not len(sample):
+            raise Error(f"'sample' has shape {tuple(sample.shape)}")
+        self._check_loadable(state, "")
+        if not _memory.take(rows, dtype, self.folder or ""):
+            rows = _memory.copied(rows, _memory.zeros(rows.shape, dtype, self.folder))
+        sample, seed = sample.to("cpu", torch.float32, copy=True).contiguous(), int(state["seed"])
+        self._slots.serve(self.weight)
+        self._slots.load(state)
+        self._slots.replace_rows(rows)
+        self._sample, self.seed = sample, seed
+
+    def _is_plain(self, ids: Any) -> bool:
+        return torch.compiler.is_compiling()  # A collection then calls `forward`.
+
+    def _translate(self, ids: Any) -> tuple[Any, Any]:
+        weight, slots = self.weight, self._slots
+        if not weight.is_cpu or weight.dtype not in STORED:
+            got = f"{weight.dtype} on {weight.device}"
+            raise Error(f"a growing table is float32, float16 or bfloat16 on the CPU, got {got}")
+        self._refuse_tracing(ids)
+        host.clear_blank_row(weight)
+        if not (self.training and weight.requires_grad):
+            return slots.find(ids)[0], None
+        _refuse_replicas(weight)
+        slots.serve(weight)
+        return slots.admit(ids, self._sample, self.seed, self.folder or "")
+
+
+def _refuse_replicas(weight: Any) -> None:
+    """Each process would give the same slot to another id."""
+    ddp = DistributedDataParallel._get_active_ddp_module()
+    if weight.is_shared() or (ddp and any(p is weight for p in ddp._module_parameters)):
+        raise Error("processes cannot share a growing table, except through opreg.torch.shard")
+
+
+class GrowingEmbedding(Growing):
+    """A row for each id, of any int64 value, with no collisions.
+
+    In training, an id gets its row the `admit_after`th time that it comes. Until then, and in
+    `eval()`, an unknown id reads zeros. At `max_rows`, the longest-unused rows make room.
+
+    `init` fills a tensor, as `torch.nn.init.uniform_` does. It fills a sample once, and a row's
+    elements are drawn from that by `seed` and the id alone. By default they are normal, with a
+    standard deviation of 0.02. `storage` and `folder` are as for `Embedding`.
+    """
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, input: Any) -> Any:
+        slots, lease = self._translate(input)
+        return self._result(hold(self._rows(self._prepare(slots), slots), lease))
+
+
+class GrowingEmbeddingBag(Growing, Bags):
+    """A `GrowingEmbedding` that pools bags as `torch.nn.EmbeddingBag` does.
+
+    An id without a row is a row of zeros in its bag, and so counts in a mean.
+    """
+
+    def __init__(
+        self,
+        embedding_dim: int,
+        mode: str = "mean",
+        *,
+        include_last_offset: bool = False,
+        **options: Any,
+    ) -> None:
+        if mode not in ("sum", "mean", "max"):
+            raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
+        super().__init__(embedding_dim, **options)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Any:
+        return self._bags(input, offsets, per_sample_weights)
