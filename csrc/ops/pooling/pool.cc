@@ -1,5 +1,6 @@
 #include "core/operator.h"
 #include "core/traits.h"
+#include "kernels/integer/codes.h"
 #include "kernels/math/power.h"
 #include "kernels/windows/overlapping_maxima.h"
 #include "ops/common/long_sums.h"
@@ -58,15 +59,18 @@ void run_max(RunContext& c, const Pool& pool) {
   max_pool(pool.window, c.input<T>(0), c.output<T>(0));
 }
 
-// Doubles hold every integer of up to 32 bits.
 template <class T>
-void run_max_of_integers(RunContext& c, const Pool& pool) {
-  const Scratch<double> x(c.input(0).size()), y(c.output(0).size());
+void run_max_of_bytes(RunContext& c, const Pool& pool) {
+  if (pool.window.inner.channels_last && pool.window.outer.empty()) {
+    return max_pool_codes(pool.window.inner, static_cast<const uint8_t*>(c.input(0).raw()),
+                          static_cast<uint8_t*>(c.output(0).raw()), std::is_signed_v<T>);
+  }
+  const Scratch<float> x(c.input(0).size()), y(c.output(0).size());
   std::copy_n(c.input<T>(0), c.input(0).size(), x.data());
   max_pool(pool.window, x.data(), y.data());
   T* result = c.output<T>(0);
   for (int64_t i = 0, size = c.output(0).size(); i < size; ++i) {
-    result[i] = static_cast<T>(std::max<double>(y[i], std::numeric_limits<T>::lowest()));
+    result[i] = static_cast<T>(std::max<float>(y[i], std::numeric_limits<T>::lowest()));
   }
 }
 
@@ -209,7 +213,7 @@ OPREG_DECLARATIONS {
                        : "Another name for MaxPool.",
         kFloats | DType::Int8 | DType::UInt8, pooling_window_args);
     max.forward.cpu(OPREG_EACH(run_max, float, double))
-        .cpu(OPREG_EACH(run_max_of_integers, int8_t, uint8_t));
+        .cpu(OPREG_EACH(run_max_of_bytes, int8_t, uint8_t));
     max.gradient.cpu(OPREG_SUMMING(run_max_gradient, scattered));
 
     const Declared average =
