@@ -39,6 +39,7 @@ from opreg.runtime.current import current_name as CurrentWorkspace
 from opreg.runtime.current import current_workspace
 from opreg.runtime.current import switch as SwitchWorkspace
 from opreg.runtime.current import using as WorkspaceGuard
+from opreg.runtime.int8 import Int8Tensor
 from opreg.runtime.plans import BackgroundPlan, run_plan
 from opreg.runtime.settings import set_num_threads
 
@@ -53,6 +54,8 @@ __all__ = [
     "FeedBlob",
     "FetchBlob",
     "FetchBlobs",
+    "FetchInt8Blob",
+    "FetchInt8BlobRealVal",
     "FetchTorch",
     "FillRandomNetworkInputs",
     "GetBlobSizeBytes",
@@ -65,6 +68,7 @@ __all__ = [
     "GpuDeviceType",
     "HasBlob",
     "InferShapesAndTypes",
+    "Int8Tensor",
     "Nets",
     "NumCudaDevices",
     "NumGpuDevices",
@@ -209,6 +213,18 @@ def StringifyProto(obj: Any) -> bytes:
     if not isinstance(message, (bytes, Message)):
         raise Error(f"expected a protobuf message, a net or a plan, got {type(obj).__name__}")
     return message if isinstance(message, bytes) else message.SerializeToString()
+
+
+def FetchInt8Blob(name: Blob) -> Int8Tensor:
+    """Return a copy of the codes that an Int8 operator wrote, with their scale and zero point."""
+    if not isinstance(value := FetchBlob(name), Int8Tensor):
+        raise Error(f"blob '{blob_name(name)}' is not an Int8 tensor; use FetchBlob")
+    return value
+
+
+def FetchInt8BlobRealVal(name: Blob) -> Any:
+    """Return the float32 values that an Int8 tensor stands for."""
+    return FetchInt8Blob(name).dequantized()
 
 
 def SerializeBlob(name: Blob) -> bytes:

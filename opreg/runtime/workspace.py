@@ -17,6 +17,7 @@ from opreg.graph.net import Net
 from opreg.graph.specs import Lowering, NetSpec
 from opreg.graph.tensors import Array, as_tensor_array
 from opreg.proto.caffe2_pb2 import PROTO_CUDA, DeviceOption, NetDef, OperatorDef
+from opreg.runtime.int8 import Int8Tensor
 
 Runnable = Net | NetDef | OperatorDef | Iterable[OperatorDef]
 
@@ -106,9 +107,10 @@ class Workspace(MutableMapping[Any, Any]):
 
     def __getitem__(self, blob: Blob) -> Any:
         try:
-            return self._native.fetch(blob_name(blob))
+            value = self._native.fetch(blob_name(blob))
         except Error as error:
             raise MissingBlob(*error.args) from None
+        return Int8Tensor.of(value) or value if isinstance(value, _native.Tensor) else value
 
     # The inherited three go by MissingBlob, whose message searches every name for the nearest.
 
@@ -129,6 +131,8 @@ class Workspace(MutableMapping[Any, Any]):
     def feed(self, blob: Blob, value: Any, device: DeviceOption | None = None) -> None:
         """Copy a value into a blob on a device. Where that is not available, the CPU stands in."""
         name, number = blob_name(blob), devices.number_of(device)
+        if isinstance(value, Int8Tensor):
+            return self._native.set(name, value.to_native())
         if isinstance(value, _native.Tensor):
             moved = value if device is None else value.to(number)
             self._native.set(name, value.clone() if moved.device == value.device else moved)
