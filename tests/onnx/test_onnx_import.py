@@ -217,14 +217,8 @@ def test_stft_takes_a_real_signal_without_its_last_axis():
     assert_allclose(y, np.stack([spectra.real, spectra.imag], -1), atol=1e-5)
 
 
-@pytest.mark.parametrize(("depth", "product"), [(257, "FusedFC"), (259, "BatchMatMul")])
-def test_an_integer_product_is_in_float32_only_while_that_is_exact(depth, product):
+def test_an_integer_product_is_exact_beyond_float32():
     text = """net (uint8[n, k] x) => (int32[n, 16] y) { y = MatMulInteger (x, w, , zero) }"""
-    weights = {"w": np.full((depth, 16), 127, np.int8), "zero": np.int8(-128)}
-    prepared = backend.prepare(model_of(text, **weights))
-    assert_same(
-        prepared.run([np.full((2, depth), 255, np.uint8)])[0],
-        np.full((2, 16), depth * 255**2, np.int32),
-        "y",
-    )
-    assert product in [op.type for op in prepared.predictor.net.op]
+    model = model_of(text, w=np.full((259, 16), 127, np.int8), zero=np.int8(-128))
+    (y,) = run(model, np.full((2, 259), 255, np.uint8))
+    assert_same(y, np.full((2, 16), 259 * 255**2, np.int32), "y")

@@ -12,6 +12,8 @@ from opreg.inference.passes.fusion import (
 )
 from opreg.inference.passes.graph import Graph
 from opreg.inference.passes.layout import move_channels_last
+from opreg.inference.passes.quantization import make_integer_layers
+from opreg.inference.passes.requantization import fuse_integer_epilogues
 from opreg.inference.passes.simplify import drop_copies, drop_dead, fold_constants
 
 Pass = Callable[[Graph], None]
@@ -19,13 +21,16 @@ Pass = Callable[[Graph], None]
 PASSES: tuple[Pass, ...] = (
     drop_copies,
     drop_dead,
+    make_integer_layers,
     fold_constants,
     products_to_fc,
     fold_affine,
+    fuse_integer_epilogues,
     move_channels_last,
     drop_dead,
     pack_weights,
     fuse_epilogues,
+    fuse_integer_epilogues,
     fuse_depthwise,
     gather_weights,
     reuse_buffers,  # Last, because values share blobs after it.

@@ -63,7 +63,7 @@ def _channels(node: Node, w: Array) -> Channels:
     return Channels(axis + 1, axis) if axis >= 0 else Channels(1, -1)
 
 
-def _affine_map(node: Node, x: Value, channels: Channels, w: Array) -> Array | None:
+def affine_map(node: Node, x: Value, channels: Channels, w: Array) -> Array | None:
     """Return the rows [scale, shift] that `node` applies to `x`, if that is all it does."""
     others = [each and each.array for each in node.inputs if each is not x]
     values = [v.astype(np.float64).ravel() for v in others if v is not None and v.dtype == w.dtype]
@@ -104,7 +104,7 @@ def _affine_map(node: Node, x: Value, channels: Channels, w: Array) -> Array | N
 def _fold(graph: Graph, layer: Node, node: Node) -> bool:
     x, w, b = layer.outputs[0], layer.inputs[1].array, layer.input(2)
     with np.errstate(all="ignore"):
-        if (affine := _affine_map(node, x, _channels(layer, w), w)) is None:
+        if (affine := affine_map(node, x, _channels(layer, w), w)) is None:
             return False
         scale, shift = affine
         new_w = w * scale.astype(w.dtype).reshape(-1, *[1] * (w.ndim - 1))

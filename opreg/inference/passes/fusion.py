@@ -74,7 +74,7 @@ def pack_weights(graph: Graph) -> None:
     graph.set_nodes(graph.nodes)
 
 
-def _clamp_of(node: Node) -> tuple[float, float] | None:
+def clamp_of(node: Node) -> tuple[float, float] | None:
     if node.type == "Relu":
         return 0.0, math.inf
     if node.type == "ReluN" and node.arg("n") > 0:
@@ -88,7 +88,7 @@ def _absorb(layer: Node, node: Node) -> bool:
     """Make `layer` compute `node` too, if its epilogue can: first a sum, then a clamp."""
     if "min" in layer.args or "max" in layer.args:
         return False
-    if (clamp := _clamp_of(node)) is not None:
+    if (clamp := clamp_of(node)) is not None:
         layer.set_args(min=clamp[0], max=clamp[1])
     elif arithmetic_of(node) == "+" and len(layer.inputs) == 3:
         if node.arg("broadcast"):

@@ -113,12 +113,20 @@ class Graph:
         asked = {(device, engine) for engine in ("", *node.origin.engine.split(","))}
         return bool(node.schema.kernels) and node.schema.kernels & asked <= {(0, "")}
 
+    def makers(self) -> dict[Value, Node]:
+        """Return the free nodes that have one output, by that output."""
+        nodes = (node for node in self.nodes if len(node.outputs) == 1 and self.is_free(node))
+        return {node.outputs[0]: node for node in nodes}
+
+    def rely_on(self, *constants: Value) -> None:
+        """Note that the new net is right only as long as these keep their values."""
+        self.baked.update(self.weights.intersection(each.name for each in constants))
+
     def bake(self, constant: Value) -> Array:
         """Return a constant's array in order to compute from it, in place of one reader."""
         array = constant.array
         assert array is not None
-        if constant.name in self.weights:
-            self.baked.add(constant.name)
+        self.rely_on(constant)
         self.uses[constant] -= 1
         constant.array = array if self.uses[constant] else None
         return array

@@ -44,14 +44,19 @@ class _Layout:
         self.nodes += [node, Node("NHWC2NCHW", node.outputs[:1], [plain], {}, node.origin)]
 
     def _convolve(self, node: Node) -> bool:
-        if node.arg("order") != "NCHW" or not is_packable_conv(self.graph, node):
+        is_packed = node.type == "FusedIntegerConv" and not node.input(6)
+        if node.arg("order") != "NCHW" or not (is_packed or is_packable_conv(self.graph, node)):
             return False
         x, w = node.inputs[:2]
         if x not in self.twins:
             self.twins[x] = self.graph.new_value(x.name)
-            self.ranks[self.twins[x]] = w.rank
+            self.ranks[self.twins[x]] = len(node.arg("filter_shape")) if is_packed else w.rank
             self.nodes.append(Node("NCHW2NHWC", [x], [self.twins[x]], {}, node.origin))
-        self._move_image_and_filter(node)
+        if is_packed:
+            node.inputs[0] = self.twins[x]
+            node.set_args(order="NHWC")
+        else:
+            self._move_image_and_filter(node)
         return True
 
     def _move_image_and_filter(self, node: Node) -> None:
@@ -66,6 +71,8 @@ class _Layout:
             return False
         if node.type == "ConvTranspose":
             return self._follow_transposed(node)
+        if node.type in ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"):
+            return self._follow_coding(node)
         if node.has("ordered"):
             return self._follow_ordered(node)
         if arithmetic_of(node) and self._follow_constant(node):
@@ -102,6 +109,12 @@ class _Layout:
         self._move_image_and_filter(node)
         return True
 
+    def _follow_coding(self, node: Node) -> bool:
+        if any(x.array is None or x.array.size != 1 for x in node.inputs[1:]):
+            return False
+        node.inputs[0] = self.twins[node.inputs[0]]
+        return True
+
     def _follow_ordered(self, node: Node) -> bool:
         others = [x and x.array for x in node.inputs[1:]]
         if (
@@ -128,7 +141,7 @@ class _Layout:
 
 
 def move_channels_last(graph: Graph) -> None:
-    """Run 1-D and 2-D float32 convolutions in NHWC, and convert back only where NCHW is needed."""
+    """Run convolutions with packed filters in NHWC, and convert back only where NCHW is needed."""
     layout = _Layout(graph)
     for node in graph.nodes:
         layout.visit(node)

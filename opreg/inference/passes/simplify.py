@@ -36,11 +36,12 @@ def drop_dead(graph: Graph) -> None:
     graph.set_nodes(graph.nodes[position] for position in positions)
 
 
-def fold_constants(graph: Graph) -> None:
-    """Run, once and for all, the operators that read only constants."""
+def fold_constants(graph: Graph, spared: str = "") -> None:
+    """Run, once and for all, the operators that read only constants, but for the `spared` type."""
     nodes = []
     for node in graph.nodes:
-        if graph.is_free(node) and graph.keep.isdisjoint(node.outputs) and fold(node):
+        may_go = node.type != spared and graph.keep.isdisjoint(node.outputs)
+        if may_go and graph.is_free(node) and fold(node):
             for y in filter(None, node.outputs):
                 graph.rename(y)  # Another net may use the old name for something else.
                 graph.constants[y] = None

@@ -117,6 +117,22 @@ def conv(g: Graph, op: Call, x: Value, w: Value, bias: Value | None = None) -> V
     return in_order(g, op, g.Conv(image, *parameters, group=op.group, **_attributes(axes, pads)))
 
 
+@rule("ConvInteger")
+def conv_integer(
+    g: Graph, op: Call, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None
+) -> Value:
+    axes = _sliding(op, x, w)
+    pads = [max(a.before, 0) for a in axes] + [a.end for a in axes]
+    image, filters = _cropped(g, channels_first(g, op, x), axes), channels_first(g, op, w)
+    args = {"group": op.group, "dtype": np.int32, **_attributes(axes, pads)}
+    if w_zero is None or w_zero.example.size == 1:
+        return in_order(g, op, g.ConvInteger(image, filters, x_zero, w_zero, **args))
+    # ONNX Runtime takes only one zero point for the filters.
+    zeros = g.Expand(g.Reshape(w_zero, [-1] + [1] * (w.rank - 1)), g.Shape(filters))
+    a, b = (g.ConvInteger(image, each, x_zero, **args) for each in (filters, zeros))
+    return in_order(g, op, a - b)
+
+
 @rule("ConvTranspose")
 def conv_transpose(g: Graph, op: Call, x: Value, w: Value, bias: Value | None = None) -> Value:
     axes, rank = _axes(op, op.results[0], x.example, w), x.rank - 2

@@ -1,4 +1,8 @@
-"""Quantized operators. They give ONNX's results exactly, and are no faster than floats."""
+"""Quantized operators.
+
+Their usual forms stay whole, so that the passes can make integer layers of them. A QLinear operator
+becomes the float one, between DequantizeLinear and QuantizeLinear. Other forms become arithmetic.
+"""
 
 import numpy as np
 
@@ -7,8 +11,10 @@ from opreg.graph.ir import Value
 from opreg.graph.tensors import DType
 from opreg.onnx.importer.builder import Builder
 from opreg.onnx.importer.lowerings.windows import window
-from opreg.onnx.importer.table import Node, lowering
+from opreg.onnx.importer.table import Node, Results, lowering
 from opreg.onnx.tensors import dtype_of, widened
+
+_BYTES = np.uint8, np.int8
 
 
 def _is_single(x: Value) -> bool:
@@ -45,12 +51,51 @@ def _centred(g: Builder, x: Value, zero: Value | None, dtype: type = np.float64)
     return x - g.cast(zero, dtype) if zero else x
 
 
+def _zero_point(g: Builder, zero: Value | None, scale: Value, dtype: DType) -> Value:
+    if zero:
+        return zero
+    if scale.shape is None or None in scale.shape:
+        return g.cast(g.fill(scale, 0.0), dtype)
+    return g.constant(np.zeros([size or 0 for size in scale.shape], dtype))
+
+
+def quantized(
+    g: Builder, x: Value, scale: Value, zero: Value | None, dtype: DType, axis: int | None = None
+) -> Value:
+    """Return bytes, given a scale for the whole tensor or for each position on an axis."""
+    y: Value = g.QuantizeLinear(x, scale, _zero_point(g, zero, scale, dtype), axis=axis)
+    y.dtype, y.shape = dtype, x.shape
+    return y
+
+
+def dequantized(
+    g: Builder, x: Value, scale: Value, zero: Value | None, axis: int | None = None
+) -> Value:
+    """Return float32, given a scale as for `quantized`, or one of higher rank that broadcasts."""
+    y: Value
+    if x.dtype is not None and scale.rank in (0, 1):
+        if zero and zero.shape != scale.shape and _is_single(zero) and not _is_single(scale):
+            zero = g.BroadcastLike(zero, scale)
+        y = g.DequantizeLinear(x, scale, _zero_point(g, zero, scale, x.dtype), axis=axis)
+    else:
+        y = _centred(g, x, zero, np.float32) * scale
+    y.dtype, y.shape = np.dtype(np.float32), x.shape
+    return y
+
+
+def _is_usual(n: Node) -> bool:
+    scale = n.inputs[1]
+    return not n["block_size"] and scale.rank in (0, 1) and scale.dtype == np.float32
+
+
 @lowering("QuantizeLinear")
 def quantize_linear(g: Builder, n: Node) -> Value:
     x, scale, zero = n.inputs
     dtype = n.dtype(2) if zero else dtype_of(n["output_dtype"] or 2)
     precision = dtype_of(n["precision"]) if n["precision"] else n.dtype(1)
     precision = precision if precision.kind != "i" else np.dtype(np.float64)
+    if _is_usual(n) and dtype in _BYTES and precision == np.float32:
+        return quantized(g, g.cast(x, precision), scale, zero, dtype, n["axis"])
     scaled = g.cast(x, precision) / g.cast(_spread(g, n, scale), precision)
     return _rounded(g, scaled, zero and _spread(g, n, zero), dtype)
 
@@ -58,63 +103,63 @@ def quantize_linear(g: Builder, n: Node) -> Value:
 @lowering("DequantizeLinear")
 def dequantize_linear(g: Builder, n: Node) -> Value:
     x, scale, zero = n.inputs
-    y = g.cast(x, np.float32)
-    y = y - g.cast(_spread(g, n, zero), np.float32) if zero else y
-    y = g.StopGradient(y) * g.cast(_spread(g, n, scale), np.float32)
+    if _is_usual(n) and x.dtype in (*_BYTES, np.int32):
+        y = dequantized(g, x, scale, zero, n["axis"])
+    else:
+        y = _centred(g, x, zero and _spread(g, n, zero), np.float32)
+        y = g.StopGradient(y) * g.cast(_spread(g, n, scale), np.float32)
     return g.cast(y, widened(dtype_of(n["output_dtype"])) if n["output_dtype"] else n.dtype(1))
 
 
-def _for_rows(g: Builder, x: Value | None) -> Value | None:
-    """A vector that goes with a left factor has a value for each row."""
-    return _along(g, x, 1) if x and x.rank == 1 else x
+@lowering("DynamicQuantizeLinear")
+def dynamic_quantize_linear(g: Builder, n: Node) -> Results:
+    return g.DynamicQuantizeLinear(*n.inputs, outputs=3)
 
 
-def _float32_is_exact(b: Value, zero: Value | None) -> bool:
-    """Whether the right factor is a fixed matrix that keeps any sum with bytes under 2**24."""
-    matrix, offset = (None if x.is_weight else x.array for x in (b, zero or b.g.constant(0)))
-    if matrix is None or offset is None or matrix.ndim != 2:
-        return False
-    if offset.shape not in ((), (1,), matrix.shape[1:]):
-        return False
-    return bool(255 * np.abs(matrix.astype(np.int32) - offset).sum(0).max(initial=0) < 2**24)
-
-
-def _product(g: Builder, a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
-    dtype = np.float32 if _float32_is_exact(b, b_zero) else np.float64
-    a, b = _centred(g, a, _for_rows(g, a_zero), dtype), _centred(g, b, b_zero, dtype)
-    return g.BatchMatMul(a, b, broadcast=1, scalar_dot=1)
-
-
-def _convolution(
-    g: Builder, n: Node, x: Value, w: Value, x_zero: Value | None, w_zero: Value | None
-) -> Value:
-    w_zero = w_zero and _along(g, w_zero, n.rank() - 1)
-    return g.Conv(_centred(g, x, x_zero), _centred(g, w, w_zero), **window(n, "group"))
+def _has_kernel(x: Value, x_zero: Value | None, w_zero: Value | None) -> bool:
+    """The integer kernels take one zero point for X, and one for each output channel at most."""
+    has_one = _is_single(x_zero) if x_zero else x.dtype is not None
+    return has_one and (not w_zero or w_zero.rank in (0, 1))
 
 
 @lowering("MatMulInteger")
 def matmul_integer(g: Builder, n: Node) -> Value:
-    return g.cast(_product(g, *n.inputs), np.int32)
+    a, b, a_zero, b_zero = n.inputs
+    if b.rank == 2 and _has_kernel(a, a_zero, b_zero):
+        return g.MatMulInteger(a, b, a_zero or g.scalar(0, a), b_zero)
+    a_zero = _along(g, a_zero, 1) if a_zero and a_zero.rank == 1 else a_zero  # For each row.
+    y = g.BatchMatMul(_centred(g, a, a_zero), _centred(g, b, b_zero), broadcast=1, scalar_dot=1)
+    return g.cast(y, np.int32)
 
 
 @lowering("ConvInteger")
 def conv_integer(g: Builder, n: Node) -> Value:
-    return g.cast(_convolution(g, n, *n.inputs), np.int32)
+    (x, w, x_zero, w_zero), args = n.inputs, window(n, "group")
+    if w.rank in (3, 4, 5) and _has_kernel(x, x_zero, w_zero):
+        return g.ConvInteger(x, w, x_zero or g.scalar(0, x), w_zero, **args)
+    w_zero = w_zero and _along(g, w_zero, n.rank() - 1)
+    return g.cast(g.Conv(_centred(g, x, x_zero), _centred(g, w, w_zero), **args), np.int32)
 
 
 @lowering("QLinearMatMul")
 def qlinear_matmul(g: Builder, n: Node) -> Value:
-    a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = n.inputs
-    scale = g.cast(g.Mul(_for_rows(g, a_scale), b_scale) / y_scale, np.float64)
-    return _rounded(
-        g, g.cast(_product(g, a, b, a_zero, b_zero), np.float64) * scale, y_zero, n.dtype(7)
-    )
+    a, b = dequantized(g, *n.inputs[:3], axis=-2), dequantized(g, *n.inputs[3:6], axis=-1)
+    y, (scale, zero) = g.BatchMatMul(a, b, broadcast=1, scalar_dot=1), n.inputs[6:]
+    if _is_single(scale):
+        return quantized(g, y, scale, zero, n.dtype(7))
+    return _rounded(g, y / scale, zero, n.dtype(7))
+
+
+def dequantized_bias(g: Builder, bias: Value, x_scale: Value, w_scale: Value) -> Value:
+    """A QLinear operator's bias is in the units of its sums."""
+    scale = x_scale * w_scale
+    scale.shape = x_scale.shape if w_scale.rank == 0 else w_scale.shape
+    return dequantized(g, bias, scale, None, axis=-1)
 
 
 @lowering("QLinearConv")
 def qlinear_conv(g: Builder, n: Node) -> Value:
-    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = n.inputs
-    y, spatial = _convolution(g, n, x, w, x_zero, w_zero), n.rank() - 2
-    y = y + _along(g, g.cast(bias, np.float64), spatial) if bias else y
-    scale = g.cast(x_scale * _along(g, w_scale, spatial) / y_scale, np.float64)
-    return _rounded(g, y * scale, y_zero, n.dtype(7))
+    x, w = dequantized(g, *n.inputs[:3]), dequantized(g, *n.inputs[3:6], axis=0)
+    y_scale, y_zero, bias = n.inputs[6:]
+    bias = bias and dequantized_bias(g, bias, n.inputs[1], n.inputs[4])
+    return quantized(g, g.Conv(x, w, bias, **window(n, "group")), y_scale, y_zero, n.dtype(7))
