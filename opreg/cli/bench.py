@@ -18,9 +18,9 @@ from opreg.cli._tables import print_table
 from opreg.errors import Error
 from opreg.graph.shapes import TensorType
 from opreg.graph.tensors import Array, is_float, numpy_dtype
+from opreg.inference.labels import Label
 from opreg.io.files import atomic_write
 from opreg.io.models import Parts
-from opreg.proto.caffe2_pb2 import OperatorDef
 from opreg.runtime.settings import get_instruction_set, get_num_threads
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
     time_whole()  # The first run plans and allocates.
     wholes = _repeat(time_whole, args.runs)
     profiles = _repeat(lambda: predictor.profile(inputs), args.runs)
-    ops = predictor.net.op
+    ops = predictor.labels
     report = {
         "runs": len(wholes),
         "threads": get_num_threads(),
@@ -62,8 +62,8 @@ def run(args: argparse.Namespace) -> None:
         "median_ms": float(np.median(wholes)) * 1e3,
         "min_ms": min(wholes) * 1e3,
         "operators": [
-            {"type": op.type, "outputs": list(op.output), "median_ms": float(seconds) * 1e3}
-            for op, seconds in zip(ops, np.median(profiles, axis=0), strict=True)
+            {"type": op.type, "name": op.name, "outputs": op.outputs, "median_ms": float(ms)}
+            for op, ms in zip(ops, np.median(profiles, axis=0) * 1e3, strict=True)
         ],
     }
     if args.trace is not None:
@@ -101,7 +101,7 @@ def _repeat(measure: Callable[[], T], runs: int | None) -> list[T]:
     return results
 
 
-def _trace(ops: Sequence[OperatorDef], profiles: list[list[float]]) -> dict[str, Any]:
+def _trace(ops: Sequence[Label], profiles: list[list[float]]) -> dict[str, Any]:
     """Only durations are measured, so the operators are laid end to end."""
     events: list[dict[str, Any]] = []
     now = 0.0
@@ -113,7 +113,7 @@ def _trace(ops: Sequence[OperatorDef], profiles: list[list[float]]) -> dict[str,
     for number, profile in enumerate(profiles):
         add(f"run {number}", "run", sum(profile))
         for op, seconds in zip(ops, profile, strict=True):
-            add(op.type, "operator", seconds, inputs=list(op.input), outputs=list(op.output))
+            add(op.type, "operator", seconds, node=op.name, inputs=op.inputs, outputs=op.outputs)
             now += seconds
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
@@ -129,7 +129,12 @@ def _print(report: dict[str, Any]) -> None:
         (position, each["type"], ", ".join(each["outputs"][:1]), *cost(each["median_ms"]))
         for position, each in enumerate(operators)
     ]
-    print_table([">#", "Operator", "Writes", ">ms", ">Share"], rows)
+    headings = [">#", "Operator", "Writes", ">ms", ">Share"]
+    if any(each["name"] for each in operators):
+        named = [(*row, each["name"]) for row, each in zip(rows, operators, strict=True)]
+        print_table([*headings, "Node"], named)
+    else:
+        print_table(headings, rows)
     by_type = defaultdict(list)
     for each in operators:
         by_type[each["type"]].append(each["median_ms"])

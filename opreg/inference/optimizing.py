@@ -1,12 +1,14 @@
 """Optimizing a net against the weights in a workspace."""
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from opreg.errors import Error
 from opreg.graph.blobs import Blobs, blob_names
 from opreg.graph.dataflow import net_inputs, net_outputs, written_blobs
 from opreg.graph.net import Net
 from opreg.graph.tensors import DTYPE_NAMES
+from opreg.inference.labels import Label
 from opreg.inference.passes import PASSES, Pass
 from opreg.inference.passes.graph import Graph, is_transparent
 from opreg.proto.caffe2_pb2 import NetDef
@@ -26,6 +28,13 @@ def check_net(net: NetDef, keep: Collection[str], warned_of_fallback: bool = Fal
             raise Error(f"the net neither reads nor writes '{name}', so it cannot be an output")
 
 
+class Rewritten(NamedTuple):
+    net: NetDef
+    baked: set[str]  # The weights that were built into it.
+    derived: set[str]  # The blobs that were made from those.
+    labels: list[Label]
+
+
 def rewrite(
     net: NetDef,
     workspace: Workspace,
@@ -35,11 +44,11 @@ def rewrite(
     winograd: bool = True,
     consume: bool = False,
     passes: Sequence[Pass] = PASSES,
-) -> tuple[NetDef, set[str], set[str]]:
-    """Return the new net, the weights that were baked into it, and the blobs made from them.
+) -> Rewritten:
+    """Run the passes on a net that has been checked, and is transparent.
 
-    The net has been checked, and is transparent. With `consume`, each weight leaves the workspace
-    once it is no longer needed, so that no two copies of the model exist at once.
+    With `consume`, each weight leaves the workspace once it is no longer needed, so that no two
+    copies of the model exist at once.
     """
     weights = {}
     for name in net_inputs(net):
@@ -60,7 +69,7 @@ def rewrite(
     read = dict.fromkeys(net_inputs(result))
     result.external_input.extend({name: None for name in fed if name in read} | read)
     result.external_output.extend(keep)
-    return result, graph.baked, derived
+    return Rewritten(result, graph.baked, derived, graph.labels())
 
 
 def optimize(
@@ -92,7 +101,7 @@ def optimize(
     if not is_transparent(net):
         return NetDef.FromString(net.SerializeToString())
     check_net(net, kept)
-    result, baked, derived = rewrite(net, workspace, fed, kept, winograd=winograd)
+    result, baked, derived, _ = rewrite(net, workspace, fed, kept, winograd=winograd)
     for name in written_blobs(net) - written_blobs(result) - set(read):
         workspace.discard(name)
     for name in baked:

@@ -2,31 +2,31 @@
 
 import contextlib
 import ctypes
-import re
 import threading
 import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
+from opreg import _native
 from opreg._threads import new_lock
 from opreg.errors import Error
 from opreg.graph.blobs import Blobs, blob_name, blob_names
-from opreg.graph.dataflow import all_operators, blobs_needed, net_inputs, net_outputs, written_blobs
-from opreg.graph.schema import traits_of
-from opreg.graph.shapes import Known, TensorType, infer_net, name_note
+from opreg.graph.dataflow import blobs_needed, net_inputs, net_outputs, written_blobs
+from opreg.graph.shapes import Known, TensorType, infer_net
 from opreg.graph.signature import declared_inputs
+from opreg.inference.labels import Label, position_of, relabelled
 from opreg.inference.optimizing import check_net, rewrite
 from opreg.inference.passes.graph import is_transparent
+from opreg.inference.sessions import Session
 from opreg.io.messages import NetSource
 from opreg.io.models import Parts, load_parts
 from opreg.proto.caffe2_pb2 import NetDef
-from opreg.runtime.workspace import Workspace
 
 Inputs = Sequence[Any] | Mapping[Any, Any]
 T = TypeVar("T")
 _OPTIMIZED_NOTE = (
-    "\n  This is the optimized net. Without optimizing, the error names the operator and the blobs "
-    "as they were written"
+    "\n  This is the optimized net. Without optimizing, the error names the operator as it was "
+    "written"
 )
 
 
@@ -36,29 +36,9 @@ def _release_free_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-class _Session:
-    """A built net and its blobs. It shares the weights, but for those that the net changes."""
-
-    def __init__(self, net: NetDef, weights: Workspace) -> None:
-        self.weights, self.workspace = weights, Workspace()
-        self.workspace.warned_of_fallback = True  # Checking the net did.
-        self.overridden: set[str] = set()
-        aliases = (op for op in all_operators(net.op) if "aliases" in traits_of(op.type))
-        self._private = written_blobs(net).union(op.input[0] for op in aliases)
-        for name in net_inputs(net):
-            self.workspace.declare(name)
-        for name in weights:
-            self.restore(name)
-        self.net = self.workspace.create_net(net)
-
-    def restore(self, name: str) -> None:
-        tensor = self.weights.tensor(name)
-        self.workspace.share(name, tensor.clone() if name in self._private else tensor)
-
-
 class _PoolOfEachThread(threading.local):
     def __init__(self) -> None:
-        self.idle: list[_Session] = []
+        self.idle: list[Session] = []
 
 
 class Predictor:
@@ -71,7 +51,7 @@ class Predictor:
     may fill placeholders for them, so only then is it known which blobs are weights.
 
     An input must have the sizes that an ONNX model declares for it on every axis but the first,
-    unless `free_axes` is set.
+    unless `free_axes` is set. A call uses up to `threads` threads, or else the process's number.
     """
 
     def __init__(
@@ -85,7 +65,11 @@ class Predictor:
         winograd: bool = True,
         free_axes: bool = False,
         allow_external: bool = False,
+        threads: int | None = None,
     ) -> None:
+        if threads is not None and threads not in range(1, _native.MAX_THREADS + 1):
+            raise Error(f"threads must be from 1 to {_native.MAX_THREADS}, got {threads!r}")
+        self._threads = threads and int(threads)
         sources = [init_net] if predict_net is None else [init_net, predict_net]
         parts = init_net if isinstance(init_net, Parts) else load_parts(*sources)
         if not parts.predict_net.op:
@@ -113,6 +97,7 @@ class Predictor:
         self._should_optimize, self._winograd = optimize and transparent, winograd
         self._net: NetDef | None = None
         self._baked: set[str] = set()
+        self._labels: list[Label] = []
         self._lock, self._is_begun = new_lock(), False
         self._pool: Any = types.SimpleNamespace(idle=[])
         if inputs is not None:
@@ -130,7 +115,7 @@ class Predictor:
                 if self._is_begun:
                     raise Error("optimizing used up the weights, but did not finish; load it again")
                 self._is_begun = True
-                net, self._baked, _ = rewrite(
+                net, self._baked, _, self._labels = rewrite(
                     net, self._weights, fed, self.outputs, winograd=self._winograd, consume=True
                 )
             _release_free_memory()
@@ -141,6 +126,12 @@ class Predictor:
     def net(self) -> NetDef:
         """The net that runs."""
         return self._prepare(self.inputs or self._readable[:1])
+
+    @property
+    def labels(self) -> list[Label]:
+        """The operators of `net`, with their names and their blobs' names as they were written."""
+        net = self.net
+        return self._labels or list(map(Label.of, net.op))
 
     def _check_names(self, names: Collection[str]) -> None:
         for name in names:
@@ -161,7 +152,7 @@ class Predictor:
             raise Error(f"the model takes the inputs {self.inputs}, got {len(values)} values")
         return dict(zip(names, values, strict=False))
 
-    def _borrow(self, named: Mapping[str, Any]) -> _Session:
+    def _borrow(self, named: Mapping[str, Any]) -> Session:
         """Return the session that was last given back, or a new one if all are in use."""
         self._check_names(named)
         net = self._net or self._prepare(named)
@@ -173,43 +164,44 @@ class Predictor:
         try:
             return self._pool.idle.pop()
         except IndexError:
-            return _Session(net, self._weights)
+            return Session(net, self._weights)
 
-    def _feed(self, session: _Session, named: Mapping[str, Any]) -> None:
-        # A value that is fed over a weight lasts for one call.
-        for name in session.overridden - named.keys():
-            if name in self._weights:
-                session.restore(name)
-        session.overridden = set(named)
-        for name, value in named.items():
-            session.workspace[name] = value
-            if declared := self._declared.get(name):
-                declared.check_shape(name, session.workspace.tensor(name).shape, self._free_axes)
-
-    def _call(self, inputs: Inputs, action: Callable[[_Session], T]) -> T:
+    def _call(self, inputs: Inputs, action: Callable[[Session], T]) -> T:
         named = self._name_inputs(inputs)
+        if self._threads is None:
+            return self._in_a_session(named, action)
+        return _native.call_with_threads(self._threads, lambda: self._in_a_session(named, action))
+
+    def _in_a_session(self, named: Mapping[str, Any], action: Callable[[Session], T]) -> T:
         session = self._borrow(named)
         try:
-            self._feed(session, named)
-            return action(session)
+            session.feed(named)
+            for name, shape in session.fed.items():
+                if declared := self._declared.get(name):
+                    declared.check_shape(name, shape, self._free_axes)
+            try:
+                return action(session)
+            except Error as error:
+                error.args = (self._explained(str(error), session),)
+                raise
         finally:
+            session.finish()
             self._pool.idle.append(session)
 
-    def _run(self, session: _Session) -> list[Any]:
-        try:
-            session.net.run()
-        except Error as error:
-            message = str(error)
-            if place := re.match(r"\w+ \(operator (\d+)", message):
-                message += name_note(self.net.op[int(place[1])])
-            if self.net is not self._written:
-                # If shapes and types explain it, this raises in terms of the net as it was written.
-                fed = {name: session.workspace.tensor(name) for name in session.overridden}
-                infer_net(self._written, self._types | fed)
-                message += _OPTIMIZED_NOTE
-            error.args = (message,)
-            raise
-        return [session.workspace[name] for name in self.outputs]
+    def _explained(self, message: str, session: Session) -> str:
+        if (position := position_of(message)) is None:
+            return message
+        message = relabelled(message, self.net.op[position], self.labels[position])
+        if self.net is self._written:
+            return message
+        # If shapes and types explain it, this raises in terms of the net as it was written.
+        fed = {name: session.workspace.tensor(name) for name in session.fed}
+        infer_net(self._written, self._types | fed)
+        return message + _OPTIMIZED_NOTE
+
+    def _run(self, session: Session) -> list[Any]:
+        session.net.run()
+        return session.fetch(self.outputs)
 
     def run(self, inputs: Inputs) -> list[Any]:
         """Return the outputs, for inputs given in order or by name."""

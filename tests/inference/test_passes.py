@@ -181,7 +181,7 @@ def compare(seed, chosen, dtype=np.float32, times=1):
     plain, fast = opreg.Workspace(made.weights, seed=1), opreg.Workspace(made.weights, seed=1)
     result = net
     for _ in range(times):
-        result, _, _ = rewrite(result, fast, ["x"], made.keep, consume=True, passes=chosen)
+        result = rewrite(result, fast, ["x"], made.keep, consume=True, passes=chosen).net
     plain["x"] = fast["x"] = np.zeros(0)
     runs = [plain.create_net(net), fast.create_net(result)]
     tolerance = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-12}[np.dtype(dtype).name]

@@ -2,6 +2,7 @@
 
 import threading
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -20,8 +21,8 @@ ONE = np.ones(1, np.float32)
 @pytest.fixture
 def sessions(monkeypatch):
     """Every session that is built."""
-    built, build = [], module._Session
-    monkeypatch.setattr(module, "_Session", lambda *args: built.append(build(*args)) or built[-1])
+    built, build = [], module.Session
+    monkeypatch.setattr(module, "Session", lambda *args: built.append(build(*args)) or built[-1])
     return built
 
 
@@ -116,3 +117,54 @@ def test_ctrl_c_while_optimizing_never_leaves_a_net_without_its_weights(monkeypa
         predictor.run([ONE])
     with pytest.raises(opreg.Error, match="load it again"):
         predictor.run([ONE])
+
+
+def two_steps():
+    net = core.Net("net")
+    net.Negative(net.Sqr("x"), "y")
+    return opreg.Predictor(net)
+
+
+def numbers(count, value=1):
+    return np.full(count, value, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "is_kept"),
+    [
+        ([10, 10, 9000], False),
+        ([9000, 10, 10, 9000, 10], True),
+        ([9000, 9000, *[10] * 7], False),
+        ([10, 10, 11, 12], True),
+    ],
+)
+def test_buffers_are_kept_only_for_sizes_that_recur(sizes, is_kept, sessions):
+    predictor = two_steps()
+    for size in sizes:
+        assert predictor.run([numbers(size, 2)])[0].tolist() == [-4] * size
+    assert any(blob.size for blob in sessions[0].workspace.values()) == is_kept
+
+
+def test_large_results_stay_as_they_were_and_reuse_memory_once_dropped():
+    predictor, addresses = two_steps(), []
+    held = [predictor.run([numbers(50_000, i)])[0] for i in range(4)]
+    assert [set(y) for y in held] == [{0}, {-1}, {-4}, {-9}]
+    y = held.pop()
+    for i in range(20):  # As a decoder does, with a cache that grows.
+        (y,) = predictor.run([numbers(50_000 + i, i)])
+        assert set(y) == {-i * i}
+        addresses.append(y.ctypes.data)
+    assert len(set(addresses[4:])) == 2
+
+
+def test_a_large_input_is_neither_changed_nor_kept():
+    net = core.Net("net")
+    net.Negative("x", "x")
+    net.Add(["x", "z"], "y")
+    predictor, x, z = opreg.Predictor(net, outputs=["y", "z"]), numbers(50_000), numbers(50_000, 3)
+    for _ in range(3):
+        y, same = predictor.run([x, z])
+    assert set(x) == {1} and set(y) == {2} and not np.shares_memory(same, z)
+    reference = weakref.ref(z)
+    del z
+    assert reference() is None

@@ -94,7 +94,7 @@ def _folder_and_seed(tmp_path_factory):
         patch.setenv("ONNX_MODELS", str(tmp_path_factory.mktemp("onnx")))
         # Unseeded, each Bernoulli case would match NumPy's ten draws once in 160 runs.
         seeded = functools.partial(opreg.Workspace, seed=0)
-        patch.setattr("opreg.inference.predictor.Workspace", seeded)
+        patch.setattr("opreg.inference.sessions.Workspace", seeded)
         yield
 
 

@@ -153,7 +153,7 @@ def test_four_spatial_axes_are_exported_imported_and_optimized(order):
     (expected,) = run_here(m.net, weights | inputs, ["y"])
     assert_close(backend.run_model(model, [inputs["x"]])[0], expected)
     workspace = opreg.Workspace(weights)
-    net, _, _ = rewrite(m.Proto(), workspace, ["x"], ["y"], consume=True)
+    net = rewrite(m.Proto(), workspace, ["x"], ["y"], consume=True).net
     assert "Scale" not in [op.type for op in net.op]
     assert_close(run_here(net, dict(workspace) | inputs, ["y"])[0], expected)
 

@@ -11,9 +11,10 @@ import numpy as np
 from opreg import _native
 from opreg.graph.builder import Builder
 from opreg.graph.dataflow import all_operators
-from opreg.graph.ir import Block, Node, Reader, Value
+from opreg.graph.ir import Block, Node, Reader, Value, trimmed
 from opreg.graph.schema import Effect, is_operator, schema_of
 from opreg.graph.tensors import Array
+from opreg.inference.labels import Label
 from opreg.proto.caffe2_pb2 import NetDef
 
 
@@ -79,6 +80,7 @@ class Graph:
             self.constants[reader.read(name).hold(weights[name])] = None
         weights.clear()
         for value in reader.values:
+            value.hint = value.name  # What errors and profiles call it, whatever blob it ends in.
             value.is_variable = value.name in variables
             is_last = reader.current.get(value.name) is value and value.name not in read_first
             if value in access.writes and not (value.is_variable or is_last):
@@ -102,7 +104,7 @@ class Graph:
         value.name = self.new_name(value.name)
 
     def new_value(self, hint: str) -> Value:
-        return Value(self._g, name=self.new_name(hint))
+        return Value(self._g, name=self.new_name(hint), hint=hint.partition("@")[0])
 
     def is_free(self, node: Node) -> bool:
         """Whether the node is a function of values that never change, on the usual kernels."""
@@ -146,6 +148,12 @@ class Graph:
         else:
             known = self._derived[constant, how] = self.add_constant(constant.name, compute(array))
         return known
+
+    def labels(self) -> list[Label]:
+        def names(values: list[Any]) -> list[str]:
+            return [value.hint if value else "" for value in trimmed(values)]
+
+        return [Label(n.type, n.origin.name, names(n.inputs), names(n.outputs)) for n in self.nodes]
 
     def to_proto(self) -> NetDef:
         net = NetDef(name=self._net.name, op=Block(self.nodes).to_ops(lambda value: value.name))
