@@ -3,12 +3,15 @@
 from collections.abc import Callable
 
 from opreg.inference.passes.affine import fold_affine
+from opreg.inference.passes.attention import fold_transposes, fuse_attention
 from opreg.inference.passes.buffers import gather_weights, reuse_buffers
+from opreg.inference.passes.formulas import fix_exponents, fuse_formulas
 from opreg.inference.passes.fusion import (
     fuse_depthwise,
     fuse_epilogues,
     pack_weights,
     products_to_fc,
+    widen_half_products,
 )
 from opreg.inference.passes.graph import Graph
 from opreg.inference.passes.layout import move_channels_last
@@ -23,7 +26,14 @@ PASSES: tuple[Pass, ...] = (
     drop_dead,
     make_integer_layers,
     fold_constants,
+    fix_exponents,
+    fuse_formulas,
+    drop_dead,
+    widen_half_products,
     products_to_fc,
+    fuse_attention,
+    fold_transposes,
+    drop_dead,
     fold_affine,
     fuse_integer_epilogues,
     move_channels_last,

@@ -7,12 +7,58 @@ import numpy as np
 
 from opreg.graph.ir import Node, Value
 from opreg.graph.schema import schema_of
-from opreg.graph.tensors import Array
+from opreg.graph.tensors import Array, data_type_of
 from opreg.inference.passes.affine import arithmetic_of, has_constant_weights
 from opreg.inference.passes.graph import Graph
 from opreg.inference.passes.layout import is_packable_conv
+from opreg.runtime.eager import apply
 
 BLOCK = int(schema_of("FusedConv").traits["packed_layer"])
+_PRODUCTS = "FC", "FCTransposed", "MatMul", "BatchMatMul"
+_HALVES = "float16", "bfloat16"
+
+
+def widen_half_products(graph: Graph) -> None:
+    """Compute in float32 each product with a constant matrix of halves, as its kernel would."""
+    nodes = []
+    for node in graph.nodes:
+        nodes.append(node)
+        if node.type not in _PRODUCTS or not graph.is_free(node):
+            continue
+        x, *weights = node.inputs
+        dtype = weights[0].dtype
+        if weights[0].rank != 2 or dtype.name not in _HALVES:
+            continue
+        if all(w.array is not None and w.dtype == dtype for w in weights):
+            (y,), wide_x = node.outputs, graph.new_value(x.name)
+            node.inputs = [wide_x, *(graph.derive(w, "float32", _widened) for w in weights)]
+            node.outputs = [graph.new_value(y.name)]
+            nodes[-1:] = [
+                Node("Cast", [x], [wide_x], {"to": data_type_of(np.float32)}, node.origin),
+                node,
+                Node("Cast", node.outputs, [y], {"to": data_type_of(dtype)}, node.origin),
+            ]
+    graph.set_nodes(nodes)
+
+
+def _converted(w: Array, dtype: str) -> Array:
+    """NumPy takes ten times as long."""
+    converted: Array = apply("Cast", w, to=data_type_of(dtype))
+    return converted
+
+
+def _widened(w: Array) -> Array:
+    return _converted(w, "float32")
+
+
+def _narrowest(w: Array) -> Array:
+    """Return float32 weights as halves, if that changes none of them."""
+    bits = np.bitwise_or.reduce(w.view(np.uint32), axis=None)
+    if not bits & 0x1FFF:
+        half = _converted(w, "float16" if bits & 0xFFFF else "bfloat16")
+        if np.array_equal(_widened(half), w):
+            return half
+    return w
 
 
 def products_to_fc(graph: Graph) -> None:
@@ -48,7 +94,7 @@ def pack_filter(w: Array, groups: int) -> Array:
 
 
 def _pack_matrix(w: Array) -> Array:
-    return pack_filter(w.reshape(len(w), 1, 1, -1), groups=1)
+    return pack_filter(_narrowest(w).reshape(len(w), 1, 1, -1), groups=1)
 
 
 def pack_weights(graph: Graph) -> None:
@@ -57,7 +103,7 @@ def pack_weights(graph: Graph) -> None:
         if not has_constant_weights(graph, node):
             continue
         (x, w), b = node.inputs[:2], node.input(2)
-        outputs, dtype = w.shape[0], w.dtype
+        outputs, dtype, is_finite = w.shape[0], w.dtype, bool(np.isfinite(w.array).all())
         if node.is_channels_last and is_packable_conv(graph, node):
             groups = node.arg("group")
             w = graph.derive(w, f"{groups} groups", functools.partial(pack_filter, groups=groups))
@@ -70,7 +116,7 @@ def pack_weights(graph: Graph) -> None:
             continue
         bias = graph.bake(b) if b else np.zeros(outputs, dtype)
         node.inputs = [x, w, graph.add_constant(b.name if b else "bias", bias)]
-        node.set_args(finite_weights=bool(np.isfinite(node.inputs[1].array).all()))
+        node.set_args(finite_weights=is_finite)
     graph.set_nodes(graph.nodes)
 
 

@@ -58,6 +58,9 @@ def sum_(g: Builder, n: Node) -> Value:
 @lowering("Pow", since=7)
 def pow_(g: Builder, n: Node) -> Value:
     base, exponent = n.inputs
+    is_single = exponent.array is not None and exponent.array.size == 1
+    if is_single and 0 < exponent.rank <= (base.rank or 0):
+        exponent = g.Squeeze(exponent)  # Only a scalar can become an argument.
     number = None if exponent.is_weight else _fixed_number(exponent)
     if base.dtype is None or not is_float(base.dtype):
         return g.Pow(base, exponent)
