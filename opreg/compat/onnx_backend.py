@@ -88,7 +88,7 @@ class Caffe2Rep(BackendRep):
             self._last_inputs = {name: array.copy() for name, array in fed.items()}
             return outputs
         workspace, net = self._shown
-        if not self._declared.keys() - self._defaults <= fed.keys() <= self._declared.keys():
+        if not self._declared.keys() - self.defaults <= fed.keys() <= self._declared.keys():
             raise Error(f"the model takes the inputs {self.predictor.inputs}, got {list(fed)}")
         with self._lock:
             workspace.update(fed)

@@ -7,5 +7,6 @@ if find_spec("onnx") is None:
 
 from opreg.onnx.exporter.model import export_model
 from opreg.onnx.importer.models import import_model
+from opreg.onnx.session import InferenceSession
 
-__all__ = ["export_model", "import_model"]
+__all__ = ["InferenceSession", "export_model", "import_model"]

@@ -1,7 +1,7 @@
 """ONNX's backend interface. The module itself serves wherever a `Backend` class is expected."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,10 +11,11 @@ from onnx.backend import base
 from opreg.errors import Error
 from opreg.graph.blobs import Blobs
 from opreg.graph.signature import declared_inputs
-from opreg.graph.tensors import Array, as_tensor_array
+from opreg.graph.tensors import Array, DType, as_tensor_array, is_float
+from opreg.inference.labels import Label
 from opreg.inference.predictor import Predictor
 from opreg.io.models import Parts
-from opreg.onnx.importer.models import ModelSource, import_parts
+from opreg.onnx.importer.models import ModelSource, import_with_header
 from opreg.onnx.importer.table import NEWEST_OPSET
 from opreg.onnx.tensors import onnx_type
 from opreg.proto.caffe2_pb2 import NetDef
@@ -33,13 +34,39 @@ __all__ = [
 Inputs = Array | Sequence[Any] | Mapping[str, Any]
 
 
-def _named(inputs: Inputs, names: Sequence[str]) -> dict[str, Array]:
-    if not isinstance(inputs, Mapping):
-        values = [inputs] if isinstance(inputs, np.ndarray) else inputs
-        if len(values) != len(names):
-            raise Error(f"the model takes the inputs {names}, got {len(values)} values")
-        inputs = dict(zip(names, values, strict=True))
-    return {name: as_tensor_array(value) for name, value in inputs.items()}
+def _named(inputs: Inputs, names: Sequence[str]) -> Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        return inputs
+    values = [inputs] if isinstance(inputs, np.ndarray) else inputs
+    if len(values) != len(names):
+        raise Error(f"the model takes the inputs {names}, got {len(values)} values")
+    return dict(zip(names, values, strict=True))
+
+
+def _typed(name: str, value: Any, dtype: DType) -> Array:
+    """An array must have the declared type. Python's numbers take it, if they fit."""
+    try:
+        array = as_tensor_array(value)
+        if not hasattr(value, "dtype") and array.dtype.kind in "if" and array.dtype != dtype:
+            converted = array.astype(dtype) if is_float(dtype) or dtype.kind in "iu" else array
+            array = converted if is_float(dtype) or np.array_equal(converted, array) else array
+    except ValueError as error:
+        raise Error(f"the input '{name}' is not a tensor: {error}") from None
+    if array.dtype != dtype:
+        raise Error(f"the input '{name}' must be {dtype}, got {array.dtype}")
+    return array
+
+
+@functools.lru_cache(maxsize=256)
+def _outputs_type(names: tuple[str, ...]) -> Any:
+    """Return a tuple that names index too. Its class has no address, so it pickles as a call."""
+    made = base.namedtupledict("Outputs", names)
+    made.__reduce__ = lambda self: (_outputs, (names, tuple(self)))
+    return made
+
+
+def _outputs(names: tuple[str, ...], values: Iterable[Array]) -> Any:
+    return _outputs_type(names)(*values)
 
 
 def _decoded(array: Array) -> Array:
@@ -59,35 +86,46 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
     """A model ready to run, from any number of threads. `predictor` is what runs it."""
 
     def __init__(self, model: ModelSource, inputs: Blobs = None, **options: Any) -> None:
-        parts = import_parts(model)
+        parts, self.header = import_with_header(model)
         self._declared = declared_inputs(parts.predict_net)
-        self._defaults = {name for name, each in self._declared.items() if each.has_default}
+        self.defaults = {name for name, each in self._declared.items() if each.has_default}
         if inputs is None:
-            inputs = [name for name in self._declared if name not in self._defaults]
-        if self._defaults:
+            inputs = [name for name in self._declared if name not in self.defaults]
+        if self.defaults:
             # Optimizing builds defaults in, so overriding one takes a net of its own.
             build = functools.partial(_predictor, parts.initialize(), parts.predict_net, **options)
             self._optimized = functools.lru_cache(maxsize=4)(build)
             self.predictor = build(inputs=inputs)
         else:
             self.predictor = Predictor(parts, inputs=inputs, **options)
-        self._outputs = base.namedtupledict("Outputs", self.predictor.outputs)
+        self._outputs = _outputs_type(tuple(self.predictor.outputs))
+
+    def _checked(self, inputs: Inputs) -> dict[str, Array]:
+        declared = self._declared
+        return {
+            name: _typed(name, value, declared[name].dtype) if name in declared else value
+            for name, value in _named(inputs, self.predictor.inputs).items()
+        }
+
+    def _predictor_for(self, fed: Mapping[str, Array]) -> Predictor:
+        if not self.defaults:
+            return self.predictor
+        usual = set(self.predictor.inputs)
+        names = usual - self.defaults | (self.defaults & fed.keys())
+        return self.predictor if names == usual else self._optimized(inputs=(*sorted(names),))
 
     def run(self, inputs: Inputs) -> tuple[Array, ...]:
         """Take inputs in order or by name, and return outputs that can be indexed both ways."""
-        fed = _named(inputs, self.predictor.inputs)
-        for name, array in fed.items():
-            if (declared := self._declared.get(name)) and array.dtype != declared.dtype:
-                raise Error(f"the input '{name}' must be {declared.dtype}, got {array.dtype}")
-        return self._outputs(*map(_decoded, self._compute(fed)))
+        return self._outputs(*map(_decoded, self._compute(self._checked(inputs))))
+
+    def profile(self, inputs: Inputs) -> list[tuple[Label, float]]:
+        """Run once, and return each operator with the seconds that it took."""
+        fed = self._checked(inputs)
+        predictor = self._predictor_for(fed)
+        return list(zip(predictor.labels, predictor.profile(fed), strict=True))
 
     def _compute(self, fed: dict[str, Array]) -> list[Array]:
-        predictor = self.predictor
-        if self._defaults:
-            usual = set(predictor.inputs)
-            names = usual - self._defaults | (self._defaults & fed.keys())
-            predictor = predictor if names == usual else self._optimized(inputs=(*sorted(names),))
-        return predictor.run(fed)
+        return self._predictor_for(fed).run(fed)
 
 
 class Backend(base.Backend):  # type: ignore[misc]
@@ -132,7 +170,8 @@ class Backend(base.Backend):  # type: ignore[misc]
         **options: Any,
     ) -> tuple[Array, ...]:
         """Run one node, by default as the newest opset defines it."""
-        arrays = _named(inputs, [name for name in node.input if name])
+        named = _named(inputs, [name for name in node.input if name])
+        arrays = {name: as_tensor_array(value) for name, value in named.items()}
         declare = onnx.helper.make_tensor_value_info
         graph = onnx.helper.make_graph(
             [node],

@@ -1,6 +1,7 @@
 """From an ONNX model to an init net and a predict net."""
 
 import os
+from collections.abc import Container
 from pathlib import Path
 from typing import TypeAlias
 
@@ -13,7 +14,7 @@ from opreg.graph.tensors import Array
 from opreg.io.models import Model, Parts
 from opreg.onnx.importer.builder import Builder, TensorList
 from opreg.onnx.importer.scopes import Import, Scope, opsets_of
-from opreg.onnx.importer.value_types import read_type
+from opreg.onnx.importer.value_types import read_type, type_proto
 from opreg.onnx.tensors import Unsupported, dtype_of
 from opreg.proto import wire
 from opreg.proto.caffe2_pb2 import NetDef
@@ -21,6 +22,7 @@ from opreg.proto.caffe2_pb2 import NetDef
 ModelSource: TypeAlias = onnx.ModelProto | bytes | str | os.PathLike[str]
 
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+_METADATA = ("producer_name", "domain", "doc_string", "model_version", "metadata_props")
 
 
 def import_model(model: ModelSource) -> Model:
@@ -34,6 +36,11 @@ def import_model(model: ModelSource) -> Model:
 
 def import_parts(model: ModelSource) -> Parts:
     """Return the weights as arrays, which saves copying them into an init net and out again."""
+    return import_with_header(model)[0]
+
+
+def import_with_header(model: ModelSource) -> tuple[Parts, onnx.ModelProto]:
+    """Also return what the model says of itself: its metadata, its inputs and its outputs."""
     if isinstance(model, (str, os.PathLike)):
         try:
             return _import(Path(model).read_bytes(), Path(model).parent)
@@ -44,7 +51,7 @@ def import_parts(model: ModelSource) -> Parts:
     return _import(model, None)
 
 
-def _import(source: onnx.ModelProto | bytes, folder: Path | None) -> Parts:
+def _import(source: onnx.ModelProto | bytes, folder: Path | None) -> tuple[Parts, onnx.ModelProto]:
     model = wire.decode(onnx.ModelProto, source) if isinstance(source, bytes) else source
     if model is None:
         raise Error("it is not an ONNX model, or is damaged")
@@ -81,7 +88,22 @@ def _import(source: onnx.ModelProto | bytes, folder: Path | None) -> Parts:
     required = [name for name in inputs if name not in defaults]
     net.external_input.extend([*required, *defaults, *weights])
     declare_inputs(net, inputs)
-    return Parts(predict_net=net, weights=defaults | weights)
+    return Parts(predict_net=net, weights=defaults | weights), _header(model, inputs, outputs)
+
+
+def _header(
+    model: onnx.ModelProto, inputs: Container[str], outputs: list[Value]
+) -> onnx.ModelProto:
+    header = onnx.ModelProto(**{name: getattr(model, name) for name in _METADATA})
+    header.graph.name = model.graph.name
+    header.graph.input.extend(each for each in model.graph.input if each.name in inputs)
+    header.graph.output.extend(model.graph.output)
+    for declared, y in zip(header.graph.output, outputs, strict=True):
+        tensor, found = declared.type.tensor_type, type_proto(y).tensor_type
+        tensor.elem_type = tensor.elem_type or found.elem_type
+        if not tensor.HasField("shape"):
+            tensor.shape.CopyFrom(found.shape)
+    return header
 
 
 def _add_inputs(scope: Scope, model: onnx.ModelProto) -> tuple[dict[str, Input], dict[str, Array]]:
