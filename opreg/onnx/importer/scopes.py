@@ -18,7 +18,7 @@ from opreg.graph.ir import Value
 from opreg.graph.tensors import is_float
 from opreg.onnx.importer import lowerings  # noqa: F401
 from opreg.onnx.importer.builder import Builder
-from opreg.onnx.importer.table import Node, entry_for, takes_halves
+from opreg.onnx.importer.table import Node, entry_for, extension_schema, takes_halves
 from opreg.onnx.importer.value_types import infer, learn, learn_declared, read_type, type_proto
 from opreg.onnx.tensors import Unsupported, read_tensor
 from opreg.proto.caffe2_pb2 import OperatorDef
@@ -46,7 +46,7 @@ def _schema(op_type: str, opset: int, domain: str) -> OpSchema | None:
     try:
         return onnx.defs.get_schema(op_type, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
-        return None
+        return extension_schema(domain, op_type)
 
 
 @functools.cache

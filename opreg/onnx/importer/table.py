@@ -10,11 +10,13 @@ An entry serves from its opset until the next entry's. An operator without one i
 ONNX's own function body, as is a node whose lowering returns None.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import onnx
+from onnx.defs import OpSchema
 
 from opreg.errors import Error
 from opreg.graph.ir import Value
@@ -31,7 +33,7 @@ NEWEST_OPSET = 29
 class Node:
     """An ONNX node, as a lowering sees it. `n["axis"]` is an attribute, its default, or None."""
 
-    schema: onnx.defs.OpSchema
+    schema: OpSchema
     inputs: list[Any]  # Values, with None for each optional input that is left out.
     outputs: list[str]
     attributes: dict[str, Any]
@@ -87,6 +89,12 @@ class Entry(NamedTuple):
 
 _table: dict[str, dict[int, Entry]] = {}
 _as_stored: set[str] = set()
+_extensions: dict[str, Callable[[], OpSchema]] = {}
+_KINDS = {int: "INT", float: "FLOAT", list[int]: "INTS", list[float]: "FLOATS"}
+
+
+def _qualified(domain: str, op_type: str) -> str:
+    return f"{domain}.{op_type}" if domain else op_type
 
 
 def lowering(*op_types: str, since: int = 1) -> Callable[[L], L]:
@@ -114,13 +122,72 @@ def rename(
         _table.setdefault(op_type, {})[since] = Entry(lower, to or op_type)
 
 
+def extension(name: str, inputs: str, outputs: str = "Y", /, **attributes: Any) -> Callable[[L], L]:
+    """Declare and lower an operator that ONNX does not define, such as "com.microsoft.Gelu".
+
+    Ports are listed between spaces, with "?" after optional ones. An attribute is given by its
+    default, or else by its type, such as `list[int]`.
+    """
+    _extensions[name] = functools.cache(lambda: _declared(name, inputs, outputs, attributes))
+    return lowering(name)
+
+
+def _declared(name: str, inputs: str, outputs: str, attributes: dict[str, Any]) -> OpSchema:
+    def ports(listed: str) -> list[OpSchema.FormalParameter]:
+        options = OpSchema.FormalParameterOption
+        return [
+            OpSchema.FormalParameter(
+                port.rstrip("?"),
+                "tensor(float)",
+                param_option=options.Optional if "?" in port else options.Single,
+            )
+            for port in listed.split()
+        ]
+
+    declared = [
+        OpSchema.Attribute(key, getattr(OpSchema.AttrType, _KINDS[given]), required=False)
+        if given in _KINDS
+        else OpSchema.Attribute(key, onnx.helper.make_attribute(key, given))
+        for key, given in attributes.items()
+    ]
+    domain, _, op_type = name.rpartition(".")
+    return OpSchema(
+        op_type, domain, 1, inputs=ports(inputs), outputs=ports(outputs), attributes=declared
+    )
+
+
+def extension_schema(domain: str, op_type: str) -> OpSchema | None:
+    declare = _extensions.get(_qualified(domain, op_type))
+    return declare() if declare else None
+
+
+def lower_as(
+    g: Builder,
+    op_type: str,
+    inputs: list[Any],
+    attributes: dict[str, Any],
+    outputs: Sequence[str] = "Y",
+) -> Any:
+    """Lower as one of ONNX's own operators, as opset 17 has it."""
+    schema = onnx.defs.get_schema(op_type, 17)
+    defaults = {
+        key: onnx.helper.get_attribute_value(each.default_value)
+        for key, each in schema.attributes.items()
+        if each.default_value.type
+    }
+    entry = entry_for(schema)
+    assert entry is not None
+    results = entry.lower(g, Node(schema, inputs, list(outputs), defaults | attributes))
+    return results[0] if isinstance(results, list) and len(results) == 1 else results
+
+
 def as_stored(*op_types: str) -> None:
     """Give these their halves as they are. Other operators get them widened to float32."""
     _as_stored.update(op_types)
 
 
-def takes_halves(schema: onnx.defs.OpSchema) -> bool:
-    return entry_for(schema) is not None and schema.name in _as_stored
+def takes_halves(schema: OpSchema) -> bool:
+    return entry_for(schema) is not None and _qualified(schema.domain, schema.name) in _as_stored
 
 
 def same(*names: str) -> dict[str, str]:
@@ -128,8 +195,8 @@ def same(*names: str) -> dict[str, str]:
     return {name: name for name in names}
 
 
-def entry_for(schema: onnx.defs.OpSchema) -> Entry | None:
-    if schema.domain or schema.since_version > NEWEST_OPSET:
+def entry_for(schema: OpSchema) -> Entry | None:
+    if schema.since_version > NEWEST_OPSET:
         return None
-    entries = _table.get(schema.name, {})
+    entries = _table.get(_qualified(schema.domain, schema.name), {})
     return entries.get(max((v for v in entries if v <= schema.since_version), default=0))

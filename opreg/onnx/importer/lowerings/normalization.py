@@ -40,7 +40,7 @@ def _spans_rows(n: Node) -> bool:
     return 1 not in shape and len(shape) == (-axis if axis < 0 else (x.rank or 0) - axis)
 
 
-@lowering("LayerNormalization")
+@lowering("LayerNormalization", since=17)
 def layer_normalization(g: Builder, n: Node) -> Results:
     """ONNX's own function body flattens the scale and the bias, and so cannot broadcast them."""
     (x, scale, bias), args = n.inputs, {"axis": n["axis"], "epsilon": n["epsilon"]}
