@@ -27,6 +27,7 @@ class TensorList(Value):
     buffers: list[Value]
     count: Value
     item_rank: int | None = None  # If every tensor is known to have it.
+    joined: Value | None = None  # The tensors one after another along axis 0, if that is at hand.
 
 
 class Builder(builder.Builder):

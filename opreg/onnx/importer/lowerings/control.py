@@ -8,6 +8,7 @@ import onnx
 from opreg.errors import Error
 from opreg.graph.ir import Value
 from opreg.onnx.importer.builder import Builder, TensorList
+from opreg.onnx.importer.lowerings.bags import embedding_bag
 from opreg.onnx.importer.table import Node, Results, lowering
 from opreg.onnx.importer.value_types import learn, read_shape
 from opreg.onnx.tensors import Unsupported
@@ -146,6 +147,8 @@ class _Loop:
 
 @lowering("Loop")
 def loop(g: Builder, n: Node) -> Results:
+    if pooled := embedding_bag(g, n):
+        return pooled
     count, condition, *initial = n.inputs
     steps = _Loop(g, [condition or g.constant(True), *initial], n["body"].graph)
     going, *states = steps.states

@@ -60,6 +60,16 @@ def _appended(g: Builder, items: TensorList, x: Value) -> TensorList:
     return TensorList(g, buffers=items.buffers, count=count)
 
 
+def of_rows(g: Builder, x: Value) -> TensorList:
+    """Return the rows of a matrix, each as a matrix."""
+    data, count, width = g.FlattenToVec(x), g.dim(x, 0), g.dim(x, 1)
+    data.dtype = x.dtype
+    shapes = g.FlattenToVec(g.Expand(g.vector(1, width), g.vector(count, 1)))
+    rows = _joined(g, [[data, shapes, g.Expand(width, count), g.Expand([2], count)]], {2})
+    rows.joined = x
+    return rows
+
+
 def _position(g: Builder, n: Node, given: Value, spare: int = 0) -> Value:
     """Count from the front. A position may be up to `spare` beyond the last."""
     count, at = _sequence(n).count, g.reshape(g.cast(given, np.int64), 1)
@@ -128,6 +138,8 @@ def _sources(g: Builder, outer: Value, widths: Value) -> Value:
 @lowering("ConcatFromSequence")
 def concat_from_sequence(g: Builder, n: Node) -> Value:
     items, axis = _sequence(n), n["axis"]
+    if items.joined and axis == 0 and not n["new_axis"]:
+        return items.joined
     data, dims, _, ranks = _span(g, items)
     g.require(_count(g, ranks) > 0, f"{n.type}: the sequence is empty")
     g.require(g.EQ(ranks, g.slice(ranks, 0, 1)), f"{n.type}: its tensors differ in rank")
