@@ -112,9 +112,9 @@ def _attention(d: Draw) -> Case:
     q, v = operand("q", d.choice(queries, 1), depth), operand("v", keys, width)
     mask = d.choice(None, (), (keys,), (queries, 1), (batch, 1, queries, keys))
     columns = d.choice(keys, 1) if mask and mask[-1] == keys else keys
-    k = operand("k", *(columns, depth)[:: 1 if args["trans_k"] else -1], [0, 2, 3, 1])
-    mask = None if mask is None else d.tensor(mask, -2, 2)
-    return Case(q, k, v, mask, axes_y=d.choice(None, [0, 2, 1, 3], [1, 2, 0, 3]), **args)
+    sides = (columns, depth) if args["trans_k"] else (depth, columns)
+    k, added = operand("k", *sides, [0, 2, 3, 1]), None if mask is None else d.tensor(mask, -2, 2)
+    return Case(q, k, v, added, axes_y=d.choice(None, [0, 2, 1, 3], [1, 2, 0, 3]), **args)
 
 
 @record("FusedAttention", _attention)
