@@ -102,9 +102,15 @@ struct Reader {
     for (int64_t k = first - ahead; k < first; ++k) prefetch(k);
   }
 
+  // `Lines`, unless it is 0, is how many cache lines `span` has if it starts on one.
+  template <int Lines = 0>
   OPREG_INLINE void prefetch(int64_t current) const {
     if (current + ahead >= end) return;
-    prefetch_bytes(data + bags.rows[current + ahead] * stride + offset, span);
+    const char* start = data + bags.rows[current + ahead] * stride + offset;
+    if constexpr (Lines == 0) return prefetch_bytes(start, span);
+#pragma GCC unroll 16
+    for (int i = 0; i < Lines; ++i) prefetch_bytes(start + i * tuning::kCacheLine, 1);
+    prefetch_bytes(start + span - 1, 1);
   }
 };
 
@@ -114,33 +120,36 @@ struct Pass {
   bool starts;  // Whether `first` is the task's first bag.
 };
 
-// Sums some columns in `Vectors` registers. A vector that would pass the end of the row moves back
-// and repeats columns of its neighbour, so only rows narrower than a vector need a partial load.
-template <class Row, int Vectors, class N>
+// Sums some columns in `Vectors` registers, the first `Whole` of which lie side by side. A later
+// one that would pass the end of the row moves back and repeats columns of its neighbour, so only
+// rows narrower than a vector need a partial load.
+template <class Row, int Vectors, int Whole, class N>
 __attribute__((noinline)) void sum_columns(const Rows& sums, const Rows& table, const Bags& bags,
                                            Pass pass, N n) {
   using Real = typename Row::Real;
-  constexpr int64_t kStep = kLanes<Real>;
+  constexpr int64_t kStep = kLanes<Real>, kStepBytes = kStep * Row::kBits / 8;
+  // With only the last vector in doubt, so is only the last cache line.
+  constexpr int kLines = Whole + 1 == Vectors ? Whole * kStepBytes / tuning::kCacheLine + 1 : 0;
   const int64_t width = table.width, last_column = width < kStep ? 0 : width - kStep;
   const int64_t offset = pass.column * Row::kBits / 8;
   const int64_t row_bytes = table.row_bytes();
   const bool reaches_end = pass.column + Vectors * kStep >= width;
   const Reader reader(table, bags, pass.horizon, offset,
-                      reaches_end ? row_bytes - offset : Vectors * kStep * Row::kBits / 8);
+                      reaches_end ? row_bytes - offset : Vectors * kStepBytes);
   const auto* weights = static_cast<const Real*>(bags.weights);
   if (pass.starts) reader.begin(bags.start(pass.first));
   int64_t columns[Vectors];
 #pragma GCC unroll 16
   for (int v = 0; v < Vectors; ++v) {
     const int64_t wanted = pass.column + v * kStep;
-    columns[v] = v < Vectors / 2 || wanted < last_column ? wanted : last_column;
+    columns[v] = v < Whole || wanted < last_column ? wanted : last_column;
   }
   for (int64_t bag = pass.first; bag < pass.last; ++bag) {
     const int64_t begin = reader.bags.start(bag), end = reader.bags.start(bag + 1);
     Of<Real> totals[Vectors] = {};
     Real bias = 0;
     for (int64_t k = begin; k < end; ++k) {
-      reader.prefetch(k);
+      reader.prefetch<Row::kAffine ? 0 : kLines>(k);
       const char* row = reader.row(k);
       Real weight = weights ? weights[k] : 1;
       if constexpr (Row::kAffine) {
@@ -150,7 +159,9 @@ __attribute__((noinline)) void sum_columns(const Rows& sums, const Rows& table, 
       }
 #pragma GCC unroll 16
       for (int v = 0; v < Vectors; ++v) {
-        totals[v] += weight * Row::read(row + uint64_t(columns[v]) * Row::kBits / 8, n);
+        const char* at =
+            v < Whole ? row + offset + v * kStepBytes : row + uint64_t(columns[v]) * Row::kBits / 8;
+        totals[v] += weight * Row::read(at, n);
       }
     }
     auto* sum = reinterpret_cast<Real*>(sums[bag]);
@@ -163,24 +174,37 @@ __attribute__((noinline)) void sum_columns(const Rows& sums, const Rows& table, 
   }
 }
 
+constexpr int kMostVectors = kBytes == 64 ? 16 : 8;
+
+// The loop for up to `Count` vectors. Float32 has one for each count. The formats that spend their
+// time on widening make do with powers of two.
+template <class Row, int Count = kMostVectors>
+OPREG_INLINE auto columns_loop(int64_t vectors) {
+  constexpr int kFewer = __is_same(Row, FloatRow<float>) ? Count - 1 : Count / 2;
+  if constexpr (kFewer > 0) {
+    if (vectors <= kFewer) return columns_loop<Row, kFewer>(vectors);
+  }
+  return &sum_columns<Row, Count, kFewer, All>;
+}
+
 template <class Row>
 void sum_as(const Rows& sums, const Rows& table, const Bags& bags, int64_t first, int64_t last) {
-  constexpr int kMost = kBytes == 64 ? 16 : 8;
-  constexpr int64_t kStep = kLanes<typename Row::Real>, kBlock = kMost * kStep;
+  constexpr int64_t kStep = kLanes<typename Row::Real>, kBlock = kMostVectors * kStep;
   const int64_t width = table.width;
+#ifdef __AVX512F__
+  // A masked load waits for every cache line under the vector, even one that it takes nothing from.
+  if (width < kStep && width >= kStep / 2) {
+    return simd_table(Tag<Kernels>{}, IsaTag<Isa::Avx2>{}).sum(sums, table, bags, first, last);
+  }
+#endif
   if (width < kStep)
-    return sum_columns<Row, 1>(sums, table, bags, {0, first, last, last, true}, int(width));
+    return sum_columns<Row, 1, 0>(sums, table, bags, {0, first, last, last, true}, int(width));
 
   // Wide rows take several passes. Going bag by bag keeps those close in time.
   const int64_t batch = width > kBlock ? 1 : last - first;
   for (int64_t bag = first; bag < last; bag += batch) {
     for (int64_t column = 0; column < width; column += kBlock) {
-      const int64_t left = width - column;
-      const auto run = left > 8 * kStep   ? sum_columns<Row, kMost, All>
-                       : left > 4 * kStep ? sum_columns<Row, 8, All>
-                       : left > 2 * kStep ? sum_columns<Row, 4, All>
-                       : left > kStep     ? sum_columns<Row, 2, All>
-                                          : sum_columns<Row, 1, All>;
+      const auto run = columns_loop<Row>(ceil_div(width - column, kStep));
       run(sums, table, bags, {column, bag, bag + batch, last, bag == first}, All{});
     }
   }
