@@ -1,20 +1,9 @@
 // Looking each element up in a sorted list that an argument gives.
 #include "core/operator.h"
+#include "ops/common/sorted.h"
 
 namespace opreg {
 namespace {
-
-// How many of the sorted values are not known to be at least x, so NaN comes after all of them.
-// It halves the range without a branch, which random data would mispredict.
-template <class Sorted, class T>
-int64_t rank_among(const std::vector<Sorted>& sorted, const T& x) {
-  if (sorted.empty()) return 0;
-  size_t first = 0;
-  for (size_t count = sorted.size(); count > 1; count -= count / 2) {
-    first += count / 2 * !(sorted[first + count / 2 - 1] >= x);
-  }
-  return first + !(sorted[first] >= x);
-}
 
 struct Members {
   Ints numbers;
@@ -43,7 +32,7 @@ void find_members(RunContext& c, const T* x, const std::vector<T>& members) {
   bool* found = c.output<bool>(0);
   parallel_for(c.input(0).size(), grain_for(16), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      const size_t rank = rank_among(members, x[i]);
+      const size_t rank = rank_among(members.data(), members.size(), x[i]);
       found[i] = rank < members.size() && members[rank] == x[i];
     }
   });
@@ -84,7 +73,7 @@ void run_bucketize(RunContext& c, const std::vector<float>& boundaries) {
   int32_t* buckets = c.output<int32_t>(0);
   parallel_for(c.input(0).size(), grain_for(16), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      buckets[i] = static_cast<int32_t>(rank_among(boundaries, x[i]));
+      buckets[i] = static_cast<int32_t>(rank_among(boundaries.data(), boundaries.size(), x[i]));
     }
   });
 }

@@ -1,34 +1,9 @@
 // Moving whole segments: padding them to one length, picking some, and splitting between them.
-#include "kernels/movement/gather_scatter.h"
+#include "ops/common/row_writer.h"
 #include "ops/embeddings/segments.h"
 
 namespace opreg::segments {
 namespace {
-
-// Copies and clears runs of rows between two tensors of one type.
-struct RowMover {
-  Tensor& to;
-  const Tensor& from;
-  int64_t width;
-
-  int64_t bytes(int64_t rows) const { return rows * width * element_size(to.dtype()); }
-  char* target(int64_t row) const { return static_cast<char*>(to.raw()) + bytes(row); }
-  void copy(int64_t to_row, int64_t from_row, int64_t rows) const {
-    copy_elements(to.dtype(), target(to_row),
-                  static_cast<const char*>(from.raw()) + bytes(from_row), rows * width);
-  }
-  void clear(int64_t row, int64_t rows) const {
-    clear_elements(to.dtype(), target(row), rows * width);
-  }
-  // Calls `move(segment)` for each of `count` segments that share the output about evenly.
-  template <class Move>
-  void for_each(int64_t count, const Move& move) const {
-    if (to.size() == 0) return;
-    parallel_for(count, grain_for(to.size() / count + 8), [&](int64_t first, int64_t last) {
-      for (int64_t segment = first; segment < last; ++segment) move(segment);
-    });
-  }
-};
 
 struct Padding {
   int64_t max_length;  // -1 if not given.
@@ -75,20 +50,14 @@ void run_pack(RunContext& c, const Padding& p) {
     c.allocate_output(0, Shape{lengths.size, steps} + data.shape().from(1));
     if (c.has_output(1)) c.allocate_output(1, {lengths.size, steps});
   }
-  const RowMover mover{c.output(0), data, data.shape().product_from(1)};
-  Tensor lowest_row;
-  if (p.lowest && c.output(0).size() > 0) {
-    lowest_row = Tensor(DType::Float32, {mover.width});
-    std::fill_n(lowest_row.data<float>(), mover.width, -INFINITY);
-    lowest_row = as_type(lowest_row, data.dtype());
-  }
-  mover.for_each(lengths.size, [&](int64_t s) {
+  const Shape row = data.shape().from(1);
+  const RowWriter packed(c.output(0), row.size());
+  const bool lowest = p.lowest && c.output(0).size() > 0;
+  const Tensor lowest_row = lowest ? filled(data.dtype(), row, -INFINITY) : Tensor{};
+  for_each_part(c.output(0), lengths.size, [&](int64_t s) {
     const int64_t kept = std::min(lengths[s], steps);
-    mover.copy(s * steps, offsets[s], kept);
-    if (!p.lowest) return mover.clear(s * steps + kept, steps - kept);
-    for (int64_t k = kept; k < steps; ++k) {
-      std::memcpy(mover.target(s * steps + k), lowest_row.raw(), mover.bytes(1));
-    }
+    RowWriter rest = packed.skipping(s * steps).copy(data, offsets[s], kept);
+    lowest ? rest.repeat(lowest_row, 0, steps - kept) : rest.clear(steps - kept);
   });
   if (bool* present = c.output<bool>(1)) {
     for (int64_t s = 0; s < lengths.size; ++s) {
@@ -128,11 +97,10 @@ void run_unpack(RunContext& c, const Padding& p) {
   Scratch<int64_t> offsets(lengths.size + 1);
   const int64_t total = ragged_offsets(offsets.data(), lengths, p);
   const Shape row = packed.shape().from(2);
-  const RowMover mover{c.allocate_output(0, row.inserted(0, total)), packed, row.size()};
-  mover.for_each(lengths.size, [&](int64_t s) {
-    const int64_t kept = std::min(lengths[s], steps);
-    mover.copy(offsets[s], s * steps, kept);
-    mover.clear(offsets[s] + kept, offsets[s + 1] - offsets[s] - kept);
+  const RowWriter rows(c.allocate_output(0, row.inserted(0, total)), row.size());
+  for_each_part(c.output(0), lengths.size, [&](int64_t s) {
+    const int64_t kept = std::min(lengths[s], steps), lost = offsets[s + 1] - offsets[s] - kept;
+    rows.skipping(offsets[s]).copy(packed, s * steps, kept).clear(lost);
   });
 }
 
@@ -162,10 +130,11 @@ void run_lengths_gather(RunContext& c) {
   targets[0] = 0;
   for (int64_t k = 0; k < picks.size; ++k)
     targets[k + 1] = checked_add(targets[k], lengths[picks[k]]);
-  const RowMover mover{c.allocate_output(0, items.shape().with(0, targets[picks.size])), items,
-                       items.shape().product_from(1)};
-  mover.for_each(picks.size,
-                 [&](int64_t k) { mover.copy(targets[k], sources[picks[k]], lengths[picks[k]]); });
+  Tensor& out = c.allocate_output(0, items.shape().with(0, targets[picks.size]));
+  const RowWriter rows(out, items.shape().product_from(1));
+  for_each_part(out, picks.size, [&](int64_t k) {
+    rows.skipping(targets[k]).copy(items, sources[picks[k]], lengths[picks[k]]);
+  });
 }
 
 OPREG_OPERATOR(LengthsGather)
@@ -205,10 +174,11 @@ void run_split(RunContext& c, const Split& split) {
   for (int j = 0; j < c.num_outputs(); ++j) {
     int64_t size = 0;
     for (int64_t k = j * each; k < (j + 1) * each; ++k) size += lengths[k] * factor;
-    const RowMover mover{c.allocate_output(j, x.shape().with(split.axis, size)), x,
-                         x.shape().product_from(split.axis + 1)};
-    mover.for_each(x.shape().product(0, split.axis),
-                   [&](int64_t block) { mover.copy(block * size, block * extent + start, size); });
+    Tensor& out = c.allocate_output(j, x.shape().with(split.axis, size));
+    const RowWriter rows(out, x.shape().product_from(split.axis + 1));
+    for_each_part(out, x.shape().product(0, split.axis), [&](int64_t block) {
+      rows.skipping(block * size).copy(x, block * extent + start, size);
+    });
     start += size;
   }
 }
