@@ -1,6 +1,7 @@
 #include "core/bound_operator.h"
 
 #include "core/convert.h"
+#include "core/run_state.h"
 #include "core/validate.h"
 
 namespace opreg {
@@ -244,6 +245,10 @@ RandomStream RunContext::random() {
   OPREG_CHECK(schema()->effects & static_cast<uint8_t>(Effect::Random),
               "the operator draws random numbers but does not declare Effect::Random");
   return static_cast<BoundOperator*>(this)->next_stream();
+}
+
+std::shared_ptr<void>& run_state_slot(RunContext& c) {
+  return static_cast<BoundOperator&>(c).run_state_;
 }
 
 Tensor& RunContext::allocate_output(int j, const Shape& shape) {

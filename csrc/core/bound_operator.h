@@ -35,6 +35,7 @@ class BoundOperator : public RunContext {
   friend class RunContext;
   friend Stream& stream_of(RunContext&);
   friend void fetch_input(RunContext&, int);
+  friend std::shared_ptr<void>& run_state_slot(RunContext&);
 
   struct Port {
     std::shared_ptr<Blob> blob;  // Null if left out.
@@ -102,6 +103,7 @@ class BoundOperator : public RunContext {
   std::vector<OutputState> states_;
   std::vector<Tensor> staged_inputs_;
   std::unique_ptr<Procedure> procedure_;
+  std::shared_ptr<void> run_state_;
   Workspace& workspace_;
 
   bool off_cpu_ = false;  // The operator or an input is on a device.
