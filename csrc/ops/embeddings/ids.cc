@@ -1,6 +1,7 @@
 // Deduplicating, hashing and sharding integer ids.
 #include "core/operator.h"
 #include "kernels/movement/gather_scatter.h"
+#include "ops/common/row_writer.h"
 
 namespace opreg {
 namespace {
@@ -123,31 +124,52 @@ std::vector<Ints> shard_positions(Indices keys, int shards) {
 
 Indices view(const Ints& values) { return {values.data(), static_cast<int64_t>(values.size())}; }
 
-bool plan_partition(PlanContext& c) {
-  const Shape& keys = c.input(0).shape;
+struct Dealing {
+  int keys;  // Their position among the inputs, which is 1 if lengths come first.
+  bool pack_keys;
+};
+
+template <int Keys>
+Dealing plan_partition(PlanContext& c) {
+  const Shape& keys = c.input(Keys).shape;
   const int inputs = c.num_inputs();
   OPREG_CHECK(c.num_outputs() % inputs == 0, "each shard needs an output for each of the ", inputs,
               " inputs, got ", c.num_outputs(), " outputs");
-  for (int i = 1; i < inputs; ++i) {
+  if (Keys > 0) c.expect_rank(0, 1);
+  for (int i = Keys + 1; i < inputs; ++i) {
     const Shape& shape = c.input(i).shape;
     OPREG_CHECK(shape.rank() >= keys.rank() && shape.slice(0, keys.rank()) == keys, "the shape of ",
                 c.input_name(i), " must begin with that of the keys, ", keys, ", got ", shape);
   }
   for (int j = 0; j < c.num_outputs(); ++j) c.defer_output(j, c.input(j % inputs).dtype);
-  return c.bool_arg("pack_first_input");
+  return {Keys, c.bool_arg("pack_first_input")};
 }
 
-void run_partition(RunContext& c, const bool& pack_keys) {
+// How many of the ascending `positions` fall in each segment.
+Ints count_by_segment(Indices positions, Indices lengths) {
+  Ints counts(lengths.size);
+  for (int64_t s = 0, k = 0, end = 0; s < lengths.size; ++s) {
+    for (end += lengths[s]; k < positions.size && positions[k] < end; ++k) ++counts[s];
+  }
+  return counts;
+}
+
+void run_partition(RunContext& c, const Dealing& plan) {
   const int inputs = c.num_inputs(), shards = c.num_outputs() / inputs;
-  const Indices keys = c.indices(0);
+  const Indices keys = c.indices(plan.keys);
+  const Indices lengths = plan.keys > 0 ? c.checked_lengths(0, keys.size) : Indices{};
   const std::vector<Ints> positions = shard_positions(keys, shards);
   for (int j = 0; j < c.num_outputs(); ++j) {
     const Tensor& from = c.input(j % inputs);
     const Indices picks = view(positions[j / inputs]);
-    const Shape row = from.shape().from(c.input(0).rank());
+    if (j % inputs < plan.keys) {
+      output_integers(c, j, count_by_segment(picks, lengths));
+      continue;
+    }
+    const Shape row = from.shape().from(c.input(plan.keys).rank());
     Tensor& to = c.allocate_output(j, row.inserted(0, picks.size));
     gather_rows(to.dtype(), to.raw(), from.raw(), picks, {1, keys.size, row.size(), picks.size});
-    if (!pack_keys || j % inputs != 0) continue;
+    if (!plan.pack_keys || j % inputs != plan.keys) continue;
     visit_dtype<int32_t, int64_t>(to.dtype(), [&](auto tag) {
       auto* key = to.data<typename decltype(tag)::type>();
       for (int64_t k = 0; k < picks.size; ++k) key[k] = key[k] / shards - (key[k] % shards < 0);
@@ -155,14 +177,24 @@ void run_partition(RunContext& c, const bool& pack_keys) {
   }
 }
 
+void deals_keys(Schema& schema) {
+  schema.input("keys", kIndices, "Ids, in any shape.")
+      .variadic_input("values", kTensors, "Tensors with a row for each key.", 0)
+      .variadic_output("partitions", "Shard 0's part of each input, then shard 1's, and so on.")
+      .arg("pack_first_input", 0, "Whether keys are divided by the number of shards.")
+      .cpu(run_partition);
+}
+
 OPREG_OPERATOR(Partition)
     .doc("Deals keys, and the rows that go with them, to shards by `key mod shards`.")
-    .input("keys", kIndices, "Ids, in any shape.")
-    .variadic_input("values", kTensors, "Tensors with a row for each key.", 0)
-    .variadic_output("partitions", "The keys and values of shard 0, then of shard 1, and so on.")
-    .arg("pack_first_input", 0, "Whether keys are divided by the number of shards.")
-    .plan(plan_partition)
-    .cpu(run_partition);
+    .with(deals_keys)
+    .plan(plan_partition<0>);
+
+OPREG_OPERATOR(LengthsPartition)
+    .doc("Partition for keys in segments. Each shard also gets the lengths of its share of them.")
+    .input("lengths", kIndices, "How many consecutive keys each segment has.")
+    .with(deals_keys)
+    .plan(plan_partition<1>);
 
 void plan_gather_by_key(PlanContext& c) {
   const TensorInfo& first = c.expect_min_rank(1, 1);

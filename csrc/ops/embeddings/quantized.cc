@@ -6,14 +6,19 @@ namespace {
 
 int bits_of(const PlanContext& c) { return *static_cast<const int*>(c.schema()->data.get()); }
 
-int plan_quantize(PlanContext& c) {
-  const int bits = bits_of(c), per_byte = 8 / bits;
+struct Codes {
+  int bits, stored_bits;
+};
+
+template <bool InBytes>
+Codes plan_quantize(PlanContext& c) {
+  const int bits = InBytes ? 8 : bits_of(c), per_byte = 8 / bits;
   const Shape& shape = c.expect_min_rank(0, 1).shape;
   OPREG_CHECK(shape.back() > 0 && shape.back() % per_byte == 0, "the last dimension of ",
               c.input_name(0), " must be a positive multiple of ", per_byte, ", got shape ", shape);
   const int64_t stride = shape.back() / per_byte + quantized_tail(bits);
   c.set_output(0, DType::UInt8, shape.with(shape.rank() - 1, stride));
-  return bits;
+  return {bits_of(c), bits};
 }
 
 // Both return false if the row is finite and its scale or bias is not. A row that is not finite
@@ -29,6 +34,7 @@ bool quantize_to_bytes(uint8_t* out, const float* row, int64_t width) {
 }
 
 // Codes are measured from the scale and bias as they are stored, after rounding to float16.
+// Without `codes` to work in, the row is written in the 8-bit layout.
 template <int Bits>
 bool quantize_packed(uint8_t* out, const float* row, int64_t width, uint8_t* codes) {
   constexpr int kPerByte = 8 / Bits;
@@ -39,7 +45,13 @@ bool quantize_packed(uint8_t* out, const float* row, int64_t width, uint8_t* cod
   const Float16 bias = from_float<Float16>(least);
   Float16 scale = from_float<Float16>((most - to_float(bias)) / kTop);
   if (to_float(scale) == 0) scale = from_float<Float16>(1);
-  kernels.encode(codes, row, width, to_float(bias), 1 / to_float(scale), kTop);
+  const float wide[] = {to_float(scale), to_float(bias)};
+  const bool fits = std::isnan(most) || (std::isfinite(wide[0]) && std::isfinite(wide[1]));
+  kernels.encode(codes ? codes : out, row, width, wide[1], 1 / wide[0], kTop);
+  if (!codes) {
+    std::memcpy(out + width, wide, sizeof wide);
+    return fits;
+  }
   for (int64_t i = 0; i < width / kPerByte; ++i) {
     int byte = 0;
     for (int j = 0; j < kPerByte; ++j) byte |= codes[i * kPerByte + j] << j * Bits;
@@ -47,15 +59,17 @@ bool quantize_packed(uint8_t* out, const float* row, int64_t width, uint8_t* cod
   }
   const Float16 tail[] = {scale, bias};
   std::memcpy(out + width / kPerByte, tail, sizeof tail);
-  return std::isnan(most) || (std::isfinite(to_float(scale)) && std::isfinite(to_float(bias)));
+  return fits;
 }
 
-void run_quantize(RunContext& c, const int& bits) {
+void run_quantize(RunContext& c, const Codes& plan) {
+  const int bits = plan.bits;
   const Tensor& x = c.input(0);
   const int64_t width = x.shape().back(), stride = c.output(0).shape().back();
   const int64_t row_bytes = width * element_size(x.dtype());
   const int64_t rows = x.size() / width;
   const auto quantize_row = [&](uint8_t* out, const float* row, uint8_t* codes) {
+    if (plan.stored_bits == 8) codes = nullptr;
     return bits == 8   ? quantize_to_bytes(out, row, width)
            : bits == 4 ? quantize_packed<4>(out, row, width, codes)
                        : quantize_packed<2>(out, row, width, codes);
@@ -108,7 +122,7 @@ void declare_conversions(int bits, DType real, const char* quantize, const char*
       .input("X", kFloats, "Rows, along the last dimension.")
       .output("Y", "The quantized rows, as bytes.")
       .data(data)
-      .plan(plan_quantize)
+      .plan(plan_quantize<false>)
       .cpu(run_quantize)
       .zero_gradient();
   declare(restore)
@@ -121,7 +135,22 @@ void declare_conversions(int bits, DType real, const char* quantize, const char*
       .zero_gradient();
 }
 
+void declare_fake(int bits, const char* name) {
+  declare(name)
+      .doc(concat({"Quantizes each row to ", bits, " bits, but stores it in the 8-bit layout."}))
+      .input("X", kFloats, "Rows, along the last dimension.")
+      .output("Y", "Rows for the Fused8BitRowwise operators.")
+      .data(std::make_shared<int>(bits))
+      .plan(plan_quantize<true>)
+      .cpu(run_quantize)
+      .zero_gradient();
+}
+
 OPREG_DECLARATIONS {
+  declare_fake(4, "FloatToFused4BitFakeRowwiseQuantized");
+  declare_fake(2, "FloatToFused2BitFakeRowwiseQuantized");
+  declare_fake(4, "HalfToFused4BitFakeRowwiseQuantized");
+  declare_fake(2, "HalfToFused2BitFakeRowwiseQuantized");
   declare_conversions(8, DType::Float32, "FloatToFused8BitRowwiseQuantized",
                       "Fused8BitRowwiseQuantizedToFloat");
   declare_conversions(8, DType::Float16, "HalfFloatToFused8BitRowwiseQuantized",

@@ -195,6 +195,9 @@ OPREG_DECLARATIONS {
   declare_reduction("LengthsMax", {kAll, kLengths, Reducer::Max})
       .gradient("LengthsMaxWithMainInputAndForwardOutputGradient", {"Y", "dY", "LENGTHS", "DATA"},
                 {"dDATA"});
+  declare_reduction("SortedSegmentRangeSum", {kAll, kSorted, kSum});
+  declare_reduction("SortedSegmentRangeMean", {kAll, kSorted, kMean});
+  declare_reduction("SortedSegmentRangeMax", {kAll, kSorted, Reducer::Max});
 
   declare_reduction("SparseLengthsSumFused8BitRowwise", {kPicked, kLengths, kSum, 8});
   declare_reduction("SparseLengthsMeanFused8BitRowwise", {kPicked, kLengths, kMean, 8});

@@ -231,9 +231,9 @@ def unpack(g: Builder, op: Op) -> Gradients:
     return [None, g.BatchGatherGradient(packed, steps, repacked)]
 
 
-@gradient("Partition")
+@gradient("Partition", "LengthsPartition")
 def partition(g: Builder, op: Op) -> Gradients:
-    keys, count = op.inputs[0], len(op.inputs)
+    keys, count = op.node.ports()["keys"], len(op.inputs)
 
     def merged(i: int) -> Value | None:
         outputs = range(i, len(op.outputs), count)
@@ -248,3 +248,36 @@ def partition(g: Builder, op: Op) -> Gradients:
 def gather_by_key(g: Builder, op: Op) -> Gradients:
     keys, *shards = op.inputs
     return [None, *g.Partition(keys, op.grad(), outputs=2 * len(shards))[1::2]]
+
+
+@gradient(
+    SortedSegmentRangeSum="SortedSegmentRangeSumGradient",
+    SortedSegmentRangeMean="SortedSegmentRangeMeanGradient",
+    SortedSegmentRangeMax="SortedSegmentRangeMaxGradient",
+    SortedSegmentRangeLogSumExp="SortedSegmentRangeLogSumExpGradient",
+    SortedSegmentRangeLogMeanExp="SortedSegmentRangeLogMeanExpGradient",
+)
+def range_reduction(g: Builder, op: Op) -> Gradients:
+    data, ids = op.inputs
+    return [g.call(op.partner, data, op.outputs[0], op.grad(), ids)]
+
+
+def _range_sums(g: Builder, op: Op) -> Value:
+    """Return the gradient of dY, by which each entry's share is multiplied."""
+    data, y, dy, ids = op.inputs
+    return g.SparseToDense(ids, op.grad() * g.call(op.type, data, y, g.fill(dy, 1), ids), dy)
+
+
+@gradient(
+    "SortedSegmentRangeSumGradient",
+    "SortedSegmentRangeMeanGradient",
+    "SortedSegmentRangeMaxGradient",
+)
+def range_gradient(g: Builder, op: Op) -> Gradients:
+    return [None, None, _range_sums(g, op)]
+
+
+@gradient("SortedSegmentRangeLogSumExpGradient", "SortedSegmentRangeLogMeanExpGradient")
+def smooth_range_gradient(g: Builder, op: Op) -> Gradients:
+    sums = _range_sums(g, op)
+    return [op.grad() * op.outputs[0], -sums * op.inputs[2], sums]

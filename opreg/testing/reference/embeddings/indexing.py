@@ -169,6 +169,21 @@ def partition(keys: Array, *values: Array, pack_first_input: int = 0) -> list[Ar
     return [x[keys % 3 == shard] for shard in range(3) for x in inputs]
 
 
+def lengths_partition_case(d: Draw) -> Case:
+    lengths = d.lengths()
+    keys = d.tensor(lengths.sum(), dtype=d.index_dtype())
+    return Case(lengths, keys, d.tensor((keys.size, 2)), pack_first_input=d.maybe(1))
+
+
+@record("LengthsPartition", lengths_partition_case, dtypes=[np.float64], gradient_outputs=(2, 8))
+def lengths_partition(lengths: Array, keys: Array, values: Array, **args: int) -> list[Array]:
+    ids, parts = np.repeat(np.arange(lengths.size), lengths), partition(keys, values, **args)
+    counts = (np.bincount(ids[keys % 3 == shard], minlength=lengths.size) for shard in range(3))
+    return [
+        x for i, n in enumerate(counts) for x in (n.astype(np.int32), *parts[2 * i : 2 * i + 2])
+    ]
+
+
 def shards_case(d: Draw) -> Case:
     keys, row = d.tensor(d.size(), dtype=d.index_dtype()), d.shape(max_rank=2)
     count = d.integer(1, 3)

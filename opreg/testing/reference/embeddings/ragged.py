@@ -44,6 +44,38 @@ def to_lengths(ids: Array, data: Array | None = None) -> Array:
     return np.bincount(ids, minlength=0 if data is None else len(data)).astype(np.int32)
 
 
+@record("LengthsToRanges", lengths_case, dtypes=[np.int32])
+def to_ranges(lengths: Array) -> Array:
+    return np.stack([to_offsets(lengths), lengths], 1).astype(np.int32)
+
+
+@record("SegmentIdsToRanges", lambda d: Case(to_segment_ids(d.lengths()).astype(d.dtype)))
+def ids_to_ranges(ids: Array) -> Array:
+    return to_ranges(to_lengths(ids))
+
+
+@record("LengthsToShape", lambda d: Case(np.full(d.size(low=1), d.size(), d.dtype)))
+def to_shape(lengths: Array) -> Array:
+    return np.array([lengths.size, lengths[0]], np.int32)
+
+
+@record("LengthsToWeights", lambda d: Case(d.lengths(), power=d.maybe(1.0)), dtypes=[np.int32])
+def to_weights(lengths: Array, power: float = 0.5) -> Array:
+    return np.repeat(lengths, lengths) ** -power
+
+
+def parts_case(d: Draw) -> Case:
+    parts = d.maybe(np.array([d.integer(1, 4)], np.int32))
+    return Case(d.lengths(high=9).astype(d.dtype), parts, n_split=2)
+
+
+@record("LengthsSplit", parts_case)
+def split_lengths(lengths: Array, given: Array | None = None, n_split: int = 0) -> Array:
+    parts = n_split if given is None else given[0]
+    sizes = [len(part) for n in lengths for part in np.array_split(range(n), parts)]
+    return np.array(sizes, np.int32)
+
+
 def pack_case(d: Draw) -> Case:
     lengths = d.lengths().astype(d.index_dtype())
     lowest = is_float(d.dtype) and d.flag()

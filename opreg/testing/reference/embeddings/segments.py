@@ -1,5 +1,6 @@
 """References for pooled lookups, segment reductions and quantized tables."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 from typing import Any
@@ -170,3 +171,28 @@ for bits in (8, 4, 2):
 )
 def gather_quantized(table: Array, indices: Array) -> Array:
     return dequantize(8, table)[indices]
+
+
+def ranges_case(d: Draw) -> Case:
+    ids = np.sort(d.indices(d.size(), 4))
+    return Case(d.tensor((ids.size, *d.shape(max_rank=1))), ids)
+
+
+def over_ranges(reduce: Callable[[Array], Array], data: Array, ids: Array) -> Array:
+    result = np.zeros((ids.max(initial=-1) + 1, *data.shape[1:]))
+    for segment in np.unique(ids):
+        result[segment] = reduce(data[ids == segment])
+    return result
+
+
+RANGE_REDUCERS: dict[str, Callable[[Array], Array]] = {
+    "Sum": lambda rows: rows.sum(0),
+    "Mean": lambda rows: rows.mean(0),
+    "Max": lambda rows: rows.max(0),
+    "LogSumExp": lambda rows: np.logaddexp.reduce(rows),
+    "LogMeanExp": lambda rows: np.logaddexp.reduce(rows) - np.log(len(rows)),
+}
+for kind, reduce_rows in RANGE_REDUCERS.items():
+    record(f"SortedSegmentRange{kind}", ranges_case, dtypes=[np.float64])(
+        partial(over_ranges, reduce_rows)
+    )
