@@ -113,3 +113,18 @@ def print_(d: Draw, workspace: Workspace) -> None:
     words = [*map(str, x.ravel()[:limit]), *["..."] * (x.size > limit)]
     written = standard_error_of(workspace, CreateOperator("Print", "x", [], limit=limit))
     assert written == " ".join([f"x {x.dtype}{list(x.shape)}:", *words]) + "\n"
+
+
+@scenario(
+    ["CreateCounter", "ResetCounter", "CountUp", "CountDown", "RetrieveCount", "CheckCounterDone"]
+)
+def counter_follows_an_int(d: Draw, workspace: Workspace) -> None:
+    count = d.integer(0, 2)
+    workspace.run(CreateOperator("CreateCounter", [], "counter", init_count=count))
+    for op_type in d.rng.permutation(
+        ["ResetCounter", "CountUp", "RetrieveCount", "CheckCounterDone", *["CountDown"] * 3]
+    ):
+        workspace.run(CreateOperator(op_type, "counter", "result"))
+        tests = op_type in ("CountDown", "CheckCounterDone")
+        assert workspace["result"] == (count <= 0 if tests else count)
+        count += {"ResetCounter": -count, "CountUp": 1, "CountDown": -1}.get(op_type, 0)

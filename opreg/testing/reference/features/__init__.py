@@ -1,0 +1,1 @@
+"""References for feature processing."""
