@@ -34,7 +34,14 @@ class CMakeBuild(build_ext):
         target.mkdir(parents=True, exist_ok=True)
         options = [f"--descriptor_set_out={target / 'messages.desc'}", f"--pyi_out={target}"]
         if protoc.main(
-            ["protoc", f"-I{ROOT / 'proto'}", *options, "caffe2.proto", "metanet.proto"]
+            [
+                "protoc",
+                f"-I{ROOT / 'proto'}",
+                *options,
+                "caffe2.proto",
+                "hsm.proto",
+                "metanet.proto",
+            ]
         ):
             raise SystemExit("protoc failed")
         stub = target / "metanet_pb2.pyi"

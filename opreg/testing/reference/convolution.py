@@ -188,3 +188,24 @@ def deformations_along(d: Draw) -> Case:
 def deform_conv_derivative(x: Array, offset: Array, w: Array, along: Array, **args: Any) -> Array:
     ahead, behind = (deform_conv(x, offset + step * along, w, **args) for step in (1e-5, -1e-5))
     return (ahead - behind) / 2e-5
+
+
+def local_layers(d: Draw, rank: int | None = None) -> Case:
+    sizes, kernels, args = windows.draw_window(d, rank or windows.draw_rank(d))
+    counts = windows.counts_of(windows.sliding(sizes, args, kernels))
+    channels, filters = d.size(0, 2), d.size(0, 3)
+    w = _bounded(d, args, math.prod(counts) * filters, channels, *kernels)
+    x, bias = draw_image(d, args, d.size(0, 2), channels, *sizes), d.tensor((*counts, filters))
+    return Case(x, w.reshape(*counts, filters, *w.shape[1:]), d.maybe(bias), **args)
+
+
+@record("LC", local_layers, dtypes=[np.float32, np.float64])
+@record("LC1D", partial(local_layers, rank=1), dtypes=[np.float64])
+@record("LC2D", partial(local_layers, rank=2), dtypes=[np.float64])
+@record("LC3D", partial(local_layers, rank=3), dtypes=[np.float64])
+def locally_connected(x: Array, w: Array, bias: Array | None = None, **args: Any) -> Array:
+    x, leading = channels_first(x, args), w.shape[: x.ndim - 1]
+    w = channels_first(w.reshape(math.prod(leading), *w.shape[x.ndim - 1 :]), args)
+    columns = windows.unfold(x, windows.sliding(x.shape[2:], args, w.shape[2:]))
+    y = np.einsum("nct...,...mct->n...m", columns, w.reshape(*leading, *columns.shape[1:3]))
+    return in_order(np.moveaxis(y if bias is None else y + bias, -1, 1), args)

@@ -261,3 +261,18 @@ def non_max_suppression(
                 alive &= shared <= overlap * (areas + areas[best] - shared)
                 alive[best] = False
     return np.array(selected, np.int64).reshape(-1, 3)
+
+
+@record("IntegralImage", lambda d: Case(d.tensor(d.shape(4, 4))), dtypes=[np.float32, np.float64])
+def integral_image(x: Array) -> Array:
+    return np.pad(x, [(0, 0), (0, 0), (1, 0), (1, 0)]).cumsum(2).cumsum(3)
+
+
+def table_case(d: Draw) -> Case:
+    x = d.tensor(d.shape(4, 4))
+    return Case(x, d.tensor(integral_image(x).shape))
+
+
+@record("IntegralImageGradient", table_case, dtypes=[np.float32])
+def old_integral_gradient(x: Array, dy: Array) -> Array:
+    return dy[..., :-1, :-1].cumsum(2).cumsum(3)

@@ -1,6 +1,7 @@
 """References for matrix products."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -121,3 +122,40 @@ def fft(x: Array, inverse: bool) -> Array:
     turns = np.outer(k, k) / max(len(k), 1)
     y = (x[..., 0] + 1j * x[..., 1]) @ np.exp((2j if inverse else -2j) * np.pi * turns)
     return np.stack([y.real, y.imag], -1)
+
+
+def train_case(d: Draw) -> Case:
+    count = d.size(1, 3)
+    ins, outs = ([d.size(1, 3) for _ in range(count)] for _ in range(2))
+    ranks = [1, *(d.size(1, 3) for _ in range(count - 1)), 1]
+    stored = sum(map(math.prod, zip(ins, outs, ranks, ranks[1:], strict=False)))
+    inputs = d.tensor((d.size(), math.prod(ins))), d.tensor(math.prod(outs)), d.tensor(stored)
+    return Case(*inputs, inp_sizes=ins, out_sizes=outs, tt_ranks=ranks)
+
+
+@record("TT", train_case, dtypes=[np.float32])
+def train_layer(x: Array, b: Array, cores: Array, **args: list[int]) -> Array:
+    weights, ranks = np.ones((1, 1, 1)), args["tt_ranks"]
+    for i in reversed(range(len(ranks) - 1)):
+        shape = args["inp_sizes"][i], ranks[i + 1], ranks[i], args["out_sizes"][i]
+        core, cores = np.split(cores, [math.prod(shape)])
+        terms = np.einsum("isro,sjp->rijop", core.reshape(shape), weights)
+        weights = terms.reshape(ranks[i], shape[0] * weights.shape[1], -1)
+    return x @ weights[0] + b
+
+
+def train_lookup_case(d: Draw) -> Case:
+    ids, widths = ([d.size(1, 3) for _ in range(3)] for _ in range(2))
+    ranks, lengths = [1, d.size(1, 3), d.size(1, 3), 1], d.lengths()
+    cores = map(d.tensor, zip(ids, ranks, widths, ranks[1:], strict=False))
+    indices = d.indices(lengths.sum(), math.prod(ids))
+    return Case(*cores, indices, lengths, factor_i=ids, factor_j=widths, ranks=ranks)
+
+
+@record("TTSparseLengthsSum", train_lookup_case, dtypes=[np.float32], wrt=[])
+def train_lookup(*inputs: Array, **args: list[int]) -> list[Any]:
+    *cores, indices, lengths = inputs
+    table = np.einsum("axir,brjs,csky->cbaijk", *cores).reshape(math.prod(args["factor_i"]), -1)
+    sums = np.zeros((lengths.size, table.shape[1]))
+    np.add.at(sums, np.repeat(np.arange(lengths.size), lengths), table[indices])
+    return [sums, None, None, np.stack(np.unravel_index(indices, args["factor_i"], order="F"), 1)]

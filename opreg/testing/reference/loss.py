@@ -1,12 +1,17 @@
 """References for losses, distances and accuracies."""
 
+import itertools
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from opreg.graph.operators import CreateOperator
 from opreg.graph.tensors import Array
+from opreg.runtime.workspace import Workspace
 from opreg.testing.cases import Case, Draw
-from opreg.testing.records import invariant, record
+from opreg.testing.records import invariant, record, scenario
 
 
 def softplus(x: Array) -> Array:
@@ -181,3 +186,113 @@ def sample_negatives(outputs: list[Array], labels: Array, cumulative: Array, cou
     assert samples.shape == (len(labels), 1 + count)
     assert (samples[:, 0] == labels).all()
     assert (np.diff(cumulative, prepend=0)[samples[:, 1:]] > 0).all()
+
+
+REALS = [np.float32, np.float64]
+
+
+def entropy(p: Array) -> Array:
+    return -p * np.log(p) - (1 - p) * np.log(1 - p)
+
+
+@record(
+    "BernoulliJSD", lambda d: Case(*d.tensor((2, *d.shape()), 0.05, 0.95)), dtypes=REALS, wrt=[0]
+)
+def bernoulli_divergence(p: Array, q: Array) -> Array:
+    return entropy((p + q) / 2) - (entropy(p) + entropy(q)) / 2
+
+
+def uneven_case(d: Draw) -> Case:
+    rows, width, replicate = d.size(), d.size(1, 3), d.flag()
+    widths = d.rng.permutation([width, width * d.size(1, 3) if replicate else d.size()])
+    inputs = (d.tensor((rows, each)) for each in widths)
+    return Case(*inputs, replicate=int(replicate), pad_value=d.real(-1, 1))
+
+
+@record("DotProductWithPadding", uneven_case, dtypes=REALS)
+def padded_dot_product(x: Array, y: Array, replicate: int, pad_value: float) -> Array:
+    narrow, wide = sorted((x, y), key=lambda each: each.shape[1])
+    if replicate:
+        return (wide * np.tile(narrow, wide.shape[1] // narrow.shape[1])).sum(1)
+    padding = np.full((len(x), wide.shape[1] - narrow.shape[1]), pad_value)
+    return (wide * np.hstack([narrow, padding])).sum(1)
+
+
+def sessions_case(d: Draw, **args: Any) -> Case:
+    """These losses have first-order gradients only, which the kit would not stop at."""
+    lengths = d.lengths()
+    labels = d.tensor(lengths.sum(), 0, 2, int).astype(d.dtype)
+    return Case(d.tensor(labels.size), labels, lengths, wrt=[], **args)
+
+
+def sessions(scores: Array, labels: Array, lengths: Array) -> Iterator[tuple[Array, Array]]:
+    for end, length in zip(lengths.cumsum(), lengths, strict=True):
+        yield scores[end - length : end], labels[end - length : end]
+
+
+@record("PairWiseLoss", sessions_case, dtypes=REALS)
+def pairwise_loss(scores: Array, labels: Array, lengths: Array) -> Array:
+    losses = [
+        np.logaddexp(0, s - s[:, None])[y[:, None] > y]
+        for s, y in sessions(scores, labels, lengths)
+    ]
+    return np.array([each.mean() if each.size else 0.0 for each in losses])
+
+
+def lambda_rank_case(d: Draw) -> Case:
+    flags = ["use_ndcg_as_loss", "use_idcg_normalization", "use_exp_gain"]
+    return sessions_case(d, **{flag: int(d.flag()) for flag in flags})
+
+
+def discounts(keys: Array) -> Array:
+    return 1 / np.log2(2 + np.argsort(-keys, kind="stable").argsort())
+
+
+@record("LambdaRankNdcg", lambda_rank_case, dtypes=REALS)
+def lambda_rank(scores: Array, labels: Array, lengths: Array, **flags: int) -> list[Array]:
+    losses, lambdas = [], [np.zeros(0)]
+    for s, y in sessions(scores, labels, lengths):
+        gains = y if flags["use_ndcg_as_loss"] and not flags["use_exp_gain"] else 2**y
+        ideal, actual = gains @ discounts(y), discounts(s)
+        factor = y.any() / (max(float(ideal), 1e-5) if flags["use_idcg_normalization"] else 1)
+        swaps = factor * abs((gains - gains[:, None]) * (actual - actual[:, None]))
+        sign = np.sign(y[:, None] - y)
+        lead = sign * (s[:, None] - s)
+        pairs = (swaps * np.logaddexp(0, -lead)).sum()
+        losses.append(factor * (ideal - gains @ actual) if flags["use_ndcg_as_loss"] else pairs)
+        lambdas.append((swaps * -sign / (1 + np.exp(lead))).sum(1))
+    return [np.array(losses, float), np.concatenate(lambdas)]
+
+
+def predictions_case(d: Draw) -> Case:
+    scores = d.tensor((d.size(high=9), d.size(1, 3)))
+    return Case(scores, d.indices(len(scores), scores.shape[1]))
+
+
+@record("MultiClassAccuracy", predictions_case, dtypes=[np.float32])
+def class_accuracy(scores: Array, labels: Array) -> list[Array]:
+    amounts = np.bincount(labels, minlength=scores.shape[1])
+    right = np.bincount(labels, scores.argmax(1) == labels, scores.shape[1])
+    return [right / np.maximum(amounts, 1), amounts.astype(np.int32)]
+
+
+@record("Perplexity", lambda d: Case(d.tensor(d.size(), 0.1, 1)), dtypes=REALS)
+def perplexity(probabilities: Array) -> Array:
+    return np.asarray(np.prod(probabilities ** (-1 / max(probabilities.size, 1))))
+
+
+@scenario("APMeter")
+def average_precision_of_the_latest(d: Draw, workspace: Workspace) -> None:
+    scores, labels = d.tensor((9, 2), 0, 3, int).astype(d.dtype), d.indices((9, 2), 2)
+    op = CreateOperator("APMeter", ["scores", "labels"], "ap", buffer_size=5)
+    workspace.update(scores=scores, labels=labels)
+    workspace.run(op)
+    net = workspace.create_net(op)
+    for start, end in itertools.pairwise([0, d.integer(0, 3), d.integer(3, 8), 9]):
+        workspace.update(scores=scores[start:end], labels=labels[start:end])
+        net.run()
+        latest = slice(max(end - 5, 0), end)
+        hits = np.take_along_axis(labels[latest], np.argsort(-scores[latest], 0, "stable"), 0)
+        precisions = hits * hits.cumsum(0) / np.arange(1, len(hits) + 1)[:, None]
+        expected = precisions.sum(0) / np.maximum(hits.sum(0), 1)
+        np.testing.assert_allclose(workspace["ap"], expected, 1e-6)

@@ -232,3 +232,33 @@ def group_sum(x: Array, over: str, axis: int, average: int) -> Array:
         "group": tuple(range(2, x.ndim)),
     }[over]
     return np.broadcast_to(mean(x, axes) if average else x.sum(axes, keepdims=True), x.shape)
+
+
+def images_case(d: Draw) -> Case:
+    return Case(d.tensor(d.shape(2, 4, low=1, high=3)), order=d.choice("NCHW", "NHWC"))
+
+
+def by_channel(x: Array, order: str) -> Array:
+    channels = np.moveaxis(x, 1 if order == "NCHW" else -1, 0)
+    return channels.reshape(len(channels), -1)
+
+
+@record("ChannelStats", images_case, dtypes=[np.float32])
+def channel_sums(x: Array, order: str) -> list[Array]:
+    return [by_channel(x**power, order).sum(1) for power in (1, 2)]
+
+
+@record("BatchMoments", images_case, dtypes=[np.float32, np.float64], gradient_outputs=(0, 1))
+def channel_means(x: Array, order: str) -> list[Array]:
+    return [by_channel(x**power, order).mean(1) for power in (1, 2)]
+
+
+def backprop_case(d: Draw) -> Case:
+    x = d.tensor(d.shape(2, 4, low=1, high=3))
+    return Case(x, *d.tensor((2, x.shape[1])), d.tensor(x.shape))
+
+
+@record("ChannelBackpropStats", backprop_case, dtypes=[np.float32])
+def backprop_sums(x: Array, mean: Array, inverse_std: Array, dy: Array) -> list[Array]:
+    x, dy = by_channel(x, "NCHW"), by_channel(dy, "NCHW")
+    return [((x - mean[:, None]) * dy).sum(1) * inverse_std, dy.sum(1)]

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from opreg.graph.operators import CreateOperator
 from opreg.graph.tensors import Array, is_float
+from opreg.runtime.workspace import Workspace
 from opreg.testing.cases import Case, Draw
-from opreg.testing.records import record
+from opreg.testing.records import record, scenario
 from opreg.testing.reference.elementwise.broadcasting import aligned, broadcastable, legacy_part
 
 Reducer = Callable[..., Any]  # Takes a tensor, and NumPy's `axis` and `keepdims`.
@@ -284,3 +286,58 @@ def unique_slices(x: Array, axis: int, **args: Any) -> tuple[Array, ...]:
     distinct = sorted(set(slices), key=None if args["sorted"] else slices.index)
     results = map(slices.index, distinct), map(distinct.index, slices), map(slices.count, distinct)
     return tuple(np.array(list(each), np.int64) for each in results)
+
+
+def pooled_case(d: Draw, low: int = 0, **args: Any) -> Case:
+    tensors = (d.tensor(d.shape(max_rank=2, low=low), -8, 8, int) / 4 for _ in range(d.size(1, 2)))
+    return Case(*(x.astype(d.dtype) for x in tensors), **args)
+
+
+def pooled(inputs: tuple[Array, ...], absolute: int = 0) -> Array:
+    values = np.concatenate([x.ravel() for x in inputs])
+    return np.abs(values) if absolute else values
+
+
+@record("Histogram", lambda d: pooled_case(d, bin_edges=[-1, 0, 0.3, 1.5]), dtypes=[np.float32])
+def histogram(*inputs: Array, bin_edges: list[float]) -> Array:
+    return np.diff(np.sort(pooled(inputs)).searchsorted(bin_edges))
+
+
+def self_binning_case(d: Draw) -> Case:
+    spacing = d.choice("linear", "logarithmic")
+    return pooled_case(d, num_bins=d.size(1), bin_spacing=spacing, abs=d.integer(0, 1))
+
+
+@record("SelfBinningHistogram", self_binning_case, dtypes=[np.float32, np.float64])
+def self_binning(*inputs: Array, num_bins: int, bin_spacing: str, **args: int) -> list[Array]:
+    values, edges = pooled(inputs, args["abs"]), np.zeros(num_bins + 1)
+    if values.size:
+        values = values if bin_spacing == "linear" else np.maximum(values, np.float32(1e-24))
+        space = np.linspace if bin_spacing == "linear" else np.geomspace
+        edges = space(values.min(), values.min() + np.ptp(values) * 1.0001, num_bins + 1)
+    bins = (edges.searchsorted(values, "right") - 1) * (edges[0] < edges[-1])
+    return [edges, np.bincount(bins, minlength=num_bins + 1)]
+
+
+@scenario("AccumulateHistogram")
+def histograms_add_up(d: Draw, workspace: Workspace) -> None:
+    op = CreateOperator("AccumulateHistogram", "x", ["counts", "totals"], num_buckets=4)
+    workspace["x"] = d.tensor()
+    workspace.run(op)
+    net, totals = workspace.create_net(op), np.zeros(6)
+    for _ in range(2):
+        workspace["x"] = x = d.tensor()
+        net.run()
+        counts = np.bincount(np.linspace(0, 1, 5).searchsorted(x.ravel(), "right"), minlength=6)
+        np.testing.assert_array_equal(workspace["counts"], counts)
+        np.testing.assert_array_equal(workspace["totals"], totals := totals + counts)
+
+
+def quantile_case(d: Draw) -> Case:
+    return pooled_case(d, 1, quantile=d.choice(0.2, 0.0, 0.5, 1.0), abs=d.maybe(0))
+
+
+@record("Quantile", quantile_case, dtypes=[np.float32])
+def quantile(*inputs: Array, quantile: float, **args: int) -> Array:
+    values = np.sort(pooled(inputs, args.get("abs", 1)))
+    return values[[max(math.ceil(round(quantile * values.size, 4)) - 1, 0)]]

@@ -23,6 +23,7 @@ class Multilinear:
     results: Sequence[str]  # The operands, and perhaps "bias", by the gradient's outputs.
     derivative: str = ""  # The operator's derivative along directions, if it has a position.
     args: dict[str, int] = field(default_factory=dict)  # For every operator that the rules add.
+    local: bool = False  # Whether each position has biases of its own.
 
     def register(self) -> None:
         """Give the operator, its gradient and its derivative their rules."""
@@ -47,6 +48,12 @@ class Multilinear:
         inputs = [*operands, values["dY"], *directions]
         found = g.call(self.backward, *inputs, outputs=wanted, **args)
         return found[wanted.index(True)]
+
+    def _spread_bias(self, g: Builder, op: Op, bias: Value, values: dict[str, Value]) -> Value:
+        if not self.local:
+            return over_channels(g, op, bias, values["dY"])
+        zeros = (g.fill(values[name], 0) for name in self.operands)
+        return g.call(self.forward, *zeros, bias, **op.args_for(self.forward))
 
     def through_forward(self, g: Builder, op: Op) -> Gradients:
         """Without a bias, Caffe2 moves up the results that come after its gradient."""
@@ -76,7 +83,7 @@ class Multilinear:
             if not op.has_grad(j):
                 continue
             if name == "bias":
-                terms["dY"].append(over_channels(g, op, op.grad(j), values["dY"]))
+                terms["dY"].append(self._spread_bias(g, op, op.grad(j), values))
                 continue
             for by, found in terms.items():
                 if name == "position":

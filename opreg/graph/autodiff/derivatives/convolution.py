@@ -12,6 +12,8 @@ Multilinear("Conv1D", "Conv1DGradient", *_PLAIN).register()
 Multilinear("Conv2D", "Conv2DGradient", *_PLAIN).register()
 Multilinear("Conv3D", "Conv3DGradient", *_PLAIN).register()
 Multilinear("ConvTranspose", "ConvTransposeGradient", *_PLAIN).register()
+for _name in ("LC", "LC1D", "LC2D", "LC3D"):
+    Multilinear(_name, f"{_name}Gradient", *_PLAIN, local=True).register()
 Multilinear("DeformConv", "DeformConvGradient", *_DEFORMED, "DeformConvDerivative").register()
 
 gradient("ConvFilterGradient")(lambda g, op: _CONV.through_gradient(g, op, ["filter"]))

@@ -16,3 +16,10 @@ def resize_gradient(g: Builder, op: Op) -> Gradients:
 @gradient("RoIAlignGradient")
 def roi_align_gradient(g: Builder, op: Op) -> Gradients:
     return [None, None, g.RoIAlign(op.grad(), op.inputs[1], **op.args)]
+
+
+@gradient("IntegralImage")
+def integral_image(g: Builder, op: Op) -> Gradients:
+    """Each pixel is in the sums below it and to its right."""
+    inner = g.Slice(op.grad(), starts=[0, 0, 1, 1], ends=[-1] * 4)
+    return [g.CumSum(g.CumSum(inner, axis=2, reverse=1), axis=3, reverse=1)]

@@ -96,3 +96,24 @@ def hinge_gradient(g: Builder, op: Op) -> Gradients:
     *fixed, dloss = op.inputs
     seed = op.grad(0) - op.grad(1) if op.has_grad(1) else op.grad(0)
     return [*(None for _ in fixed), g.ResizeLike(g.call(op.type, *fixed, seed, **op.args), dloss)]
+
+
+@decomposition("BernoulliJSDGradient")
+def divergence_gradient(g: Builder, op: Op) -> Outputs:
+    dloss, p, q = op.inputs
+    middle = (p + g.ResizeLike(g.StopGradient(q), p)) / 2
+    return [g.ResizeLike(dloss, p) * g.Log(p * (1 - middle) / ((1 - p) * middle)) / 2]
+
+
+@gradient("DotProductWithPaddingGradient")
+def padded_dot_product_gradient(g: Builder, op: Op) -> Gradients:
+    x, y, dz = op.inputs
+    ddx, ddy = op.grad(0), op.grad(1)
+
+    def product(a: Value, b: Value) -> Value:
+        return g.DotProductWithPadding(a, b, **op.args)
+
+    # Only the wider of the two meets the padding, and the products with zeros take out the other's.
+    d_dz = product(ddx, y) - product(g.fill(x, 0), y) + product(x, ddy) - product(x, g.fill(y, 0))
+    unpadded = g.call(op.type, ddx, ddy, dz, outputs=2, replicate=op.arg("replicate"))
+    return [*unpadded, g.ResizeLike(d_dz, dz)]

@@ -197,3 +197,10 @@ def normalize_l1(g: Builder, op: Op) -> Gradients:
     nonzero = g.Sign(norm)
     dx = dy - g.Sign(x) * g.GroupSum(dy * y, **op.args)
     return [dx * nonzero / (norm + (1 - nonzero))]
+
+
+@gradient("BatchMomentsGradient")
+def batch_moments_gradient(g: Builder, op: Op) -> Gradients:
+    dmean, dsquare, x = op.inputs
+    means = (g.BatchMoments(terms, **op.args) for terms in (op.grad(), 2 * op.grad() * x))
+    return [*means, g.call(op.type, g.fill(dmean, 0), dsquare, op.grad(), **op.args)]
