@@ -5,7 +5,7 @@
 namespace opreg::tables {
 namespace {
 
-constexpr int64_t kAhead = 16;
+constexpr int64_t kAhead = IdMap::kAhead;
 
 }  // namespace
 

@@ -7,13 +7,6 @@
 #include "core/parallel.h"
 
 namespace opreg::tables {
-namespace {
-
-// How many ids lie between the requests for an entry and for its record, and the use of each.
-constexpr int64_t kAhead = 32;
-
-}  // namespace
-
 IdMap::IdMap() : memory_(reserved_zeros(DType::Int64, {256, 2})) {
   records_ = static_cast<Record*>(memory_.raw());
   std::random_device device;
@@ -53,11 +46,11 @@ int64_t IdMap::find_run(const Id* ids, int64_t count, int32_t* slots, uint64_t s
       const auto passes = [&] { return (entries[at] != 0) & ((entries[at] ^ tag) > mask); };
       at = (at + passes()) & mask;  // Needed too often to be left to a branch.
       while (OPREG_UNLIKELY(passes())) at = (at + 1) & mask;
-      __builtin_prefetch(records + (slots[next] = entries[at] & mask));
+      request(records + (slots[next] = entries[at] & mask));
     }
     if (k + 2 * kAhead < count) {
       hashed = mix_bits(int64_t{ids[k + 2 * kAhead]} ^ salt);
-      __builtin_prefetch(entries + (hashed >> shift));
+      request(entries + (hashed >> shift));
     }
     if (k < 0) continue;
     int32_t slot = slots[k];

@@ -22,7 +22,7 @@ class Sightings {
   int count(int64_t id) const;
   // Counts one more, and returns whether that makes `enough`, in which case the id is dropped.
   bool add(int64_t id, int enough);
-  void prefetch(int64_t id) const { __builtin_prefetch(entries_.data() + bucket(key(id))); }
+  void prefetch(int64_t id) const { __builtin_prefetch(entries_.data() + bucket(key(id)), 0, 2); }
 
   const std::vector<uint64_t>& entries() const { return entries_; }
 

@@ -79,7 +79,7 @@ class IntegerIndex : public Index {
 
  private:
   static constexpr uint64_t kStamp = 1;  // Keys here do not age.
-  static constexpr int64_t kAhead = 16;
+  static constexpr int64_t kAhead = tables::IdMap::kAhead;
 
   static Indices as_keys(const Tensor& keys) {
     return {keys.raw(), keys.size(), keys.dtype() == DType::Int64};
