@@ -26,19 +26,32 @@ constexpr size_t kMostSearched = 2000;
 
 }  // namespace
 
-Workspace::Workspace() : forks_seen_(forks) { random.seed = system_seed(); }
+Workspace::Workspace(std::shared_ptr<Workspace> parent)
+    : random(parent ? parent->random : random_),
+      waiting(parent ? parent->waiting : waiting_),
+      parent_(std::move(parent)),
+      forks_seen_(forks) {
+  if (!parent_) random.seed = system_seed();
+}
+
+const std::shared_ptr<Blob>* Workspace::find(const std::string& name) const {
+  const auto found = blobs_.find(name);
+  if (found != blobs_.end() && found->second->exists()) return &found->second;
+  return parent_ ? parent_->find(name) : nullptr;
+}
 
 const std::shared_ptr<Blob>& Workspace::blob(const std::string& name) {
-  std::shared_ptr<Blob>& slot = blobs_[name];
-  if (!slot) slot = std::make_shared<Blob>();
-  slot->erased = false;
-  return slot;
+  const std::shared_ptr<Blob>* found = find(name);
+  if (!found) {
+    std::shared_ptr<Blob>& slot = blobs_[name];
+    if (!slot) slot = std::make_shared<Blob>();
+    found = &slot;
+  }
+  (*found)->erased = false;
+  return *found;
 }
 
-bool Workspace::contains(const std::string& name) const {
-  const auto found = blobs_.find(name);
-  return found != blobs_.end() && found->second->exists();
-}
+bool Workspace::contains(const std::string& name) const { return find(name) != nullptr; }
 
 void Workspace::erase(const std::string& name) {
   const auto found = blobs_.find(name);
@@ -49,20 +62,21 @@ void Workspace::erase(const std::string& name) {
 }
 
 std::vector<std::string> Workspace::names() const {
-  std::vector<std::string> names;
+  std::vector<std::string> names = parent_ ? parent_->names() : std::vector<std::string>();
   for (const auto& [name, blob] : blobs_) {
     if (blob->exists()) names.push_back(name);
   }
   std::sort(names.begin(), names.end());
+  names.erase(std::unique(names.begin(), names.end()), names.end());
   return names;
 }
 
 const Tensor& Workspace::get(const std::string& name) const {
-  const auto found = blobs_.find(name);
-  OPREG_CHECK(found != blobs_.end() && found->second->exists(), "the workspace has no blob '", name,
-              "'", blobs_.size() > kMostSearched ? "" : suggestion(name, names()));
-  OPREG_CHECK(found->second->tensor.defined(), "blob '", name, "' has no value yet");
-  return found->second->tensor;
+  const std::shared_ptr<Blob>* found = find(name);
+  OPREG_CHECK(found, "the workspace has no blob '", name, "'",
+              blobs_.size() > kMostSearched ? "" : suggestion(name, names()));
+  OPREG_CHECK((*found)->tensor.defined(), "blob '", name, "' has no value yet");
+  return (*found)->tensor;
 }
 
 Blob& Workspace::writable_blob(const std::string& name) {
@@ -102,6 +116,7 @@ void Workspace::finish_stream() {
 }
 
 std::recursive_timed_mutex& Workspace::mutex() {
+  if (parent_) return parent_->mutex();
   if (forks_seen_ != forks) {
     new (&mutex_) std::recursive_timed_mutex;
     waiting = 0;

@@ -30,14 +30,17 @@ struct RandomState {
 };
 
 // Not synchronized: whoever uses a workspace from several threads holds `mutex()` meanwhile.
+//
+// A child reads and writes the blobs that its parent has, and keeps to itself those that it
+// creates. The two have one lock and one random state.
 class Workspace : public std::enable_shared_from_this<Workspace> {
  public:
-  Workspace();
+  explicit Workspace(std::shared_ptr<Workspace> parent = nullptr);
 
   bool contains(const std::string& name) const;
   // Creates the blob if it is missing.
   const std::shared_ptr<Blob>& blob(const std::string& name);
-  // Operators that hold the blob find it empty.
+  // Operators that hold the blob find it empty. A parent's blob is left alone.
   void erase(const std::string& name);
   std::vector<std::string> names() const;
 
@@ -47,7 +50,7 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   // The blob's tensor, uninitialised, and in its old memory if that will do.
   Tensor& allocate(const std::string& name, DType dtype, const Shape& shape);
 
-  RandomState random;
+  RandomState& random;
   std::set<std::string> fallbacks;  // Operators that have said that they run on the CPU instead.
 
   // This workspace's stream on a device, started. Work on any other device is finished first.
@@ -60,11 +63,16 @@ class Workspace : public std::enable_shared_from_this<Workspace> {
   // forked child gets a new one, since the thread that held the old one is gone.
   std::recursive_timed_mutex& mutex();
   // How many threads wait for `mutex()`. It is not fair, so a long run must make room for them.
-  std::atomic<int> waiting{0};
+  std::atomic<int>& waiting;
 
  private:
   Blob& writable_blob(const std::string& name);
+  // Null unless the blob exists, here or in an ancestor.
+  const std::shared_ptr<Blob>* find(const std::string& name) const;
 
+  std::shared_ptr<Workspace> parent_;
+  RandomState random_;
+  std::atomic<int> waiting_{0};
   std::unordered_map<std::string, std::shared_ptr<Blob>> blobs_;
   std::recursive_timed_mutex mutex_;
   int forks_seen_;

@@ -147,6 +147,7 @@ void bind_workspace(py::module_& module) {
   py::class_<BoundNet>(module, "Net").def("run", run_net).def("run_timed", run_timed);
   py::class_<Workspace, std::shared_ptr<Workspace>>(module, "Workspace")
       .def(py::init<>())
+      .def(py::init<std::shared_ptr<Workspace>>())
       .def("feed", locked(feed))
       .def("allocate", locked(allocate))
       .def("fetch", locked(fetch))

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from opreg.errors import Error
 from opreg.graph.blobs import Blob, blob_name
 from opreg.graph.plans import Plan
 from opreg.graph.tensors import numpy_dtype, proto_to_array
@@ -96,10 +95,12 @@ class WorkspaceHandle:
     """`workspace.C.Workspace`. New code is simpler with `opreg.Workspace`."""
 
     current = _Current()
+    _workspace: Workspace
 
-    def __init__(self, workspace: Workspace | None = None) -> None:
+    def __init__(self, workspace: "Workspace | WorkspaceHandle | None" = None) -> None:
+        """Given another handle, make a child of that one's workspace."""
         if isinstance(workspace, WorkspaceHandle):
-            raise Error("opreg has no child workspaces; `opreg.Workspace.share` shares a blob")
+            workspace = workspace._workspace.child()
         self._workspace = Workspace() if workspace is None else workspace
         self.blobs = _BlobHandles(self._workspace)
         self.nets = self._workspace.nets

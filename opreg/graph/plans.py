@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
@@ -111,6 +112,7 @@ class ExecutionStep(_NetHolder):
         self._changing().num_concurrent_instances = num_concurrent_instances
 
     def SetCreateWorkspace(self, create_workspace: bool) -> None:
+        """Give each run of each instance a child workspace, whose new blobs end with it."""
         self._changing().create_workspace = create_workspace
 
     def RunEveryMillis(self, interval: int) -> None:
@@ -124,7 +126,14 @@ class ExecutionStep(_NetHolder):
         self._hold([report_net])
 
 
-Steps = ExecutionStep | Net | Iterable["Steps"]
+class StepBuilder(ABC):
+    """Something that may be given in place of a step."""
+
+    @abstractmethod
+    def to_step(self) -> ExecutionStep: ...
+
+
+Steps = ExecutionStep | Net | StepBuilder | Iterable["Steps"]
 
 
 class Plan(_NetHolder):
@@ -189,7 +198,7 @@ def execution_step(
         raise Error("a report_net and a report_interval, in seconds, each need the other")
     if report_net is not None and report_interval is not None:
         step.SetReportNet(report_net, report_interval)
-    if isinstance(steps_or_nets, (ExecutionStep, Net)):
+    if isinstance(steps_or_nets, (ExecutionStep, Net, StepBuilder)):
         steps_or_nets = [steps_or_nets]
     elif isinstance(steps_or_nets, str) or not isinstance(steps_or_nets, Iterable):
         raise Error(f"a step is made of Nets or steps, got {type(steps_or_nets).__name__}")
@@ -211,6 +220,8 @@ def scoped_execution_step(name: str, *args: Any, **kwargs: Any) -> ExecutionStep
 def to_execution_step(step_or_nets: Steps, default_name: str | None = None) -> ExecutionStep:
     if isinstance(step_or_nets, ExecutionStep):
         return step_or_nets
+    if isinstance(step_or_nets, StepBuilder):
+        return step_or_nets.to_step()
     return execution_step(default_name or "step", step_or_nets)
 
 
@@ -238,7 +249,6 @@ def _check_step(step: caffe2_pb2.ExecutionStep, nets: set[str]) -> None:
 
     expect(not (step.network and step.substep), "has both nets and substeps")
     expect(not step.criteria_network, "has a criteria_network; use should_stop_blob")
-    expect(not step.create_workspace, "asks for a child workspace, which opreg does not have")
     for name in [*step.network, *filter(None, [step.report_net])]:
         expect(name in nets, f"runs the net '{name}', which the plan lacks")
     expect(step.num_iter >= 0, f"has a negative num_iter, {step.num_iter}")

@@ -3,6 +3,7 @@
 Concurrent steps get a thread each, and their nets take turns on the workspace.
 """
 
+import copy
 import itertools
 import threading
 from collections.abc import Callable, Iterable
@@ -77,9 +78,17 @@ class _PlanRun:
     def step(self, step: ExecutionStep) -> None:
         self._stop_if_failed()
         if step.num_concurrent_instances > 1:
-            self._together([partial(self._instance, step)] * step.num_concurrent_instances)
+            self._together([partial(self._start, step)] * step.num_concurrent_instances)
         else:
-            self._instance(step)
+            self._start(step)
+
+    def _start(self, step: ExecutionStep) -> None:
+        run = self
+        if step.create_workspace:
+            run = copy.copy(self)  # With the same list of errors.
+            run._workspace, run._nets = self._workspace.child(), {}
+        run._instance(step)
+        self._workspace.warned_of_fallback |= run._workspace.warned_of_fallback
 
     def _net(self, name: str) -> None:
         self._stop_if_failed()

@@ -97,6 +97,17 @@ class Workspace(MutableMapping[Any, Any]):
         workspace._native = native
         return workspace
 
+    def child(self) -> Workspace:
+        """Return a workspace that reads and writes this one's blobs, and keeps new ones to itself.
+
+        The two take turns, and draw from one random state.
+        """
+        child = Workspace()
+        child._native = _native.Workspace(self._native)
+        child.root_folder, child.warned_of_fallback = self.root_folder, self.warned_of_fallback
+        _owners[child._native] = child
+        return child
+
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
@@ -146,6 +157,8 @@ class Workspace(MutableMapping[Any, Any]):
         if blob not in self:
             raise MissingBlob(f"the workspace has no blob '{blob_name(blob)}'")
         self.discard(blob)
+        if blob in self:
+            raise Error(f"a child workspace cannot delete its parent's blob '{blob_name(blob)}'")
 
     def __contains__(self, blob: Any) -> bool:
         return self._native.has_value(blob_name(blob))

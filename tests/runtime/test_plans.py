@@ -73,7 +73,6 @@ def test_an_error_stops_the_other_threads():
         ({"network": ["absent"]}, "the net 'absent', which the plan lacks"),
         ({"num_iter": -1}, "negative"),
         ({"only_once": True, "num_iter": 2}, "only_once"),
-        ({"create_workspace": True}, "child workspace"),
         ({"num_concurrent_instances": 10**6}, "limit"),
     ],
 )

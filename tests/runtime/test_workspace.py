@@ -223,7 +223,6 @@ def test_global_init_sets_the_threads(flag, threads):
     [
         (lambda: workspace.RunNet(object()), "a net or its name, got object"),
         (lambda: workspace.RunOperatorOnce(b"junk"), "not a serialized OperatorDef"),
-        (lambda: workspace.C.Workspace(workspace.C.Workspace.current), "no child workspaces"),
     ],
 )
 def test_misuse_of_caffe2s_functions(call, message):
