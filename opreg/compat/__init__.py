@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from opreg.compat.modules import EMPTY_PACKAGES, MODULES
+from opreg.compat.modules import HELPERS, LEFT_OUT, MODULES
 
 __all__ = ["install"]
 
-# Those that hold a mapped module, and have no counterpart of their own.
-_PACKAGES = {
-    name.rsplit(".", up)[0] for name in MODULES for up in range(name.count(".") + 1)
-} - set(MODULES) | EMPTY_PACKAGES
+# With the packages that hold them, which may have no counterpart of their own.
+_KNOWN = {
+    name.rsplit(".", up)[0] for name in (*MODULES, *HELPERS) for up in range(name.count(".") + 1)
+}
 
 
 class _Importer:
@@ -22,12 +22,12 @@ class _Importer:
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname in MODULES or fullname in _PACKAGES:
+        if fullname in _KNOWN:
             return ModuleSpec(fullname, self, is_package=True)  # type: ignore[arg-type]
-        parent = fullname.rpartition(".")[0]
-        if parent in MODULES or parent in _PACKAGES:
+        if fullname.rpartition(".")[0] in _KNOWN:
+            why = f": {LEFT_OUT[fullname]}" if fullname in LEFT_OUT else ""
             # Without `name=`, since `from caffe2.python import x` would then replace the message.
-            raise ModuleNotFoundError(f"opreg has no counterpart of Caffe2's module {fullname}")
+            raise ModuleNotFoundError(f"opreg has no counterpart of Caffe2's module {fullname}{why}")
         return None
 
     def create_module(self, spec: ModuleSpec) -> None:
@@ -36,6 +36,8 @@ class _Importer:
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ in MODULES:
             sys.modules[module.__name__] = importlib.import_module(MODULES[module.__name__])
+        for name in HELPERS.get(module.__name__, ()):
+            setattr(module, name, getattr(importlib.import_module("opreg.brew"), name).__wrapped__)
 
 
 _IMPORTER = _Importer()

@@ -30,6 +30,11 @@ def arg_scope(single_helper_or_list: Layer | Iterable[Layer], **kwargs: Any) -> 
         _scopes.reset(token)
 
 
+def get_current_scope() -> dict[str, dict[str, Any]]:
+    """Return a copy of the defaults that `arg_scope` has given, by the layer's name."""
+    return {layer: dict(defaults) for layer, defaults in _scopes.get().items()}
+
+
 def with_defaults(layer: L) -> L:
     """Wrap a function whose first argument is a model, so that it receives the defaults."""
     parameters = inspect.signature(layer).parameters

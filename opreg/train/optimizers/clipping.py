@@ -7,6 +7,7 @@ from opreg.errors import Error, warn
 from opreg.graph.blobs import BlobReference, Blobs, GradientSlice
 from opreg.graph.net import Net
 from opreg.graph.operators import DataType
+from opreg.graph.scope import CurrentNameScope
 from opreg.train.model_helper import ModelHelper
 from opreg.train.parameters import Gradient, ParameterInfo
 
@@ -115,7 +116,8 @@ def clip_gradients(
 def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
     """Add `weight_decay` times each weight to its gradient; biases are left alone.
 
-    A sparse gradient gets the rows that it names, each of them once.
+    It takes the weights in the current name scope. A sparse gradient gets the rows that it names,
+    each of them once.
     """
     net, init = model.net, model.param_init_net
     one, factor = (
@@ -134,5 +136,6 @@ def add_weight_decay(model: ModelHelper, weight_decay: float) -> None:
             weights = net.CastLike([rows, values], rows)
         net.WeightedSum([values, one, weights, factor], result)
 
-    infos = _awaiting_update(model, dict.fromkeys(model.weights), "add_weight_decay")
+    scoped = {w: None for w in model.weights if str(w).startswith(CurrentNameScope())}
+    infos = _awaiting_update(model, scoped, "add_weight_decay")
     _rewrite(model, infos, "decayed", decay)
