@@ -3,7 +3,6 @@
 Inputs are never changed. `outputs=n` asks for optional outputs, and `opreg.vjp` differentiates.
 """
 
-import functools as _functools
 import inspect as _inspect
 import keyword as _keyword
 from collections.abc import Callable as _Callable
@@ -27,7 +26,9 @@ def _signature(schema: _schema.Schema) -> _inspect.Signature:
     )
 
 
-@_functools.cache
+_made: dict[str, tuple[_schema.Schema, _Callable[..., _Any]]] = {}
+
+
 def __getattr__(name: str) -> _Callable[..., _Any]:
     if name.startswith("_"):
         raise AttributeError(f"module 'opreg.ops' has no attribute '{name}'")
@@ -35,6 +36,8 @@ def __getattr__(name: str) -> _Callable[..., _Any]:
         schema = _schema.schema_of(name)
     except _Error as error:
         raise AttributeError(str(error)) from None
+    if name in _made and _made[name][0] is schema:  # Or else the operator has been replaced.
+        return _made[name][1]
 
     def function(*inputs: _Any, **args: _Any) -> _Any:
         return _eager.apply(name, *inputs, **args)
@@ -42,6 +45,7 @@ def __getattr__(name: str) -> _Callable[..., _Any]:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = _catalogue.help_text(schema)
     vars(function)["__signature__"] = _signature(schema)
+    _made[name] = schema, function
     return function
 
 

@@ -16,6 +16,7 @@ namespace {
 struct Registry {
   std::mutex mutex;  // Guards `schemas`, and their kernels, which a plug-in may add to.
   std::map<std::string, Schema, std::less<>> schemas;
+  std::vector<decltype(schemas)::node_type> replaced;  // Each is still at its old address.
   std::map<void*, std::string> refused_libraries;
 };
 
@@ -75,14 +76,14 @@ void check_extension(const Schema& base, const Schema& extension) {
   }
 }
 
-void publish(Pending batch) {
+void publish(Pending batch, bool replace = false) {
   const std::lock_guard lock(registry().mutex);
   auto& schemas = registry().schemas;
   std::map<std::string, Schema, std::less<>> added;
   for (Schema& schema : batch.declared) {
     check_declaration(schema);
     const std::string name = schema->name;
-    OPREG_CHECK(!schemas.count(name) && added.emplace(name, std::move(schema)).second,
+    OPREG_CHECK((replace || !schemas.count(name)) && added.emplace(name, std::move(schema)).second,
                 "an operator named ", name, " is already registered");
   }
   for (const Schema& extension : batch.extended) {
@@ -90,6 +91,9 @@ void publish(Pending batch) {
     OPREG_CHECK(table.count(extension->name), "cannot add a kernel to ", extension->name,
                 ", which is not registered");
     check_extension(table.at(extension->name), extension);
+  }
+  for (const auto& entry : added) {
+    if (auto old = schemas.extract(entry.first)) registry().replaced.push_back(std::move(old));
   }
   schemas.merge(added);
   for (const Schema& extension : batch.extended) {
@@ -130,7 +134,7 @@ std::vector<std::string> operator_names() {
 
 void commit_declarations() { publish(std::exchange(pending(), {})); }
 
-void register_operator(Schema schema) { publish({{std::move(schema)}, {}}); }
+void register_operator(Schema schema, bool replace) { publish({{std::move(schema)}, {}}, replace); }
 
 void load_library(const std::string& path) {
   void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);

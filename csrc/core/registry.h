@@ -13,8 +13,8 @@ std::vector<std::string> operator_names();
 
 // Publishes what `declare` and `extend` have collected, or fails and discards all of it.
 void commit_declarations();
-// Declares and publishes one operator.
-void register_operator(Schema schema);
+// Declares and publishes one operator. Nets that were bound to one that it replaces keep that.
+void register_operator(Schema schema, bool replace);
 void load_library(const std::string& path);
 
 struct KernelChoice {

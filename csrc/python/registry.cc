@@ -137,6 +137,7 @@ void declare_parameter(Schema& schema, const ParameterFields& fields) {
   }
 }
 
+template <bool kReplace>
 void register_procedure(const std::string& name, const std::string& family, const std::string& doc,
                         const std::vector<PortFields>& inputs,
                         const std::vector<PortFields>& outputs,
@@ -159,7 +160,7 @@ void register_procedure(const std::string& name, const std::string& family, cons
         return std::make_unique<PythonProcedure>(c, workspace);
       });
   schema.data(keep_alive(std::move(factory)));
-  register_operator(std::move(schema));
+  register_operator(std::move(schema), kReplace);
 }
 
 }  // namespace
@@ -169,7 +170,8 @@ void bind_registry(py::module_& module) {
   module.def("has_operator", [](const std::string& name) { return find_schema(name) != nullptr; });
   module.def("describe", describe);
   module.def("infer", infer);
-  module.def("register_procedure", register_procedure);
+  module.def("register_procedure", register_procedure<false>);
+  module.def("replace_procedure", register_procedure<true>);
   module.def("load_library", load_library);
 }
 

@@ -8,6 +8,8 @@ from opreg.cli._tables import print_table
 from opreg.errors import Error
 from opreg.graph.schema import import_entry_points, operator_names, schema_of
 
+_ORDERS = ("not checked", "first order", "second order")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -39,7 +41,8 @@ def run(args: argparse.Namespace) -> int:
     if args.examples < 1:
         raise Error(f"--examples must be at least 1, got {args.examples}")
     try:
-        from opreg.testing import CheckFailure, check_operator
+        from opreg.testing import CheckFailure
+        from opreg.testing.runner import examine
 
         import_entry_points("opreg.records")
         for module in args.records:
@@ -48,18 +51,20 @@ def run(args: argparse.Namespace) -> int:
         hint = "; install opreg's `testing` extra" if error.name == "hypothesis" else ""
         raise Error(f"{error}{hint}") from None
 
-    names, rows, failures = _chosen(args.names), [], []
+    names, rows, failures, notes = _chosen(args.names), [], [], []
     for name in track(names, "Checking", console=Console(stderr=True), transient=True):
         start = time.perf_counter()
         try:
-            cases, result = str(check_operator(name, args.examples, args.seed)), "ok"
+            cases, order, skipped = examine(name, args.examples, args.seed)
+            result = "ok", "SKIPPED" if skipped else _ORDERS[order]
+            notes += [f"The gradient of {name} was not checked: {skipped}."] * bool(skipped)
         except CheckFailure as failure:
-            cases, result = "", "FAILED"
+            cases, result = 0, ("FAILED", "")
             failures.append(failure)
         seconds = f"{time.perf_counter() - start:.1f}"
-        rows.append((name, schema_of(name).family, cases, seconds, result))
-    print_table(["Operator", "Family", ">Cases", ">Seconds", "Result"], rows)
-    for each in failures:
+        rows.append((name, schema_of(name).family, str(cases or ""), seconds, *result))
+    print_table(["Operator", "Family", ">Cases", ">Seconds", "Result", "Gradient"], rows)
+    for each in (*notes, *failures):
         print(f"\n{each}")
     print(f"\n{len(names) - len(failures)} passed, {len(failures)} failed")
     return int(bool(failures))

@@ -112,6 +112,11 @@ def load_library(path: str | os.PathLike[str]) -> None:
     _schemas.clear()  # It may have added kernels.
 
 
+def forget_schema(name: str) -> None:
+    """Have a declaration read again, since it has been replaced."""
+    _schemas.pop(name, None)
+
+
 def import_entry_points(group: str) -> None:
     """Import what installed packages list in a group. One that is broken spoils no other."""
     from importlib import metadata

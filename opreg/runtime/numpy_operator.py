@@ -21,6 +21,7 @@ _FLOATS = ("float32", "float64", "float16", "bfloat16")
 # Keywords that a call of any operator keeps for itself, so that no argument would receive them.
 _RESERVED = {*inspect.signature(CreateOperator).parameters, "random_seed"} - {"kwargs"}
 _ARG_TYPES = {bool: "int", int: "int", float: "float", str: "string"}
+_registered: set[str] = set()  # Only these may be replaced.
 
 
 class FunctionError(Error):
@@ -71,7 +72,12 @@ class NumpyOperator:
             gradient="rule",
             traits=traits,
             doc=doc,
+            replace=name in _registered,
         )(lambda call: lambda: self._run(call))
+        if name in _registered:  # These belonged to the old function.
+            table.rules.pop(name, None)
+            shapes.python_inference.pop(name, None)
+        _registered.add(name)
 
     def __call__(self, *inputs: Any, **args: Any) -> Any:
         return self.__wrapped__(*inputs, **args)
@@ -154,6 +160,9 @@ def register_operator(
     Parameters without a default are its inputs, the first of one of `dtypes`. Those with a
     default, and keyword-only ones, are its arguments. See `NumpyOperator.gradient`. `traits` maps
     the names in opreg/core/traits.h to their values, which are mostly empty.
+
+    Registering a name again replaces the function, and drops its gradient and its inference. A net
+    that was created before then keeps the old function.
     """
     if callable(name):
         raise TypeError("an operator needs a name, as in @register_operator('Swish')")

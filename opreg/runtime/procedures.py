@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from opreg import _native
 from opreg.graph.arguments import decode
-from opreg.graph.schema import Effect, Parameter, Port
+from opreg.graph.schema import Effect, Parameter, Port, forget_schema
 from opreg.runtime.workspace import Workspace
 
 
@@ -39,6 +39,7 @@ def procedure(
     gradient: Literal["rule", "zero", "none"] = "none",
     traits: Mapping[str, str] | None = None,
     doc: str | None = None,
+    replace: bool = False,
 ) -> Callable[[F], F]:
     """Register `factory(call)` as an operator, documented by its docstring.
 
@@ -54,7 +55,8 @@ def procedure(
             args = defaults | {key: decode(value) for key, value in given.items()}
             return factory(Call(Workspace.for_operator(native), xs, ys, args))
 
-        _native.register_procedure(
+        declare = _native.replace_procedure if replace else _native.register_procedure
+        declare(
             name,
             family,
             " ".join((factory.__doc__ or "").split()) if doc is None else doc,
@@ -67,6 +69,7 @@ def procedure(
             list((traits or {}).items()),
             create,
         )
+        forget_schema(name)
         return factory
 
     return register

@@ -82,7 +82,9 @@ class Trial:
         self.record, self.case, self.dtype = record, case, dtype
         self.schema = schema_of(record.name)
         self.order = 0  # Of the gradient that is being checked.
-        self.names = ["" if x is None else f"x{i}" for i, x in enumerate(case.inputs)]
+        self.checked_order = 0
+        names = record.input_names(len(case.inputs))
+        self.names = ["" if x is None else name for name, x in zip(names, case.inputs, strict=True)]
         self.feeds = {name: x for name, x in zip(self.names, case.inputs, strict=True) if name}
         self.args = {name: _as_stored(value) for name, value in case.args.items()}
         self.expected = self._call_reference() if record.kind == "reference" else []
@@ -213,7 +215,7 @@ class Trial:
     def wrt(self) -> list[str]:
         chosen = self.record.wrt if self.case.wrt is None else self.case.wrt
         floats = [name for name, x in self.feeds.items() if is_float(x.dtype)]
-        return [name for name in floats if chosen is None or int(name[1:]) in chosen]
+        return [name for name in floats if chosen is None or self.names.index(name) in chosen]
 
     @property
     def has_gradients(self) -> bool:
@@ -231,6 +233,7 @@ class Trial:
         pullback = self.pullback()
         if pullback.seeds:
             self._check_gradients(pullback)
+            self.checked_order = self.order
         self.order = 0
 
     def _check_gradients(self, pullback: Pullback) -> None:

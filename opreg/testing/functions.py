@@ -14,6 +14,7 @@ from opreg.runtime import settings
 from opreg.runtime.eager import Tape
 from opreg.testing.backends import Backend
 from opreg.testing.gradients import Function, Pullback, finite_differences
+from opreg.testing.records import parameter_names
 from opreg.testing.tolerances import (
     FINITE_DIFFERENCES,
     GRADIENTS,
@@ -88,7 +89,12 @@ def _pullback(
 
 
 def _check(
-    pullback: Pullback, what: str, eps: float | None, atol: float | None, rtol: float | None
+    func: Callable[..., Any],
+    pullback: Pullback,
+    what: str,
+    eps: float | None,
+    atol: float | None,
+    rtol: float | None,
 ) -> None:
     """Compare with finite differences, taken in float64 if the operators can do that."""
     given = pullback.forward
@@ -103,10 +109,11 @@ def _check(
         forward, method = given, FINITE_DIFFERENCES["float32"]
     tolerance = max(GRADIENTS[precision], method.tolerance)
     method = FiniteDifference(eps or method.step, tolerance)
+    names = {f"v{i}": name for i, name in enumerate(parameter_names(func))}  # As a Tape has them.
     for name, gradient in pullback.gradients().items():
         estimate = finite_differences(forward, pullback.seeds, name, method, gradient)
-        operand = name.replace("v", "input ") if name[0] == "v" else "an output's gradient"
-        label = f"the {what} of {operand}"
+        unnamed = name.replace("v", "input ") if name[0] == "v" else "an output's gradient"
+        label = f"the {what} of {names.get(name, unnamed)}"
         if atol is None and rtol is None:
             assert_close(gradient, estimate, label, tolerance)
         else:
@@ -135,7 +142,7 @@ def check_backward(
     Output gradients that are left out are random, and tolerances are those of the dtype.
     `no_grads` flags inputs to skip. Differences are taken in float64, so `dtype` has no effect.
     """
-    _check(_pullback(func, x_data, y_grad, no_grads), "gradient", eps, atol, rtol)
+    _check(func, _pullback(func, x_data, y_grad, no_grads), "gradient", eps, atol, rtol)
 
 
 def check_double_backward(
@@ -157,7 +164,7 @@ def check_double_backward(
     if len(given) == len(_several(x_data)):  # One for each input, even those without a gradient.
         given = [given[int(name.removeprefix("v"))] for name in first.wrt]
     second = _seeded(first.function, given, [*first.wrt, *first.seed_names.values()])
-    _check(second, "second-order gradient", eps, atol, rtol)
+    _check(func, second, "second-order gradient", eps, atol, rtol)
 
 
 class FunctionTestCase(unittest.TestCase):

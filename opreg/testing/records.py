@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import inspect
 import pkgutil
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -30,6 +32,15 @@ class Typed(NamedTuple):
 def typed(values: Any, dtype: npt.DTypeLike) -> Typed:
     """Mark a reference's result with the dtype that the operator must give it."""
     return Typed(values, dtype)
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    """Return the names of the arguments that can be given by position, if it has a signature."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,18 @@ class Record:
         schema = schema_of(self.name)
         return range(len(schema.outputs) if schema.family == "user" else 1)
 
+    def input_names(self, count: int) -> list[str]:
+        """Name the inputs as the operator's function does, or else as the record's does."""
+        schema = schema_of(self.name)
+        if schema.family == "user":
+            names = [port.name for port in schema.inputs if port.arity != "many"]
+        else:
+            names = parameter_names(self.function)[self.kind == "invariant" :]
+        # Some would clash with the outputs, or with the names in a failure's script.
+        if any(re.fullmatch(r"[xy]\d+|np|ws|inf|nan|opreg", name) for name in names):
+            names = []
+        return [*names, *(f"x{i}" for i in range(len(names), count))][:count]
+
     def draw_case(self, d: Draw) -> Case:
         assert self.cases is not None
         case = d(self.cases) if isinstance(self.cases, st.SearchStrategy) else self.cases(d)
@@ -71,13 +94,24 @@ class Record:
 _records: dict[str, list[Record]] = {}
 
 
+def _redefines(new: Any, old: Any) -> bool:
+    """Whether a function comes of running the old one's definition again, as a notebook does."""
+    if not all(inspect.isfunction(f) and f.__module__ == "__main__" for f in (new, old)):
+        return False
+    now, then = new.__code__, old.__code__
+    is_another = now.co_filename == then.co_filename and now.co_firstlineno != then.co_firstlineno
+    has_name = new.__qualname__ == old.__qualname__ and new.__name__.isidentifier()
+    return has_name and now is not then and not is_another
+
+
 def _registrar(names: Names, kind: Any, **fields: Any) -> Callable[[F], F]:
     if callable(names):
         raise TypeError("a record needs its operator's name, as in @record('Relu')")
 
     def register(function: F) -> F:
         for name in [names] if isinstance(names, str) else names:
-            _records.setdefault(name, []).append(Record(name, kind, function, **fields))
+            kept = [r for r in _records.get(name, []) if not _redefines(function, r.function)]
+            _records[name] = [*kept, Record(name, kind, function, **fields)]
         return function
 
     return register

@@ -2,45 +2,68 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 
-from opreg.errors import Error
+from opreg.errors import Error, warn
+from opreg.graph.autodiff.table import is_differentiable
 from opreg.graph.schema import schema_of
 from opreg.graph.tensors import Array, DType, is_float
 from opreg.runtime.workspace import Workspace
 from opreg.testing.cases import Draw, Mode
 from opreg.testing.checks import Trial, check_inference
-from opreg.testing.records import Record, records_of
+from opreg.testing.records import Record, built_in_families, records_of
 from opreg.testing.tolerances import CheckFailure
+
+
+class Report(NamedTuple):
+    cases: int  # That passed.
+    order: int  # The highest of the gradients that were checked.
+    skipped: str  # Why no gradient was checked, unless the operator or its records say it has none.
 
 
 def check_operator(name: str, examples: int = 8, seed: int = 0) -> int:
     """Run every check on an operator, and return how many cases passed.
 
     Each float type gets `examples` ordinary cases. The same seed draws the same cases, given the
-    same release of hypothesis and the same imported source, from which it picks constants.
+    same release of hypothesis and the same imported source, from which it picks constants. It
+    warns if it could not check the gradient, unless the record has `wrt=[]`.
     """
-    schema_of(name)
+    report = examine(name, examples, seed)
+    if report.skipped:
+        warn(f"the gradient of {name} was not checked: {report.skipped}")
+    return report.cases
+
+
+def examine(name: str, examples: int, seed: int) -> Report:
+    schema, records = schema_of(name), records_of(name)
     if examples < 1:
         raise Error(f"examples must be at least 1, got {examples}")
-    if not records_of(name):
+    if not records:
         raise CheckFailure(f"{name} has no record")
-    return sum(_check_record(record, examples, seed) for record in records_of(name))
+    searches = [each for record in records for each in _check_record(record, examples, seed)]
+    order, skipped = max(search.order for search in searches), ""
+    is_wanted = any(r.cases is not None and (r.wrt is None or r.wrt) for r in records)
+    if not order and is_wanted and schema.gradient.kind in ("rule", "recipe"):
+        if not is_differentiable(name):
+            skipped = "none is registered; if it needs none, give its record wrt=[]"
+        elif schema.family not in built_in_families():
+            skipped = "no case has both a float input in `wrt` and a float output"
+    return Report(sum(search.passed for search in searches), order, skipped)
 
 
-def _check_record(record: Record, examples: int, seed: int) -> int:
+def _check_record(record: Record, examples: int, seed: int) -> "list[_Search]":
     dtypes, few = record.dtypes, max(examples // 3, 2)
     runs = [([dtype], Mode.ORDINARY, examples if is_float(dtype) else few) for dtype in dtypes]
     runs += [(dtypes, Mode.EMPTY, max(examples // 2, 2)), (dtypes, Mode.LOWEST_RANK, few)]
     runs += [([dtype], Mode.LARGE_VALUES, few) for dtype in dtypes if dtype == np.float16]
-    return sum(
+    return [
         _Search(record, mode).run(kinds, count, seed * 1000 + i)
         for i, (kinds, mode, count) in enumerate(runs)
-    )
+    ]
 
 
 def draw_examples(
@@ -63,10 +86,10 @@ def draw_examples(
 class _Search:
     def __init__(self, record: Record, mode: Mode) -> None:
         self._record, self._mode = record, mode
-        self._passed = 0
+        self.passed = self.order = 0
         self._trial: Trial | None = None
 
-    def run(self, dtypes: list[DType], examples: int, seed: int) -> int:
+    def run(self, dtypes: list[DType], examples: int, seed: int) -> "_Search":
         def test(data: st.DataObject) -> None:
             self._check(Draw(data.draw, data.draw(st.sampled_from(dtypes)), self._mode))
 
@@ -77,7 +100,7 @@ class _Search:
             cause = error if is_finding else f"the record raised {type(error).__name__}: {error}"
             steps = "" if self._trial is None else f"\n\n{_reproduction(self._trial)}"
             raise CheckFailure(f"{self._record.name}: {cause}{steps}") from error
-        return self._passed
+        return self
 
     def _check(self, d: Draw) -> None:
         record, self._trial = self._record, None
@@ -92,10 +115,11 @@ class _Search:
             trial.check_backends(outputs)
             if self._mode is not Mode.LARGE_VALUES:
                 trial.check_gradients()
+                self.order = max(self.order, trial.checked_order)
             if d.dtype == record.dtypes[0]:
                 trial.check_rerun(outputs)
                 trial.check_misuse()
-        self._passed += 1
+        self.passed += 1
 
 
 def _literal(value: Any) -> str:

@@ -101,7 +101,7 @@ def test_check_prints_a_table_and_fails_with_a_record(tmp_path):
         "from opreg.testing import record\nrecord('Abs')(lambda x: x)"
     )
     result = command("check", "ReluGradient", "Abs", "--records", "wrong", cwd=tmp_path)
-    assert re.search(r"Relu +elementwise +\d+ +[\d.]+ +ok", result.stdout)
+    assert re.search(r"Relu +elementwise +\d+ +[\d.]+ +ok +second order", result.stdout)
     assert result.returncode == 1 and result.stdout.endswith("1 passed, 1 failed\n")
 
 

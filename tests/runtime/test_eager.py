@@ -104,8 +104,23 @@ def test_a_numpy_operator_passes_the_whole_kit():
 def test_a_numpy_operator_is_held_to_its_signature():
     with pytest.raises(opreg.Error, match=r"TestCube.*must be.*got int64"):
         ops.TestCube([1])
-    with pytest.raises(opreg.Error, match="TestCube is already registered"):
-        opreg.register_operator("TestCube")(lambda x: x)
+
+
+def test_only_a_numpy_operator_can_be_replaced():
+    opreg.register_operator("TestAgain", gradient=lambda x, y, dy: -dy)(lambda x: -x)
+    ws = opreg.Workspace({"x": X})
+    before = ws.create_net(opreg.core.CreateOperator("TestAgain", "x", "y"))
+    assert "by" not in inspect.signature(ops.TestAgain).parameters
+
+    opreg.register_operator("TestAgain")(lambda x, by=2.0: x * by)
+    before.run()
+    assert np.array_equal(ws["y"], -X) and np.array_equal(ops.TestAgain(X, by=3), 3 * X)
+    assert "by" in inspect.signature(ops.TestAgain).parameters
+    with pytest.raises(opreg.Error, match="TestAgain has no gradient"):
+        opreg.vjp(ops.TestAgain, X)[1]()
+    for built_in in ("Relu", "Save"):
+        with pytest.raises(opreg.Error, match=f"{built_in} is already registered"):
+            opreg.register_operator(built_in)(lambda x: x)
 
 
 def test_a_numpy_operators_exception_is_the_cause():

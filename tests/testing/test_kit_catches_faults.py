@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import opreg
+from opreg.errors import OpregWarning
 from opreg.testing import Case, CheckFailure, check_operator, invariant, record
-from opreg.testing.records import covering_operator
+from opreg.testing.records import covering_operator, records_of
 
 FAULTS = []
 
@@ -30,7 +31,7 @@ def cases(d):
     return Case(d.tensor())
 
 
-@planted("the gradient of x0")
+@planted("the gradient of x:")
 def leaky_relu_gradient_from_the_wrong_variable(name, faulty):
     operator = opreg.register_operator(name)(leaky)
     operator.gradient(
@@ -39,21 +40,21 @@ def leaky_relu_gradient_from_the_wrong_variable(name, faulty):
     return cases, leaky
 
 
-@planted("the gradient of x0")
+@planted("the gradient of x:")
 def gradient_of_the_right_shape_and_wrong_values(name, faulty):
     operator = opreg.register_operator(name)(lambda x: np.sin(x))
     operator.gradient(lambda x, y, dy: dy * np.cos(x + 0.001 if faulty else x))
     return cases, np.sin
 
 
-@planted("the gradient of x0")
+@planted("the gradient of x:")
 def wrong_gradient_of_a_second_output(name, faulty):
     operator = opreg.register_operator(name, outputs=2)(lambda x: (np.sin(x), -x))
     operator.gradient(lambda x, y, z, dy, dz: dy * np.cos(x) + (dz if faulty else -dz))
     return cases, lambda x: (np.sin(x), -x)
 
 
-@planted("the gradient of x0 is float64")
+@planted("the gradient of x is float64")
 def gradient_of_another_dtype(name, faulty):
     operator = opreg.register_operator(name)(leaky)
     operator.gradient(
@@ -155,7 +156,7 @@ def register(build, faulty):
     return name
 
 
-@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.filterwarnings("ignore:overflow", "ignore:the gradient of")
 @pytest.mark.parametrize(("build", "message"), FAULTS)
 def test_the_fault_is_caught(build, message):
     assert check_operator(register(build, faulty=False)) > 0
@@ -166,7 +167,7 @@ def test_the_fault_is_caught(build, message):
 def test_a_record_of_halves_alone_still_has_its_gradient_checked():
     opreg.register_operator("TestHalfSine", gradient=lambda x, y, dy: dy)(lambda x: np.sin(x))
     record("TestHalfSine", cases, dtypes=["float16"])(np.sin)
-    with pytest.raises(CheckFailure, match="the gradient of x0"):
+    with pytest.raises(CheckFailure, match="the gradient of x:"):
         check_operator("TestHalfSine")
 
 
@@ -179,7 +180,7 @@ def test_a_failure_is_shrunk_and_can_be_reproduced():
         check_operator("TestOffByOne")
     script = {}
     exec(str(caught.value).split("\n\n")[1], script)
-    assert np.array_equal(script["ws"]["y0"], script["ws"]["x0"] + 1)
+    assert np.array_equal(script["ws"]["y0"], script["ws"]["x"] + 1)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +191,7 @@ def test_the_script_of_a_wrong_gradient_fails_until_it_is_mended(build):
     with pytest.raises(CheckFailure) as caught:
         check_operator(faulty)
     script = str(caught.value).split("\n\n")[1]
-    with pytest.raises(CheckFailure, match="gradient of input 0"):
+    with pytest.raises(CheckFailure, match="gradient of x:"):
         exec(script, {})
     exec(script.replace(faulty, mended), {})
 
@@ -220,6 +221,38 @@ def test_a_faulty_record_does_not_pass(kind, draw, function, message):
     kind(name, draw)(function)
     with pytest.raises(CheckFailure, match=message):
         check_operator(name)
+
+
+def test_a_failure_names_the_inputs_as_the_function_does():
+    scaled = opreg.register_operator("TestScaled")(lambda signal, gain: signal * gain)
+    scaled.gradient(lambda signal, gain, y, dy: (dy * gain, dy))
+    record("TestScaled", lambda d: Case(d.tensor([2]), d.tensor([2])))(np.multiply)
+    with pytest.raises(CheckFailure, match=r"(?s)the gradient of gain.*\nsignal = np"):
+        check_operator("TestScaled")
+    assert records_of("Gather")[0].input_names(2) != ["x0", "x1"]
+
+
+def test_a_skipped_gradient_is_reported_unless_the_record_waives_it():
+    for name, wrt in (("TestForgotten", None), ("TestWaived", [])):
+        opreg.register_operator(name)(leaky)
+        record(name, cases, dtypes=["float64"], wrt=wrt)(leaky)
+    with pytest.warns(OpregWarning, match="gradient of TestForgotten was not checked") as warned:
+        assert check_operator("TestForgotten", 1) > 0 and check_operator("TestWaived", 1) > 0
+    assert len(warned) == 1
+
+
+def test_a_notebook_cell_can_be_mended_and_run_again():
+    cell = (
+        "@opreg.register_operator('TestCell', dtypes=['float64'])\n"
+        "def scaled(x): return x * FACTOR\n"
+        "scaled.gradient(lambda x, y, dy: dy * FACTOR)\n"
+        "@opreg.testing.record('TestCell')\n"
+        "def reference(x): return x * FACTOR\n"
+    )
+    for factor in "23":
+        exec(cell.replace("FACTOR", factor), {"__name__": "__main__", "opreg": opreg})
+        assert check_operator("TestCell", 1) > 0
+    assert opreg.ops.TestCell(np.ones(1)) == 3
 
 
 def test_a_record_needs_a_name():

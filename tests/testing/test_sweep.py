@@ -21,7 +21,7 @@ def test_no_wrong_call_crashes_hangs_or_changes_its_inputs(tmp_path):
         ("os.abort()", "Crash, SIGABRT"),
         ("while True: pass", "Hang"),
         ("1 / 0", "ZeroDivisionError"),
-        ("call.workspace[call.inputs[0]] = 'new'; raise opreg.Error('no')", "'x0' was changed"),
+        ("call.workspace[call.inputs[0]] = 'new'; raise opreg.Error('no')", "'x' was changed"),
     ],
 )
 def test_a_fault_is_reported_with_its_call(fault, report, tmp_path):
