@@ -57,6 +57,10 @@ def _greatest_shift(call: Call, names: Sequence[str]) -> int:
 def _follow_batch(call: Call) -> Callable[[], None]:
     """Finds how far broadcasts have moved the batch's axis, and refuses to pair samples up."""
     args, names = call.args, iter(call.inputs[1:])
+    counts, size = args["shifts"] + args["sources"], len(args["shifts"])
+    is_paired = len(args["sources"]) == size >= len(args["axes"] or [])
+    if not is_paired or min(counts, default=0) < 0 or size + sum(counts) >= len(call.inputs):
+        raise Error("shifts and sources must each count the inputs that follow each operand")
     operands = [
         (next(names), list(itertools.islice(names, shifts + sources)), shifts, axis)
         for shifts, sources, axis in itertools.zip_longest(
@@ -128,6 +132,8 @@ def _weigh_batch(call: Call) -> Callable[[], None]:
     labels, names = others[: call.args["labels"]], others[call.args["labels"] :]
     shifts, names = names[: call.args["shifts"]], names[call.args["shifts"] :]
     todo = call.args["actions"]
+    if len(todo) < MAX_RANK:
+        raise Error(f"actions must have one for each of {MAX_RANK} ranks, got {len(todo)}")
 
     def run() -> None:
         shape = workspace.tensor(x).shape
