@@ -27,7 +27,9 @@ class _Importer:
         if fullname.rpartition(".")[0] in _KNOWN:
             why = f": {LEFT_OUT[fullname]}" if fullname in LEFT_OUT else ""
             # Without `name=`, since `from caffe2.python import x` would then replace the message.
-            raise ModuleNotFoundError(f"opreg has no counterpart of Caffe2's module {fullname}{why}")
+            raise ModuleNotFoundError(
+                f"opreg has no counterpart of Caffe2's module {fullname}{why}"
+            )
         return None
 
     def create_module(self, spec: ModuleSpec) -> None:

@@ -161,17 +161,21 @@ def Parallelize(
     if optimize_gradient_memory:
         OptimizeGradientMemory(model, {}, losses, False)
     if dynamic_memory_management:
-        kept = [*losses, *(x for grad in model.param_to_grad.values() for x in blob_names(grad))]
-        kept += [copy.blob(name) for copy in copies for name in blob_names(blobs_to_keep)]
+        kept = blob_names(
+            [*losses, *(c.blob(x) for c in copies for x in blob_names(blobs_to_keep))]
+        )
+        kept += [x for grad in model.param_to_grad.values() for x in blob_names(grad)]
         model.Proto().CopyFrom(memonger.release_blobs_when_used(model.net, kept))
 
 
 def Parallelize_CPU(*args: Any, **kwargs: Any) -> None:
-    Parallelize(*args, **kwargs | {"cpu_device": True})
+    kwargs["cpu_device"] = True
+    Parallelize(*args, **kwargs)
 
 
 def Parallelize_GPU(*args: Any, **kwargs: Any) -> None:
-    Parallelize(*args, **kwargs | {"cpu_device": False})
+    kwargs["cpu_device"] = False
+    Parallelize(*args, **kwargs)
 
 
 def _build_each(model: ModelHelper, copies: Sequence[_Copy], build: Build | None) -> None:
@@ -261,7 +265,9 @@ def GetCheckpointParams(model: ModelHelper) -> set[BlobReference]:
     return {*map(copies[0].blob, _initialized(model, False)), *map(BlobReference, common)}
 
 
-def FinalizeAfterCheckpoint(model: ModelHelper, blobs: Blobs = None, cpu_mode: bool = False) -> None:
+def FinalizeAfterCheckpoint(
+    model: ModelHelper, blobs: Blobs = None, cpu_mode: bool = False
+) -> None:
     """Copy what was loaded into the first copy to the others."""
     copies, net = _copies(model), Net("after_checkpoint")
     names = _initialized(model)
@@ -308,9 +314,11 @@ def OptimizeGradientMemory(
     """Apply `memonger.share_grad_blobs` to each copy. Excluded names may leave out the scope."""
     excluded = blob_names(excluded_blobs)
     for copy in _copies(model):
-        kept = [*excluded, *map(copy.blob, excluded)]
+        kept = excluded + blob_names(map(copy.blob, excluded))
         grads = model.param_to_grad.values()
-        shared = memonger.share_grad_blobs(model.net, kept, grads, copy.name, (), recycle_activations)
+        shared = memonger.share_grad_blobs(
+            model.net, kept, grads, copy.name, (), recycle_activations
+        )
         model.Proto().CopyFrom(shared)
 
 

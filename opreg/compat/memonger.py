@@ -148,6 +148,8 @@ def release_blobs_when_used(
     """Free each blob after the last operator that touches it, if `selector_fun` agrees."""
     proto = _copy(netproto)
     pending = set(filter(selector_fun, _temporaries(proto, blob_names(dont_free_blobs))))
+    nodes = _Sharing(proto, pending, "").nodes
+    pending -= {y.name for node in nodes for y in node.access.writes if y.is_variable}
     backwards = []
     for op in reversed(proto.op):
         access = access_of(op)

@@ -49,7 +49,7 @@ class NetBuilder(StepBuilder):
         _use_control_ops: bool = False,
     ) -> None:
         self._outer = outer = _open.get()[-1] if _open.get() else None
-        self.name: str = "/".join(filter(None, [outer and outer.name, name]))
+        self.name: str = "/".join(filter(None, [outer.name if outer else None, name]))
         self._one_net = _use_control_ops
         self._given = set(map(blob_name, initial_scope or ()))
         self._children: list[Any] = []

@@ -74,7 +74,7 @@ class ResNetBuilder:
         return self.prev_blob
 
     def _add_block(
-        self, convs: list[tuple[int, ...]], projects: bool, stride: int, normalizes: bool
+        self, convs: list[tuple[int, ...]], stride: int, normalizes: bool, **shortcut_bn: Any
     ) -> None:
         """Add the convolutions, each given as `add_conv`'s arguments, and a shortcut past them."""
         shortcut, self.comp_idx = self.prev_blob, 0
@@ -84,13 +84,14 @@ class ResNetBuilder:
             self.add_conv(*conv)
             if normalizes:
                 self.add_spatial_bn(conv[1])
-        if projects:
-            name, sizes = f"shortcut_projection_{self.comp_count}", (convs[0][0], convs[-1][1], 1)
+        name, sizes = f"shortcut_projection_{self.comp_count}", (convs[0][0], convs[-1][1], 1)
+        if sizes[0] != sizes[1] or stride != 1:
             shortcut = _conv(
                 self.model, shortcut, name, *sizes, _MSRA, no_bias=self.no_bias, stride=stride
             )
             if normalizes:
-                shortcut = _bn(self.model, shortcut, f"{name}_spatbn", sizes[1], **self._bn_args)
+                args = self._bn_args | shortcut_bn
+                shortcut = _bn(self.model, shortcut, f"{name}_spatbn", sizes[1], **args)
         self.prev_blob = self.model.net.Sum([shortcut, self.prev_blob], self._name("sum"))
         self.comp_idx += 1
         self.add_relu()
@@ -111,8 +112,7 @@ class ResNetBuilder:
             (base_filters, base_filters, 3, stride, group, 1),
             (base_filters, output_filters, 1),
         ]
-        projects = output_filters != input_filters or stride != 1
-        self._add_block(convs, projects, stride, spatial_batch_norm)
+        self._add_block(convs, stride, spatial_batch_norm)
         return output_filters
 
     def add_simple_block(
@@ -128,8 +128,8 @@ class ResNetBuilder:
             (input_filters, num_filters, 3, stride, 1, 1),
             (num_filters, num_filters, 3, 1, 1, 1),
         ]
-        projects = num_filters != input_filters or down_sampling
-        self._add_block(convs, projects, stride, spatial_batch_norm)
+        # In Caffe2 this shortcut alone ignores the builder's epsilon and momentum.
+        self._add_block(convs, stride, spatial_batch_norm, epsilon=1e-3, momentum=None)
 
 
 def create_resnet_32x32(
@@ -182,12 +182,12 @@ def create_resnext(
     builder = ResNetBuilder(model, stem, no_bias, is_test, bn_epsilon, bn_momentum)
     builder.prev_blob = _bn(model, stem, "conv1_spatbn_relu", 64, **builder._bn_args)
     builder.prev_blob = _max_pool(model, builder.add_relu(), "pool1", kernel=3, stride=2, pad=1)
-    filters = 64
+    filters, first_width = 64, 64 if num_layers < 50 else 256
     for stage, blocks in enumerate(_STAGES[num_layers]):
-        inner = num_groups * num_width_per_group << stage
+        inner, width = (num_groups * num_width_per_group) << stage, first_width << stage
         for block in range(blocks):
             stride = 2 if stage and not block else 1
-            filters = builder.add_bottleneck(filters, inner, 256 << stage, stride, num_groups)
+            filters = builder.add_bottleneck(filters, inner, width, stride, num_groups)
     pooled = _average_pool(model, builder.prev_blob, "final_avg", global_pooling=True)
     scores = _fc(model, pooled, f"last_out_L{num_labels}", filters, num_labels)
     if no_loss:

@@ -100,7 +100,7 @@ def test_missing_gpus_give_one_warning_and_copies_that_agree():
     with pytest.warns(OpregWarning, match="running on the CPU") as warned:
         parallel.RunInitNet(model)
         parallel.RunNet(model, 2)
-    assert len(warned) == 1
+    assert len(warned) == 1 and parallel.GetLearningRateBlobNames(model)[1].endswith("_lr_gpu91")
     for name in ("conv_w", "bn_s", "bn_rm", "bn_riv"):
         np.testing.assert_array_equal(*workspace.FetchBlobs([f"gpu_90/{name}", f"gpu_91/{name}"]))
 

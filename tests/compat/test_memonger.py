@@ -41,7 +41,7 @@ def gradients(model, **options):
     ("trains", "share", "least_saved"),
     [
         (False, lambda m: memonger.optimize_inference_fast(m.Proto(), ["s/fc5"]), 3),
-        (True, lambda m: memonger.optimize_interference(m.Proto(), ["s/fc5"]).net, 10),
+        (True, lambda m: memonger.optimize_interference(m.Proto(), ["s/fc5", "s/loss"]).net, 10),
         (True, gradients, 8),
         (True, lambda m: gradients(m, share_activations=True), 10),
         (True, lambda m: memonger.release_blobs_when_used(m.Proto(), ["s/fc5"]), 20),

@@ -9,7 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 from opreg.errors import Error
 from opreg.graph.blobs import Blob, BlobReference, GradientSlice
 from opreg.graph.net import Net
-from opreg.graph.operators import DataType
+from opreg.graph.operators import DataType, IsGPUDeviceType
+from opreg.graph.scope import CurrentDeviceScope
 from opreg.graph.tensors import data_type_of
 from opreg.io.files import FilePath
 from opreg.train.optimizers.clipping import unscaled
@@ -69,6 +70,13 @@ class Optimizer:
 
     def make_unique_blob_name(self, base_str: str) -> str:
         return f"{type(self).__name__}_{self._instance_num}_{base_str}_cpu"
+
+    def _name_on_device(self, base_str: str) -> str:
+        """Name a blob of which each GPU has its own."""
+        name, device = self.make_unique_blob_name(base_str), CurrentDeviceScope()
+        if device is None or not IsGPUDeviceType(device.device_type):
+            return name
+        return f"{name.removesuffix('cpu')}gpu{device.device_id}"
 
     def get_auxiliary_parameters(self) -> AuxOptimizerParams:
         """Return the state. The step counter is part of it unless nothing depends on that."""
@@ -152,7 +160,7 @@ class Optimizer:
         The counter goes up before the rate is computed, so it is 1 during the first step.
         """
         iteration = self._count_steps(net, param_init_net, iter_val)
-        lr = BlobReference(learning_rate_blob or self.make_unique_blob_name("lr"), net)
+        lr = BlobReference(learning_rate_blob or self._name_on_device("lr"), net)
         schedule = {"base_lr": float(base_learning_rate), "policy": policy, **kwargs}
         if not net.BlobIsDefined(lr):
             net.LearningRate(iteration, lr, **schedule)
