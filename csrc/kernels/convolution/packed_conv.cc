@@ -232,21 +232,22 @@ void expand_and_convolve(PackedConv expand, PackedConv depthwise) {
   const int64_t size = w.batch * w.height.input * row_size, span = w.height.span();
   // Where two threads meet, both expand the rows that they share, so each needs some of its own.
   // Even for a small image that costs less than handing half of the wide one to another core.
-  const bool worth_it = row_size > 0 && w.batch * w.height.input >= 2 * span * num_threads();
-  if (!worth_it) {
+  const bool has_rows = w.batch * w.height.input >= 2 * span * num_threads();
+  // Images are expanded one by one, and tiny ones would each read the filter for too little work.
+  if (!has_rows || w.input_pixels() < 32 || row_size == 0) {
     const Scratch<float> wide(size);
     depthwise.x = expand.y = wide.data();
     convolve(expand, ConvAlgorithm::Direct);
     return convolve(depthwise, ConvAlgorithm::Depthwise);
   }
   const int64_t capacity = std::max(kStripSize / row_size, 2 * span);
-  parallel_for(w.batch * height, grain_for(row_size * (2 + expand.inputs / 16)),
-               [&](int64_t begin, int64_t end) {
-                 for (int64_t image = begin / height; image * height < end; ++image) {
-                   expand_and_convolve_rows(expand, depthwise, image,
-                                            part_within({begin, end}, image, height), capacity);
-                 }
-               });
+  const int64_t grain = grain_for(row_size * (2 + expand.inputs / 16));
+  parallel_for(w.batch * height, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t image = begin / height; image * height < end; ++image) {
+      expand_and_convolve_rows(expand, depthwise, image, part_within({begin, end}, image, height),
+                               capacity);
+    }
+  });
 }
 
 ConvAlgorithm choose_algorithm(const PackedConv& conv, bool allow_winograd) {
