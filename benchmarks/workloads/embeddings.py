@@ -73,7 +73,7 @@ def torch_lookup(rows: int = 10**6, width: int = 64, zipf: bool = False, storage
 
 LOOKUPS = {
     "lookup": {},
-    **{f"lookup_width_{width}": {"width": width} for width in (16, 37, 100, 256)},
+    **{f"lookup_width_{width}": {"width": width} for width in (12, 16, 37, 100, 256)},
     "lookup_zipf": {"zipf": True},
     "lookup_10m_rows": {"rows": 10**7},
     **{f"lookup_{kind.lower()}": {"storage": kind} for kind in ("float16", "8Bit", "4Bit")},

@@ -38,7 +38,7 @@ def test_lookup_at_every_kind_of_width(storage):
     bags = (
         np.repeat(np.arange(lengths.size), lengths) == np.arange(lengths.size)[:, None]
     ) * weights
-    for width in (1, 3, 4, 7, 12, 16, 17, 32, 36, 63, 68, 128, 132, 256, 260, 600):
+    for width in (1, 3, 4, 7, 8, 12, 16, 17, 32, 63, 128, 256, *range(36, 280, 16), 600):
         table, lookup = rng.random((50, width)), ops.SparseLengthsWeightedSum
         if not isinstance(storage, int):
             table = values = table.astype(storage)
