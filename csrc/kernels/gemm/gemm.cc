@@ -91,15 +91,9 @@ void multiply_by_parts(const Gemm<T>& p) {
   }
 }
 
-}  // namespace
-
-template <class T>
-void gemm(const Gemm<T>& product) {
-  if (product.m == 0 || product.n == 0) return;
-  if (is_too_deep(product)) return multiply_by_parts(product);
-  const GemmKernels<T>& kernels = simd<GemmKernels<T>>();
-  const Gemm<T> p = canonical(product);
-  const GemmMethod method = kernels.choose(p);
+// Calls `multiply` on a piece of C for each thread.
+template <class T, class Multiply>
+void in_pieces(const Gemm<T>& p, const GemmKernels<T>& kernels, const Multiply& multiply) {
   const int64_t row_tiles = ceil_div(p.m, kernels.tile_rows);
   const int64_t column_tiles = ceil_div(p.n, kernels.tile_columns);
   const int64_t tiles = row_tiles * column_tiles;
@@ -110,10 +104,48 @@ void gemm(const Gemm<T>& product) {
   const auto column = [&](int64_t j) { return column_tiles * j / across * kernels.tile_columns; };
   parallel_tasks(down * across, [&](int64_t task) {
     const int64_t i = task / across, j = task % across;
-    const Scratch<T> scratch(kernels.scratch_size);
-    kernels.multiply(piece(p, row(i), row(i + 1), column(j), column(j + 1)), method,
-                     scratch.data());
+    multiply(piece(p, row(i), row(i + 1), column(j), column(j + 1)));
   });
+}
+
+}  // namespace
+
+template <class T>
+void gemm(const Gemm<T>& product) {
+  if (product.m == 0 || product.n == 0) return;
+  if (is_too_deep(product)) return multiply_by_parts(product);
+  const GemmKernels<T>& kernels = simd<GemmKernels<T>>();
+  const Gemm<T> p = canonical(product);
+  const GemmMethod method = kernels.choose(p);
+  in_pieces(p, kernels, [&](const Gemm<T>& part) {
+    const Scratch<T> scratch(kernels.scratch_size);
+    kernels.multiply(part, method, scratch.data());
+  });
+}
+
+template <class T>
+int64_t packed_size(int64_t k, int64_t n) {
+  return k * round_up(n, simd<GemmKernels<T>>().tile_columns);
+}
+
+// The view's strides make `from` right for any column at which a panel starts.
+template <class T>
+MatrixView<T> pack_operand(T* room, MatrixView<T> b, int64_t k, int64_t n) {
+  const GemmKernels<T>& kernels = simd<GemmKernels<T>>();
+  const int64_t width = kernels.tile_columns;
+  parallel_for(ceil_div(n, width), grain_for(k * width), [&](int64_t begin, int64_t end) {
+    for (int64_t j = begin * width; j < end * width; j += width) {
+      kernels.pack_panel(room + j * k, b.from(0, j), k, std::min(width, n - j));
+    }
+  });
+  return {room, width, k};
+}
+
+template <class T>
+void gemm_packed(const Gemm<T>& product) {
+  if (product.m == 0 || product.n == 0) return;
+  const GemmKernels<T>& kernels = simd<GemmKernels<T>>();
+  in_pieces(product, kernels, kernels.multiply_panels);
 }
 
 template <class T>
@@ -136,9 +168,13 @@ void gemm(const Gemm<T>& first, const GemmBatch& batch) {
   });
 }
 
-template void gemm(const Gemm<float>&);
-template void gemm(const Gemm<double>&);
-template void gemm(const Gemm<float>&, const GemmBatch&);
-template void gemm(const Gemm<double>&, const GemmBatch&);
+#define OPREG_INSTANTIATE(T)                                                \
+  template void gemm(const Gemm<T>&);                                       \
+  template void gemm(const Gemm<T>&, const GemmBatch&);                     \
+  template int64_t packed_size<T>(int64_t, int64_t);                        \
+  template MatrixView<T> pack_operand(T*, MatrixView<T>, int64_t, int64_t); \
+  template void gemm_packed(const Gemm<T>&)
+OPREG_INSTANTIATE(float);
+OPREG_INSTANTIATE(double);
 
 }  // namespace opreg

@@ -59,4 +59,14 @@ struct GemmBatch {
 template <class T>
 void gemm(const Gemm<T>& first, const GemmBatch& batch);
 
+// For a B, of k x n, that many products share, as a recurrent layer's steps do. `gemm` would pack
+// it anew for each. The result of `pack_operand` lies in `room`, which has `packed_size` elements,
+// and is a B for `gemm_packed` alone.
+template <class T>
+int64_t packed_size(int64_t k, int64_t n);
+template <class T>
+MatrixView<T> pack_operand(T* room, MatrixView<T> b, int64_t k, int64_t n);
+template <class T>
+void gemm_packed(const Gemm<T>& product);
+
 }  // namespace opreg

@@ -18,6 +18,9 @@ struct GemmKernels {
   int64_t scratch_size;
   GemmMethod (*choose)(const Gemm<T>& product);
   void (*multiply)(const Gemm<T>& product, GemmMethod method, T* scratch);
+  // A packed B is panels of k x `tile_columns`, one after another.
+  void (*pack_panel)(T* to, MatrixView<T> from, int64_t k, int64_t columns);
+  void (*multiply_panels)(const Gemm<T>& product);
 };
 OPREG_DECLARE_SIMD(GemmKernels<float>);
 OPREG_DECLARE_SIMD(GemmKernels<double>);

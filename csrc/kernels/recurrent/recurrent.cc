@@ -6,7 +6,6 @@
 #include "core/memory.h"
 #include "core/parallel.h"
 #include "kernels/gemm/gemm.h"
-#include "kernels/movement/strided_copy.h"
 #include "kernels/recurrent/recurrent_cells.h"
 
 namespace opreg::cells {
@@ -41,9 +40,47 @@ void multiply(const Gemm<Dual>& p) {
   }
 }
 
+// The right operand of a product that every step makes. Packing it is repaid after a few.
+template <class S>
+class Weights {
+ public:
+  Weights(MatrixView<S> matrix, int64_t k, int64_t n, int64_t steps)
+      : k_(k), n_(n), packed_(kReal && steps > 2), room_(size()), matrix_(matrix) {
+    if constexpr (kReal) matrix_ = packed_ ? pack_operand(room_.data(), matrix, k, n) : matrix;
+  }
+
+  // C = A times these + beta C + bias, for the first m rows.
+  void apply(int64_t m, MatrixView<S> a, S* c, int64_t stride, double beta,
+             const S* bias = nullptr) const {
+    const Gemm<S> product{m, n_, k_, a, matrix_, c, stride, 1, S(beta), nullptr, bias};
+    if constexpr (kReal) {
+      if (packed_) return gemm_packed(product);
+    }
+    multiply(product);
+  }
+
+ private:
+  static constexpr bool kReal = !std::is_same_v<S, Dual>;
+
+  int64_t size() const {
+    if constexpr (kReal) return packed_ ? packed_size<S>(k_, n_) : 0;
+    return 0;
+  }
+
+  const int64_t k_, n_;
+  const bool packed_;
+  const Scratch<S> room_;
+  MatrixView<S> matrix_;
+};
+
 template <class S>
 void copy_or_clear(S* to, const S* from, int64_t count) {
   from ? void(std::copy_n(from, count, to)) : void(std::fill_n(to, count, S(0)));
+}
+
+template <class S>
+void add_if_given(S* total, const S* terms, int64_t count) {
+  for (int64_t k = 0; terms && k < count; ++k) total[k] += terms[k];
 }
 
 template <class S>
@@ -96,6 +133,7 @@ class Pass {
         h_(layer.batch * n_),
         c_(layer.batch * n_),
         activations_(saved ? saved : own_rows_.data()) {
+    if (!in_.w) return;
     for_each_row([&](int64_t row, int64_t position) {
       std::copy_n(in_.x + position * layer.input_size, layer.input_size,
                   &x_[row * layer.input_size]);
@@ -105,14 +143,10 @@ class Pass {
   void forward(const RecurrentOutputs<S>& out) {
     project_inputs();
     load_states(in_.h, in_.c);
-    // Worth making once: a product packs a transposed operand more slowly, at every step.
-    constexpr bool kReal = !std::is_same_v<S, Dual>;
-    const bool transpose = kReal && packing_.steps() > 2;
-    const Scratch<S> transposed(transpose ? width_ * n_ : 0);
-    if (transpose) transposition(dtype_of<S>, 1, width_, n_)(transposed.data(), in_.r);
-    const MatrixView<S> r =
-        transpose ? row_major(transposed.data(), width_) : row_major(in_.r, n_).transposed();
-    for (int64_t t = 0; t < packing_.steps(); ++t) advance(t, r, out.y);
+    const MatrixView<S> r = row_major(in_.r, n_).transposed();
+    const Weights<S> direct(r, n_, direct_width(), packing_.steps()),
+        candidate(r.from(0, direct_width()), n_, width_ - direct_width(), packing_.steps());
+    for (int64_t t = 0; t < packing_.steps(); ++t) advance(t, direct, candidate, out);
     store_states(offset(out.h, state_offset()), offset(out.c, state_offset()));
   }
 
@@ -121,10 +155,18 @@ class Pass {
                 const RecurrentInputs<S>& all) {
     const RecurrentInputs<S> d = select(all);
     load_states(offset(seeds.h, state_offset()), offset(seeds.c, state_offset()));
-    for (int64_t t = packing_.steps() - 1; t >= 0; --t) retreat(t, seeds.y, saved);
+    const MatrixView<S> r = row_major(in_.r, n_);
+    const Weights<S> direct(r, direct_width(), n_, packing_.steps()),
+        candidate(r.from(direct_width(), 0), width_ - direct_width(), n_, packing_.steps());
+    for (int64_t t = packing_.steps() - 1; t >= 0; --t) retreat(t, direct, candidate, seeds, saved);
     store_states(d.h, d.c);
     parameter_gradients(d);
     if (!d.x) return;
+    if (!in_.w) {
+      return for_each_row([&](int64_t row, int64_t position) {
+        std::copy_n(gates(row), width_, d.x + position * width_);
+      });
+    }
     const int64_t size = layer_.input_size;
     multiply(
         Gemm<S>{rows_, size, width_, by_row(gates()), row_major(in_.w, size), x_.data(), size});
@@ -171,7 +213,7 @@ class Pass {
 
   template <class Visit>
   void for_each_row(const Visit& visit) const {
-    const int64_t grain = grain_for(layer_.batch * layer_.input_size);
+    const int64_t grain = grain_for(layer_.batch * layer_.x_width());
     parallel_for(packing_.steps(), grain, [&](int64_t begin, int64_t end) {
       for (int64_t t = begin; t < end; ++t) {
         for (int64_t slot = 0; slot < packing_.active(t); ++slot) {
@@ -187,7 +229,7 @@ class Pass {
       for (int64_t slot = begin; slot < end; ++slot) {
         const int64_t row = packing_.starts[t] + slot;
         visit(slot, Unit<S>{n_, gates(row), &h_[slot * n_], &c_[slot * n_], h_before(row),
-                            c_before(row), kept(row), in_.peepholes});
+                            c_before(row), kept(row), in_.peepholes, layer_.units_order});
       }
     });
   }
@@ -211,24 +253,30 @@ class Pass {
     const int64_t size = layer_.input_size;
     const Scratch<S> bias(width_);
     copy_or_clear(bias.data(), in_.bias, width_);
-    const int64_t merged = !in_.bias ? 0 : reset_after() ? 2 * n_ : width_;
-    for (int64_t k = 0; k < merged; ++k) bias[k] += in_.bias[width_ + k];
+    add_if_given(bias.data(), offset(in_.bias, width_), reset_after() ? 2 * n_ : width_);
+    if (!in_.w) {
+      return for_each_row([&](int64_t row, int64_t position) {
+        S* sums = gates(row);
+        const S *x = in_.x + position * width_, *terms = bias.data();
+        for (int64_t k = 0, width = width_; k < width; ++k) sums[k] = x[k] + terms[k];
+      });
+    }
     multiply(Gemm<S>{rows_, width_, size, row_major(x_.data(), size),
                      row_major(in_.w, size).transposed(), gates(), stride_, 1, 0, nullptr,
                      bias.data()});
   }
 
-  void advance(int64_t t, MatrixView<S> r, S* y) const {
+  // `candidate` is the part of R for a GRU's last gate, and `direct` the rest.
+  void advance(int64_t t, const Weights<S>& direct, const Weights<S>& candidate,
+               const RecurrentOutputs<S>& out) const {
     const int64_t first = packing_.starts[t], m = packing_.active(t);
     const MatrixView<S> h = row_major(h_.data(), n_);
-    multiply(Gemm<S>{m, direct_width(), n_, h, r, gates(first), stride_, 1, 1});
+    direct.apply(m, h, gates(first), stride_, 1);
     if (reset_after()) {
-      multiply(Gemm<S>{m, n_, n_, h, r.from(0, 2 * n_), kept(first), stride_, 1, 0, nullptr,
-                       offset(in_.bias, width_ + 2 * n_)});
+      candidate.apply(m, h, kept(first), stride_, 0, offset(in_.bias, width_ + 2 * n_));
     } else if (gru()) {
       for_each_slot(t, [](int64_t, const Unit<S>& unit) { unit.gru_open_gates(false); });
-      multiply(Gemm<S>{m, n_, n_, by_row(kept(first)), r.from(0, 2 * n_), gates(first) + 2 * n_,
-                       stride_, 1, 1});
+      candidate.apply(m, by_row(kept(first)), gates(first) + 2 * n_, stride_, 1);
     }
     for_each_slot(t, [&](int64_t slot, const Unit<S>& unit) {
       std::copy_n(unit.h, n_, h_before(first + slot));
@@ -241,28 +289,30 @@ class Pass {
       } else {
         unit.simple_forward(layer_.cell == Cell::Relu);
       }
-      if (y) std::copy_n(unit.h, n_, y + y_offset(t, slot));
+      if (out.y) std::copy_n(unit.h, n_, out.y + y_offset(t, slot));
+      if (out.cells) std::copy_n(unit.c, n_, out.cells + y_offset(t, slot));
     });
   }
 
-  void retreat(int64_t t, const S* dy, const S* saved) const {
+  void retreat(int64_t t, const Weights<S>& direct, const Weights<S>& candidate,
+               const RecurrentOutputs<const S>& seeds, const S* saved) const {
     const int64_t first = packing_.starts[t], m = packing_.active(t);
     for_each_slot(t, [&](int64_t slot, const Unit<S>& unit) {
       if (saved) std::copy_n(saved + (first + slot) * stride_, stride_, unit.gates);
-      const S* seed = offset(dy, y_offset(t, slot));
-      for (int64_t k = 0; seed && k < unit.n; ++k) unit.h[k] += seed[k];
-      if (lstm()) return unit.lstm_backward();
+      add_if_given(unit.h, offset(seeds.y, y_offset(t, slot)), n_);
       if (gru()) return unit.gru_update_backward(reset_after());
-      unit.simple_backward(layer_.cell == Cell::Relu);
+      if (!lstm()) return unit.simple_backward(layer_.cell == Cell::Relu);
+      add_if_given(unit.c, offset(seeds.cells, y_offset(t, slot)), n_);
+      unit.lstm_backward();
     });
-    const MatrixView<S> dgates = by_row(gates(first)), r = row_major(in_.r, n_);
+    const MatrixView<S> dgates = by_row(gates(first));
     if (reset_after()) {
-      multiply(Gemm<S>{m, n_, n_, by_row(kept(first)), r.from(2 * n_, 0), h_.data(), n_, 1, 1});
+      candidate.apply(m, by_row(kept(first)), h_.data(), n_, 1);
     } else if (gru()) {
-      multiply(Gemm<S>{m, n_, n_, dgates.from(0, 2 * n_), r.from(2 * n_, 0), c_.data(), n_});
+      candidate.apply(m, dgates.from(0, 2 * n_), c_.data(), n_, 0);
       for_each_slot(t, [](int64_t, const Unit<S>& unit) { unit.gru_reset_backward(); });
     }
-    multiply(Gemm<S>{m, n_, direct_width(), dgates, r, h_.data(), n_, 1, S(gru() ? 1 : 0)});
+    direct.apply(m, dgates, h_.data(), n_, gru() ? 1 : 0);
   }
 
   // Sums `count` columns over all rows, each element times that of `factors`, if given.
@@ -327,10 +377,13 @@ void recur(const Recurrence& layer, const int64_t* lengths, const RecurrentInput
            const RecurrentInputs<S>* gradients) {
   const cells::Packing packing(layer.batch, lengths);
   const int64_t positions = layer.steps * layer.batch;
-  if (outputs.y && packing.rows() < positions) {
-    std::fill_n(outputs.y, positions * layer.directions * layer.hidden, S(0));
+  const bool padded = packing.rows() < positions;
+  for (S* each : {outputs.y, outputs.cells}) {
+    if (each && padded) std::fill_n(each, positions * layer.directions * layer.hidden, S(0));
   }
-  if (gradients && gradients->x) std::fill_n(gradients->x, positions * layer.input_size, S(0));
+  if (gradients && gradients->x && (padded || inputs.w)) {
+    std::fill_n(gradients->x, positions * layer.x_width(), S(0));
+  }
   for (int64_t direction = 0; direction < layer.directions; ++direction) {
     const int64_t size = positions * layer.saved_width(),
                   used = packing.rows() * layer.saved_width();

@@ -9,9 +9,12 @@ enum class Cell { Tanh, Relu, Gru, GruResetAfter, Lstm };
 
 struct Recurrence {
   Cell cell;
+  // With an `input_size` of 0 there is no `w`, and `x` is the inputs' share of the gates.
   int64_t steps, batch, input_size, hidden, directions;
-  bool reverse;  // Whether the last direction runs from the end.
+  bool reverse;              // Whether the last direction runs from the end.
+  bool units_order = false;  // The gates are in the order of LSTMUnit and GRUUnit, not ONNX's.
 
+  int64_t x_width() const { return input_size ? input_size : gates() * hidden; }
   int64_t gates() const { return cell == Cell::Lstm ? 4 : cell >= Cell::Gru ? 3 : 1; }
   // How many values the gradient needs from each step of a sequence.
   int64_t saved_width() const {
@@ -39,6 +42,7 @@ template <class S>
 struct RecurrentOutputs {
   S *y, *h, *c;
   S* saved = nullptr;  // [directions, steps * batch, saved_width], or null.
+  S* cells = nullptr;  // An LSTM's cell state after each step, laid out as `y`, or null.
 };
 
 // `lengths` are in [0, steps]. Given `gradients`, it fills them from the outputs' `seeds`. If those

@@ -1,6 +1,7 @@
 // The arithmetic of one sequence's step, between the matrix products, on numbers or on duals.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "kernels/elementwise/function.h"
@@ -54,6 +55,12 @@ struct Unit {
   const S *h_before, *c_before;
   S* kept;  // What else the cell needs to remember.
   const S* peepholes;
+  bool units_order;
+
+  S* output_gate() const { return gates + (units_order ? 2 : 1) * n; }
+  S* forget_gate() const { return gates + (units_order ? 1 : 2) * n; }
+  S* update_gate() const { return gates + (units_order ? n : 0); }
+  S* reset_gate() const { return gates + (units_order ? 0 : n); }
 
   void simple_forward(bool relu) const {
     if (!relu) tanh(gates, gates, n);
@@ -70,7 +77,7 @@ struct Unit {
 
   // `kept` is tanh(c), and after the backward step c itself.
   void lstm_forward() const {
-    S *input = gates, *output = gates + n, *forget = gates + 2 * n, *candidate = gates + 3 * n;
+    S *input = gates, *output = output_gate(), *forget = forget_gate(), *candidate = gates + 3 * n;
     if (peepholes) {
       add_product(input, peepholes, c, n);
       add_product(forget, peepholes + 2 * n, c, n);
@@ -86,7 +93,7 @@ struct Unit {
   }
 
   void lstm_backward() const {
-    S *input = gates, *output = gates + n, *forget = gates + 2 * n, *candidate = gates + 3 * n;
+    S *input = gates, *output = output_gate(), *forget = forget_gate(), *candidate = gates + 3 * n;
     for (int64_t k = 0; k < n; ++k) {
       const S o = output[k], squashed = kept[k], dh = h[k];
       c[k] += dh * o * (1 - squashed * squashed);
@@ -115,19 +122,20 @@ struct Unit {
   // A GRU's step has a matrix product in its middle. If the reset gate comes before that product,
   // `kept` is the product's input. If after, `kept` is its result, and then that one's gradient.
   void gru_open_gates(bool reset_after) const {
+    const S* reset = reset_gate();
     sigmoid(gates, 2 * n);
-    if (reset_after) return add_product(gates + 2 * n, gates + n, kept, n);
-    for (int64_t k = 0; k < n; ++k) kept[k] = gates[n + k] * h[k];
+    if (reset_after) return add_product(gates + 2 * n, reset, kept, n);
+    for (int64_t k = 0; k < n; ++k) kept[k] = reset[k] * h[k];
   }
 
   void gru_update() const {
-    S *update = gates, *candidate = gates + 2 * n;
+    S *update = update_gate(), *candidate = gates + 2 * n;
     tanh(candidate, candidate, n);
     for (int64_t k = 0; k < n; ++k) h[k] = candidate[k] + update[k] * (h[k] - candidate[k]);
   }
 
   void gru_update_backward(bool reset_after) const {
-    S *update = gates, *reset = gates + n, *candidate = gates + 2 * n;
+    S *update = update_gate(), *reset = reset_gate(), *candidate = gates + 2 * n;
     for (int64_t k = 0; k < n; ++k) {
       const S z = update[k], g = candidate[k], dh = h[k];
       candidate[k] = dh * (1 - z) * (1 - g * g);
@@ -143,7 +151,7 @@ struct Unit {
 
   // A GRU has no cell state, so `c` is free to hold the gradient of `kept`.
   void gru_reset_backward() const {
-    S* reset = gates + n;
+    S* reset = reset_gate();
     add_product(h, c, reset, n);
     for (int64_t k = 0; k < n; ++k) reset[k] = c[k] * h_before[k] * reset[k] * (1 - reset[k]);
   }

@@ -183,11 +183,36 @@ void multiply(const Gemm<T>& p, GemmMethod method, T* scratch) {
   }
 }
 
+template <class T>
+void pack_panel(T* to, MatrixView<T> from, int64_t k, int64_t columns) {
+  pack(to, kPanel<T>, from, k, columns);
+}
+
+// A part of one panel stays in the cache while the rows of A go by.
+template <class T>
+void multiply_panels(const Gemm<T>& p) {
+  for (int64_t j = 0; j < p.n; j += kPanel<T>) {
+    const int64_t vectors = ceil_div(at_most(p.n - j, kPanel<T>), kLanes<T>);
+    Gemm<T> block = p;
+    for (int64_t done = 0; done == 0 || done < p.k; done += kMaxDepth) {
+      block.k = at_most(p.k - done, kMaxDepth);
+      block.a = p.a.from(0, done);
+      for (int64_t i = 0; i < p.m; i += kTileRows) {
+        tile_kernel<T>(at_most(p.m - i, kTileRows), vectors,
+                       FirstLanes<kTileRows * kTileVectors>{})(block, i, j, p.b.from(done, j).data,
+                                                               kPanel<T>);
+      }
+      block.beta = 1;
+      block.row_bias = block.column_bias = nullptr;
+    }
+  }
+}
+
 }  // namespace
 
 OPREG_DEFINE_SIMD(GemmKernels<float>, kTileRows, kPanel<float>, kScratchSize<float>, choose,
-                  multiply)
+                  multiply, pack_panel, multiply_panels)
 OPREG_DEFINE_SIMD(GemmKernels<double>, kTileRows, kPanel<double>, kScratchSize<double>, choose,
-                  multiply)
+                  multiply, pack_panel, multiply_panels)
 
 }  // namespace opreg
