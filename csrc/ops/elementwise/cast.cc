@@ -80,6 +80,18 @@ OPREG_OPERATOR(Cast)
     })
     .cpu(run_cast);
 
+OPREG_OPERATOR(Widen)
+    .doc("Converts to a type in which a long sum can be kept: float32, unless X is float64.")
+    .input("X", kPlain, "A tensor of any shape.")
+    .output("Y", "The converted elements.")
+    .allow_in_place("X", "Y")
+    .plan(+[](PlanContext& c) {
+      const TensorInfo& x = c.input(0);
+      c.set_output(0, x.dtype == DType::Float64 ? x.dtype : DType::Float32, x.shape);
+    })
+    .cpu(run_cast)
+    .gradient("CastLike", {"dY", "X"}, {"dX"});
+
 OPREG_OPERATOR(CastLike)
     .doc("Casts to the type of another tensor.")
     .input("X", kTensors, "A tensor of any shape.")

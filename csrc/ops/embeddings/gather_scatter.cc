@@ -125,8 +125,31 @@ OPREG_OPERATOR(BatchGatherGradient)
     .output("dDATA", "The gradient of DATA.")
     .with(slice_arguments<1>)
     .ignore_args({"dense_gradient"})
+    .trait(traits::kAddedBy, "BatchGatherAdd")
     .plan(plan_gather_gradient)
     .cpu(run_gather_gradient);
+
+void scatter_into_copy(RunContext& c, ScatterMode mode, Indices indices, const RowSelection& s) {
+  const Tensor& data = c.input(0);
+  copy_elements(data.dtype(), c.output(0).raw(), data.raw(), data.size());
+  scatter_rows(data.dtype(), mode, c.output(0).raw(), c.input(2).raw(), indices, s);
+}
+
+void run_gather_add(RunContext& c, const Slices& s) {
+  const Tensor indices = resolved_indices(c, 1, s.rows, s.wrap);
+  scatter_into_copy(c, ScatterMode::Add, view(indices), s);
+}
+
+OPREG_OPERATOR(BatchGatherAdd)
+    .doc("Adds to the slices of DATA that BatchGather would pick. In place, it touches no others.")
+    .input("DATA", kScatterArithmetic, "Any tensor.")
+    .input("INDICES", kIndices, "As in Gather. They may repeat.")
+    .input("dY", like("DATA"), "Shaped like the slices.")
+    .output("sum", "Shaped like DATA.")
+    .with(slice_arguments<1>)
+    .allow_in_place("DATA", "sum")
+    .plan(plan_gather_gradient)
+    .cpu(run_gather_add);
 
 // Rows.
 
@@ -189,12 +212,6 @@ RowSelection plan_scatter_rows(PlanContext& c) {
   return s;
 }
 
-void scatter_into_copy(RunContext& c, ScatterMode mode, Indices indices, const RowSelection& s) {
-  const Tensor& data = c.input(0);
-  copy_elements(data.dtype(), c.output(0).raw(), data.raw(), data.size());
-  scatter_rows(data.dtype(), mode, c.output(0).raw(), c.input(2).raw(), indices, s);
-}
-
 template <ScatterMode Mode>
 void run_scatter_rows(RunContext& c, const RowSelection& s) {
   scatter_into_copy(c, Mode, c.checked_indices(1, s.rows), s);
@@ -209,7 +226,37 @@ OPREG_OPERATOR(ScatterAssign)
     .require_in_place("DATA", "Y")
     .plan(plan_scatter_rows)
     .cpu(run_scatter_rows<ScatterMode::Assign>)
-    .not_differentiable();
+    .gradient("ScatterAssignGradient", {"dY", "INDICES", "SLICES"}, {"dDATA", "dSLICES"});
+
+RowSelection plan_assign_gradient(PlanContext& c) {
+  c.set_output(1, c.input(0).dtype, c.input(2).shape);
+  return plan_scatter_rows(c);
+}
+
+// From the last index to the first, so that a row which was overwritten again finds zeros.
+void run_assign_gradient(RunContext& c, const RowSelection& s) {
+  const Indices indices = c.checked_indices(1, s.rows);
+  const Tensor& dy = c.input(0);
+  copy_elements(dy.dtype(), c.output(0).raw(), dy.raw(), dy.size());
+  const int64_t bytes = s.width * element_size(dy.dtype());
+  for (int64_t k = s.picks - 1; k >= 0; --k) {
+    char* row = static_cast<char*>(c.output(0).raw()) + indices[k] * bytes;
+    std::memcpy(static_cast<char*>(c.output(1).raw()) + k * bytes, row, bytes);
+    std::memset(row, 0, bytes);
+  }
+}
+
+OPREG_OPERATOR(ScatterAssignGradient)
+    .doc(
+        "The gradient of ScatterAssign. In place, it takes time only for the rows that it touches.")
+    .input("dY", kNumbers, "The gradient of Y.")
+    .input("INDICES", kIndices, "As in ScatterAssign.")
+    .input("SLICES", kNumbers, "Only its shape is read.")
+    .output("dDATA", "dY, with zeros in the rows that were overwritten.")
+    .output("dSLICES", "Those rows of dY.")
+    .allow_in_place("dY", "dDATA")
+    .plan(plan_assign_gradient)
+    .cpu(run_assign_gradient);
 
 OPREG_OPERATOR(ScatterAdd)
     .doc("Adds to rows of DATA. In place, it takes time only for the rows that it touches.")

@@ -33,6 +33,40 @@ void run_put_back(RunContext& c, const PutBack& plan) {
   plan.copy(dx.raw(), c.input(plan.dy).raw());
 }
 
+struct AddBack {
+  StridedCopy take, put;
+  int dy;
+};
+
+AddBack plan_add_back(PlanContext& c, const View& part, int dy) {
+  c.expect_shape(dy, shape_of(part));
+  c.set_output(0, c.input(0));
+  const DType dtype = widened(c.input(0).dtype);  // What the kernel sees.
+  return {{dtype, part}, {dtype, part, part.dense()}, dy};
+}
+
+template <class T>
+T wrapping_sum(T a, T b) {
+  return std::is_integral_v<T> ? static_cast<T>(static_cast<uint64_t>(a) + b) : a + b;
+}
+
+template <class T>
+void run_add_back(RunContext& c, const AddBack& plan) {
+  const int64_t size = c.input(plan.dy).size();
+  const T* terms = c.input<T>(plan.dy);
+  const Scratch<T> sums(size);
+  plan.take(sums.data(), c.input(0).raw());
+  for (int64_t i = 0; i < size; ++i) sums[i] = wrapping_sum(sums[i], terms[i]);
+  run_copy(c);
+  plan.put(c.output(0).raw(), sums.data());
+}
+
+void declare_add_back(Schema& schema) {
+  schema.output("sum", "Shaped like X.")
+      .allow_in_place("X", "sum")
+      .cpu(OPREG_EACH(run_add_back, float, double, int64_t));
+}
+
 // `bounds` is how many inputs follow X to give the starts and the ends.
 View slice_view(PlanContext& c, int bounds) {
   OPREG_CHECK(bounds == 0 || bounds == 2, "starts and ends must both be inputs, or neither");
@@ -87,8 +121,22 @@ OPREG_OPERATOR(SliceGradient)
     .output("dX", "The gradient of X.")
     .with(declare_bounds)
     .trait(traits::kGradientOf, "Slice")
+    .trait(traits::kAddedBy, "SliceAdd")
     .plan(plan_slice_gradient)
     .cpu(run_put_back);
+
+AddBack plan_slice_add(PlanContext& c) {
+  return plan_add_back(c, slice_view(c, c.num_inputs() - 2), c.num_inputs() - 1);
+}
+
+OPREG_OPERATOR(SliceAdd)
+    .doc("Adds to the part of X that Slice would take. In place, it touches no other.")
+    .input("X", kFloats | kIndices, "Any tensor.")
+    .variadic_input("bounds", kIndices, "The starts and the ends, in place of the arguments.", 0)
+    .input("dY", like("X"), "Shaped like the part.")
+    .with(declare_bounds)
+    .with(declare_add_back)
+    .plan(plan_slice_add);
 
 // The four lists are the inputs from `first` on, or arguments.
 View strided_view(PlanContext& c, int first) {
@@ -149,9 +197,20 @@ OPREG_OPERATOR(StridedSliceGradient)
     .input("dY", kNumbers, "The gradient of Y.")
     .with(declare_ranges)
     .output("dX", "The gradient of X.")
+    .trait(traits::kAddedBy, "StridedSliceAdd")
     .plan(plan_strided_gradient)
     .cpu(run_put_back)
     .gradient("StridedSlice", {"ddX", "starts", "ends", "axes", "steps"}, {"ddY"});
+
+AddBack plan_strided_add(PlanContext& c) { return plan_add_back(c, strided_view(c, 2), 1); }
+
+OPREG_OPERATOR(StridedSliceAdd)
+    .doc("Adds to the part of X that StridedSlice would take. In place, it touches no other.")
+    .input("X", kFloats | kIndices, "Any tensor.")
+    .input("dY", like("X"), "Shaped like the part.")
+    .with(declare_ranges)
+    .with(declare_add_back)
+    .plan(plan_strided_add);
 
 // The positions at which a mask is set.
 struct Chosen {

@@ -217,6 +217,34 @@ def strided_slice(x: Array, *lists: Array, **args: Ints) -> Array:
     return x[tuple(ranges)]
 
 
+def adding_to(d: Draw, case: Case, part: Array, position: int) -> Case:
+    inputs = list(case.inputs)
+    inputs.insert(position, d.tensor(part.shape))
+    return case.with_inputs(inputs)
+
+
+def slice_adding(d: Draw) -> Case:
+    case = slicing(d)
+    return adding_to(d, case, slice_(*case.inputs, **case.args), len(case.inputs))
+
+
+@record("SliceAdd", slice_adding)
+def slice_add(x: Array, *rest: Array, **args: Ints) -> Array:
+    slice_(x, *rest[:-1], **args)[...] += rest[-1]
+    return x
+
+
+def strided_adding(d: Draw) -> Case:
+    case = striding(d)
+    return adding_to(d, case, strided_slice(*case.inputs, **case.args), 1)
+
+
+@record("StridedSliceAdd", strided_adding)
+def strided_slice_add(x: Array, dy: Array, *lists: Array, **args: Ints) -> Array:
+    strided_slice(x, *lists, **args)[...] += dy
+    return x
+
+
 def masking(d: Draw) -> Case:
     x = d.tensor(d.shape(1))
     return Case(x, d.tensor(len(x), dtype=bool), outputs=d.integer(1, 2))

@@ -47,6 +47,16 @@ def slice_gradient(g: Builder, op: Op) -> Gradients:
     return [None] * (1 + len(bounds)) + [g.Slice(op.grad(), *bounds, **op.args)]
 
 
+@gradient("SliceAdd")
+def slice_add(g: Builder, op: Op) -> Gradients:
+    return [op.grad(), *slice_gradient(g, op)[1:]]
+
+
+@gradient("StridedSliceAdd")
+def strided_slice_add(g: Builder, op: Op) -> Gradients:
+    return [op.grad(), g.StridedSlice(op.grad(), *op.inputs[2:], **op.args)]
+
+
 @gradient("Transpose")
 def transpose(g: Builder, op: Op) -> Gradients:
     given = op.args.get("axes", [])

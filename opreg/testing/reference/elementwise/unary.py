@@ -236,6 +236,11 @@ def cast(x: Array, to: int) -> Typed:
     return cast_like(x, np.zeros((), numpy_dtype(to)))
 
 
+@record("Widen", dtypes=_PLAIN_DTYPES, widen=False)
+def widen(x: Array) -> Typed:
+    return cast_like(x, np.zeros((), np.float64 if x.dtype == np.float64 else np.float32))
+
+
 @record("FloatToHalf", lambda d: Case(d.tensor(low=-1e5, high=1e5), clip=d.flag()), wrt=[])
 def float_to_half(x: Array, clip: bool) -> Typed:
     return typed(x.clip(-65504, 65504) if clip else x, np.float16)

@@ -72,6 +72,20 @@ def scatter_add(data: Array, indices: Array, slices: Array) -> Array:
     return data
 
 
+def adding_case(d: Draw) -> Case:
+    shape = d.shape(1, 3, low=1)
+    axis = d.axis(len(shape), negative=False)
+    indices = d.indices(d.shape(0, 2), shape[axis])
+    slices = d.tensor(shape[:axis] + indices.shape + shape[axis + 1 :])
+    return Case(d.tensor(shape), indices, slices, axis=axis)
+
+
+@record("BatchGatherAdd", adding_case, dtypes=[np.float32, np.float64, np.int64])
+def gather_add(data: Array, indices: Array, slices: Array, axis: int) -> Array:
+    np.add.at(data, (*[slice(None)] * axis, indices), slices)
+    return data
+
+
 @record("ScatterAssign", rows_case, dtypes=EACH_SIZE)
 def scatter_assign(data: Array, indices: Array, slices: Array) -> Array:
     for position in np.ndindex(indices.shape):
