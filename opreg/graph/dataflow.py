@@ -3,7 +3,7 @@
 It serves OperatorDefs, whose blobs are names, and the IR's nodes, whose blobs are values.
 """
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -72,6 +72,12 @@ def nested_nets(op: OperatorDef) -> dict[str, NetDef]:
     return {argument.name: argument.n for argument in op.arg if argument.HasField("n")}
 
 
+def shared_nets(op: OperatorDef) -> dict[str, NetDef]:
+    """Return the nets whose blobs are those of the net around the operator."""
+    nets = nested_nets(op)
+    return {} if nets and "scoped" in traits_of(op.type) else nets
+
+
 def all_operators(ops: Iterable[OperatorDef]) -> Iterator[OperatorDef]:
     """Yield the operators, and those of every net in their arguments."""
     for op in ops:
@@ -82,7 +88,7 @@ def all_operators(ops: Iterable[OperatorDef]) -> Iterator[OperatorDef]:
 
 def access_of(op: OperatorDef) -> Access[str]:
     """Return the blobs that an operator touches. If and While need not list their nets' blobs."""
-    nets = {name: in_order(map(access_of, net.op)) for name, net in nested_nets(op).items()}
+    nets = {name: in_order(map(access_of, net.op)) for name, net in shared_nets(op).items()}
     return operator_access(op.type, op.input, op.output, nets)
 
 
@@ -108,3 +114,34 @@ def net_outputs(net: NetDef) -> list[str]:
 
 def written_blobs(net: NetDef) -> set[str]:
     return set(in_order(map(access_of, net.op)).writes)
+
+
+def drop_nested(op: OperatorDef, is_unwanted: Callable[[OperatorDef], bool]) -> None:
+    """Remove operators from the nets of an If or a While, at any depth."""
+    for net in shared_nets(op).values():
+        for position in reversed(range(len(net.op))):
+            if is_unwanted(net.op[position]):
+                del net.op[position]
+            else:
+                drop_nested(net.op[position], is_unwanted)
+
+
+def rename_blobs(net: NetDef, renamed: Mapping[str, str]) -> None:
+    """Rename blobs wherever the net names them, in its nested nets too."""
+    lists = [net.external_input, net.external_output]
+    for op in net.op:
+        lists += [op.input, op.output, op.control_input]
+        for nested in nested_nets(op).values():
+            rename_blobs(nested, renamed)
+        naming = traits_of(op.type).get("scoped", "").split()
+        for argument in (each for each in op.arg if each.name in naming):
+            if argument.HasField("s"):
+                argument.s = _renamed_text(argument.s, renamed)
+            argument.strings[:] = [_renamed_text(each, renamed) for each in argument.strings]
+    for names in lists:
+        names[:] = [renamed.get(blob, blob) for blob in names]
+
+
+def _renamed_text(name: bytes, renamed: Mapping[str, str]) -> bytes:
+    text = name.decode(errors="replace")
+    return renamed[text].encode() if text in renamed else name

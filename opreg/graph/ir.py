@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from opreg.graph.arguments import argument_values, fill_argument
 from opreg.graph.blobs import UniqueNames
-from opreg.graph.dataflow import Access, access_of, in_order, nested_nets, operator_access
+from opreg.graph.dataflow import Access, access_of, in_order, operator_access, shared_nets
 from opreg.graph.schema import Effect, Schema, schema_of, traits_of
 from opreg.graph.tensors import Array, DType
 from opreg.proto.caffe2_pb2 import NetDef, OperatorDef
@@ -248,7 +248,7 @@ class Reader:
 
     def node(self, op: OperatorDef) -> Node:
         node = Node(op.type, [self.read(x) if x else None for x in op.input], [], None, op)
-        unlisted = self._read_blocks(node, nets) if (nets := nested_nets(op)) else []
+        unlisted = self._read_blocks(node, nets) if (nets := shared_nets(op)) else []
         node.outputs = [self.write(y) if y else None for y in op.output]
         node.unlisted = list(map(self.write, unlisted))
         return node

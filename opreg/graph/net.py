@@ -28,7 +28,7 @@ from opreg.graph.blobs import (
     scoped_names,
 )
 from opreg.graph.constants import constant_fill
-from opreg.graph.dataflow import access_of, in_order, nested_nets
+from opreg.graph.dataflow import access_of, in_order, rename_blobs
 from opreg.graph.operators import CreateOperator, DeviceOption
 from opreg.graph.python_functions import python_arguments
 from opreg.graph.schema import operator_names, schema_of
@@ -249,7 +249,7 @@ class Net:
         # Whoever holds the NetDef of a net that was made in place may run it without asking.
         backward = differentiate(forward, seeds, None, used, keep_pooled=self._owns_proto)
         if backward.saves:
-            rebuilt = NetDef(op=backward.forward(forward))
+            rebuilt = NetDef(op=backward.forward)
             del self._net.op[skip:]
             self.Proto().op.extend(rebuilt.op)
         self.extend(backward.ops)
@@ -320,7 +320,7 @@ class Net:
         if op_id_mask is not None:
             del proto.op[:]
             proto.op.extend(self._net.op[i] for i in op_id_mask)
-        _rename_blobs(proto, renamed)
+        rename_blobs(proto, renamed)
         return Net(proto)
 
     def reroute_tensor(
@@ -366,13 +366,3 @@ class Net:
 
     def get_attributes(self, name: str) -> list[Any]:
         return self._attributes.get(name, [])
-
-
-def _rename_blobs(net: NetDef, renamed: Mapping[str, str]) -> None:
-    lists = [net.external_input, net.external_output]
-    for op in net.op:
-        lists += [op.input, op.output, op.control_input]
-        for nested in nested_nets(op).values():  # Those of If and While share the net's blobs.
-            _rename_blobs(nested, renamed)
-    for names in lists:
-        names[:] = [renamed.get(blob, blob) for blob in names]

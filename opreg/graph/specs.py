@@ -1,6 +1,6 @@
 """NetDefs and OperatorDefs as the plain tuples that the C++ core takes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from opreg import _native
@@ -40,10 +40,16 @@ def _keep_sources_open(specs: list[OperatorSpec]) -> None:
 
 
 class Lowering:
-    """Lowers one net, and notes a device or an engine that it asks for and that is not here."""
+    """Lowers one net, and notes a device or an engine that it asks for and that is not here.
 
-    def __init__(self) -> None:
+    `prepare` may replace operators of the net, and of each nested one.
+    """
+
+    def __init__(
+        self, prepare: Callable[[list[OperatorDef]], Sequence[OperatorDef]] = list
+    ) -> None:
         self.fallback = ""
+        self._prepare = prepare
         self._depth = 0
 
     def net(self, net: NetDef) -> NetSpec:
@@ -55,6 +61,7 @@ class Lowering:
         self._depth += 1
         if self._depth > MAX_NESTING:
             raise Error(f"nets are nested more than {MAX_NESTING} deep, which is the limit")
+        ops = self._prepare(list(ops))
         specs = [self.operator(op, device, position) for position, op in enumerate(ops)]
         self._depth -= 1
         _keep_sources_open(specs)
@@ -68,7 +75,7 @@ class Lowering:
         number = devices.number_of(device)
         if number == devices.CPU and device.device_type != 0:
             self.fallback = devices.describe_absent(device)
-        if is_operator(op.type) and op.engine:
+        if is_operator(op.type) and op.engine not in ("", "DEFAULT"):
             engines = {engine for _, engine in schema_of(op.type).kernels}
             if engines.isdisjoint(op.engine.split(",")) and not self.fallback:
                 self.fallback = f"the engine '{op.engine}' is not available"

@@ -14,6 +14,7 @@ from opreg.errors import Error, warn
 from opreg.graph import devices
 from opreg.graph.blobs import Blob, blob_name
 from opreg.graph.net import Net
+from opreg.graph.recurrence.lowering import with_lowered_nets
 from opreg.graph.specs import Lowering, NetSpec
 from opreg.graph.tensors import Array, as_tensor_array
 from opreg.proto.caffe2_pb2 import PROTO_CUDA, DeviceOption, NetDef, OperatorDef
@@ -283,7 +284,7 @@ class Workspace(MutableMapping[Any, Any]):
         return created
 
     def _lower(self, runnable: Runnable) -> NetSpec:
-        lowering = Lowering()
+        lowering = Lowering(with_lowered_nets)
         if isinstance(runnable, (Net, NetDef)):
             spec = lowering.net(runnable.Proto() if isinstance(runnable, Net) else runnable)
         elif isinstance(runnable, (str, bytes)) or not isinstance(

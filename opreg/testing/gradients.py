@@ -54,7 +54,7 @@ class Pullback:
             for each in self._blobs.values()
         ]
         self.function = Function(
-            [*backward.forward(ops), *backward.ops],
+            [*backward.forward, *backward.ops],
             self.forward.inputs | {self.seed_names[y]: seed for y, seed in self.seeds.items()},
             list(dict.fromkeys(str(part) for part in parts if part is not None)),
         )

@@ -12,7 +12,7 @@ import numpy.typing as npt
 from opreg.errors import Error
 from opreg.graph.autodiff.registry import GradientMap, Losses, seeds_of
 from opreg.graph.blobs import Blob, BlobReference, Blobs, as_list, blob_name, scoped_names
-from opreg.graph.dataflow import access_of, all_operators, in_order, needed
+from opreg.graph.dataflow import access_of, all_operators, drop_nested, in_order, needed
 from opreg.graph.net import Net
 from opreg.graph.schema import operator_names, schema_of
 from opreg.graph.scope import CurrentNameScope
@@ -257,7 +257,10 @@ def ExtractPredictorNet(
         for blobs in (input_blobs, output_blobs, disabled_inputs)
     )
     forward = next((i for i, op in enumerate(net_proto.op) if op.is_gradient_op), len(net_proto.op))
-    steps, given = list(map(access_of, net_proto.op[:forward])), set(inputs)
+    net_proto = NetDef(name=net_proto.name, op=net_proto.op[:forward])
+    for op in net_proto.op:  # Branches and loops record values for their gradients.
+        drop_nested(op, lambda each: each.is_gradient_op)
+    steps, given = list(map(access_of, net_proto.op)), set(inputs)
     for step in steps:
         # What writes an input is the reader that the caller replaces, unless it works in place.
         step.writes = {y: None for y in step.writes if y not in given or y in step.reads}

@@ -129,8 +129,8 @@ def test_what_a_nested_net_writes_is_seen():
 
     net, gradients = build("before")
     np.testing.assert_allclose(run(net, x=X, condition=True)[gradients["x"]], 2 * X)
-    with pytest.raises(opreg.Error, match=r"If has no gradient.*'h'"):
-        build("after")
+    net, gradients = build("after")
+    np.testing.assert_allclose(run(net, x=X, condition=True)[gradients["x"]], 18 * X, rtol=1e-6)
 
 
 def test_an_empty_name_at_the_end_is_an_input_left_out():

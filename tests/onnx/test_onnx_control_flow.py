@@ -215,16 +215,59 @@ def test_appending_in_a_loop_copies_no_earlier_tensor(body):
     assert large
 
 
-def test_only_what_follows_a_loop_can_be_trained():
-    text = """net (float[2] x, int64 count) => (float[2] y) {
-        looped = Loop (count, "", x) <body = step (i, on, a) => (on, b) { b = Add (a, a) }>
-        y = Mul (looped, w)
-    }"""
-    init_net, predict_net = import_model(model_of(text, w=normal(2)))
-    with pytest.raises(opreg.Error, match=r"While has no gradient .*'looped'"):
-        core.Net(predict_net).AddGradientOperators(["y"])
-    net, after = core.Net(predict_net), [op.type for op in predict_net.op].index("While") + 1
-    gradient = net.AddGradientOperators(["y"], skip=after)["w"]
-    workspace = Workspace({"x": np.float32([1, 3]), "count": np.int64(2)})
-    workspace.run([*init_net.op, *net.Proto().op])
-    assert workspace[gradient].tolist() == [4, 12]
+def assert_gradient_matches_differences(model, inputs, name):
+    init_net, predict_net = import_model(model)
+    net, workspace = core.Net(predict_net), Workspace(inputs)
+    gradient = net.AddGradientOperators([net.SumSqrElements("y", "loss")])[name]
+    workspace.run(init_net)
+    x, created, losses = workspace[name], workspace.create_net(net), []
+    direction = normal(*x.shape, dtype=x.dtype)
+    for step in 1e-2, -1e-2, 0:
+        workspace[name] = x + step * direction
+        created.run()
+        losses.append(workspace["loss"])
+    slope = np.sum(workspace[gradient] * direction)
+    assert_allclose(slope, (losses[0] - losses[1]) / 2e-2, rtol=5e-3, atol=1e-6)
+    return net, workspace
+
+
+@pytest.mark.parametrize("body", (APPENDS | FORKS).values(), ids=APPENDS | FORKS)
+def test_a_sequence_that_grows_in_a_loop_has_a_gradient(body):
+    inputs = {"count": np.int64(5), "x": np.float32([0.5])}
+    assert_gradient_matches_differences(looped(body), inputs, "x")
+
+
+SCANNED = """net (double[2] first, double[2, n] x) => (double[2, n] y) {
+    last, y = Scan (first, x) <
+        num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
+        scan_output_axes = [1],
+        body = step (before, column) => (after, double[2] row) {
+            product = MatMul (w, before)
+            total = Add (product, column)
+            after = Tanh (total)
+            row = Mul (after, before)
+        }>
+}"""
+
+
+@pytest.mark.parametrize("name", ["first", "x", "w"])
+@pytest.mark.parametrize("steps", [0, 1, 6])
+def test_a_scan_has_gradients(name, steps):
+    inputs = {"first": normal(2, dtype=float), "x": normal(2, steps, dtype=float)}
+    assert_gradient_matches_differences(
+        model_of(SCANNED, w=normal(2, 2, dtype=float)), inputs, name
+    )
+
+
+def test_the_gradient_of_a_scan_copies_no_sequence_in_its_passes():
+    inputs = {"first": normal(2, dtype=float), "x": normal(2, 100, dtype=float)}
+    model = model_of(SCANNED, w=normal(2, 2, dtype=float) / 4)
+    net, workspace = assert_gradient_matches_differences(model, inputs, "x")
+    _, backward = (op for op in net.Proto().op if op.type == "While")
+    passes = backward.arg[0].n.op
+    large = [op for op in passes if any(np.size(workspace[y]) >= 200 for y in op.output)]
+    assert [op.type for op in large] == ["BatchGatherAdd"]
+    # The stack's gradient has shrunk again by now, as the stack grew. Only a branch copies it.
+    (unstack,) = (op for op in passes if op.type == "ScatterAssignGradient")
+    assert [op for op in passes if unstack.input[0] in [*op.input, *op.output]] == [unstack]
+    assert all(op.input[0] == op.output[0] for op in (*large, unstack))

@@ -65,10 +65,3 @@ def test_nesting_is_limited():
     for depth in (24, 2000):
         with pytest.raises(opreg.Error, match=r"nested more than 24 deep"):
             ws.run(nested(depth))
-
-
-def test_there_is_no_gradient():
-    net = core.Net("branching")
-    y = net.If(["go", "x"], "y", then_net=NetDef())
-    with pytest.raises(opreg.Error, match="If has no gradient"):
-        net.AddGradientOperators([y])

@@ -1,49 +1,12 @@
 // If and While. Their nets run in the workspace of the net around them. The host limits how
 // deep they nest, as it reads the NetDef.
 #include "core/backend.h"
-#include "core/net.h"
 #include "core/operator.h"
 #include "core/traits.h"
-#include "core/validate.h"
+#include "ops/control/nested_net.h"
 
 namespace opreg {
 namespace {
-
-// All that can be checked without the workspace, so that a branch not yet taken hides no mistake.
-void check_nested(const NetSpec& net) {
-  for (OperatorSpec op : net.ops) {
-    const Schema& schema = schema_for(op.type);
-    try {
-      validate_spec(schema, op);
-    } catch (const Error& error) {
-      OPREG_FAIL(op.type, " in net '", net.name, "': ", error.what());
-    }
-    for (const Argument& arg : op.args) {
-      if (arg.net) check_nested(*arg.net);
-    }
-  }
-}
-
-// Bound to its blobs when it first runs, since Load or another branch may be what creates them.
-class NestedNet {
- public:
-  NestedNet(const OperatorContext& c, const char* name, Workspace& workspace)
-      : spec_(c.has_arg(name) ? c.arg(name).net : nullptr), workspace_(workspace) {
-    if (spec_) check_nested(*spec_);
-  }
-
-  // Does nothing if the argument was left out.
-  void run() {
-    if (!spec_) return;
-    if (!net_) net_ = std::make_unique<Net>(*spec_, workspace_);
-    net_->run();
-  }
-
- private:
-  std::shared_ptr<const NetSpec> spec_;
-  Workspace& workspace_;
-  std::unique_ptr<Net> net_;
-};
 
 class Condition {
  public:
@@ -101,8 +64,7 @@ void declare_control(Schema& schema) {
       .effect(Effect::Stateful)
       .procedure([](const OperatorContext& c, Workspace& workspace) -> std::unique_ptr<Procedure> {
         return std::make_unique<Control>(c, workspace);
-      })
-      .not_differentiable();
+      });
 }
 
 OPREG_OPERATOR(If)

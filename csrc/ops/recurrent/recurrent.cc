@@ -3,6 +3,7 @@
 
 #include "core/operator.h"
 #include "core/traits.h"
+#include "ops/recurrent/duals.h"
 
 namespace opreg {
 namespace {
@@ -144,37 +145,15 @@ void run_gradient(RunContext& c, const Recurrence& layer) {
   recur(layer, Lengths(c, layer).data(), given_operands<T>(c), {}, seeds, &gradients);
 }
 
-// The gradient G(x) = J(x)' seeds is itself a gradient, so its Jacobian is symmetric. Pulling u
-// back through it is therefore the same as pushing u forward, which duals do. On the way they
-// give J(x) u, the gradient of the seeds.
 template <class T>
 void run_second_gradient(RunContext& c, const Recurrence& layer) {
-  std::vector<Tensor> storage;
-  const auto allocate = [&](int64_t size) {
-    return static_cast<Dual*>(storage.emplace_back(DType::Float64, Shape{size + 1, 2}).raw());
-  };
-  const auto input = [&](int i, const T* tangents) -> const Dual* {
-    if (!c.has_input(i)) return nullptr;
-    const T* values = c.input<T>(i);
-    const int64_t size = c.input(i).size();
-    Dual* duals = allocate(size);
-    for (int64_t k = 0; k < size; ++k) duals[k] = {values[k], tangents ? tangents[k] : T{0}};
-    return duals;
-  };
-  Dual* outputs[kOperandCount + 3] = {};
-  for (int j = 0; j < c.num_outputs(); ++j) {
-    if (c.has_output(j)) outputs[j] = allocate(c.output(j).size());
-  }
-  const auto gradients = operands<Dual>([&](int j) { return outputs[j]; });
-  recur(layer, Lengths(c, layer).data(),
-        operands<const Dual>([&](int j) { return input(kOperands[j], c.input<T>(kTangents + j)); }),
-        results<Dual>([&](int j) { return outputs[kOperandCount + j]; }),
-        results<const Dual>([&](int j) { return input(kSeeds + j, nullptr); }), &gradients);
-  for (int j = 0; j < c.num_outputs(); ++j) {
-    T* tangents = c.output<T>(j);
-    const int64_t size = tangents ? c.output(j).size() : 0;
-    for (int64_t k = 0; k < size; ++k) tangents[k] = static_cast<T>(outputs[j][k].tangent);
-  }
+  Duals<T> duals(c);
+  const auto operand = [&](int j) { return duals.input(kOperands[j], c.input<T>(kTangents + j)); };
+  const auto gradients = operands<Dual>([&](int j) { return duals.output(j); });
+  recur(layer, Lengths(c, layer).data(), operands<const Dual>(operand),
+        results<Dual>([&](int j) { return duals.output(kOperandCount + j); }),
+        results<const Dual>([&](int j) { return duals.input(kSeeds + j); }), &gradients);
+  duals.store_tangents();
 }
 
 void shared_inputs(Schema& s) {

@@ -17,6 +17,8 @@ GradientMap = dict[Any, Any]  # From blobs to BlobReferences or GradientSlices.
 Maker = Callable[[OperatorDef, list[Any]], tuple[Any, Sequence[Any]]]
 M = TypeVar("M", bound=Maker)
 
+_PASSES = "values from inside a branch or a loop"
+
 
 def seeds_of(ys: Losses) -> dict[str, Seed]:
     if isinstance(ys, Mapping):
@@ -45,11 +47,9 @@ class GradientRegistry:
     ) -> tuple[list[OperatorDef], GradientMap]:
         """Return the gradient operators, and a map from each blob to its gradient."""
         backward = differentiate(list(operators), seeds_of(ys))
-        for copies in backward.saves.values():
-            raise Error(
-                f"the gradient needs a value of '{copies[0].input[0]}' that is overwritten; "
-                "Net.AddGradientOperators keeps such values"
-            )
+        for op in backward.saves:
+            what = f"a value of '{op.input[0]}' that is overwritten" if op.input else _PASSES
+            raise Error(f"the gradient needs {what}; Net.AddGradientOperators keeps such values")
         return backward.ops, gradient_map(backward)
 
     @classmethod

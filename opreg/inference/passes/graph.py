@@ -12,10 +12,13 @@ from opreg import _native
 from opreg.graph.builder import Builder
 from opreg.graph.dataflow import all_operators
 from opreg.graph.ir import Block, Node, Reader, Value, trimmed
+from opreg.graph.recurrence.lowering import inlined
 from opreg.graph.schema import Effect, is_operator, schema_of
 from opreg.graph.tensors import Array
 from opreg.inference.labels import Label
 from opreg.proto.caffe2_pb2 import NetDef
+
+_HOLD_NETS = {"branches", "loop", "scoped"}
 
 
 def aligned_copy(value: Array) -> Array:
@@ -28,7 +31,7 @@ def aligned_copy(value: Array) -> Array:
 def is_transparent(net: NetDef) -> bool:
     """Whether the net names every blob that it touches. Load and Python operators need not."""
     schemas = (is_operator(op.type) and schema_of(op.type) for op in all_operators(net.op))
-    return all(s and (s.kernels or s.traits.keys() & {"branches", "loop"}) for s in schemas)
+    return all(s and (s.kernels or s.traits.keys() & _HOLD_NETS) for s in schemas)
 
 
 def _pinned(node: Node) -> Iterable[Value | None]:
@@ -69,7 +72,7 @@ class Graph:
         self._suffix, self._numbers = f"@{os.urandom(4).hex()}.", itertools.count()
 
         reader = Reader(self._g)
-        block = reader.block(net.op)
+        block = reader.block(inlined(net.op))
         self.keep = set(map(reader.read, keep))
         access = block.access
         read_first, written = ({v.name for v in each} for each in (access.reads, access.writes))

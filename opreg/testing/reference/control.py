@@ -40,3 +40,29 @@ def while_(d: Draw, workspace: Workspace) -> None:
     )
     workspace.run(CreateOperator("While", "more", [], loop_net=loop_net, cond_net=cond_net))
     np.testing.assert_array_equal(workspace["moved"], x[::-1])
+
+
+@scenario(["CreateTape", "TapeRecord", "TapeRewind", "TapeReplay", "TapeConcat"])
+def tape(d: Draw, workspace: Workspace) -> None:
+    parts = [d.tensor((d.size(), 2)) for _ in range(d.size())]
+    workspace.run(CreateOperator("CreateTape", [], "tape"))
+    for workspace["x"] in parts:
+        workspace.run(CreateOperator("TapeRecord", ["tape", "x"], "tape"))
+    none = workspace["none"] = d.tensor((0, 2))
+    workspace.run(CreateOperator("TapeConcat", ["tape", "none"], "all"))
+    np.testing.assert_array_equal(workspace["all"], np.concatenate([none, *parts]))
+    workspace.run(CreateOperator("TapeRewind", "tape", ["at", "more"]))
+    while workspace["more"]:
+        workspace.run(CreateOperator("TapeReplay", ["tape", "at"], ["at", "more", "x"]))
+        np.testing.assert_array_equal(workspace["x"], parts.pop())
+    assert not parts
+
+
+@scenario("Snapshot")
+def snapshot(d: Draw, workspace: Workspace) -> None:
+    workspace.declare("x")
+    expected = np.empty(0, np.float32)
+    if d.flag():
+        expected = workspace["x"] = d.tensor()
+    workspace.run(CreateOperator("Snapshot", "x", "y"))
+    np.testing.assert_array_equal(workspace["y"], expected, strict=True)

@@ -167,8 +167,8 @@ def max_gradient(g: Builder, op: Op) -> Gradients:
 @gradient("Gather")
 def gather(g: Builder, op: Op) -> Gradients:
     data, indices = op.inputs
-    # A sparse gradient has no way to hold negative indices.
-    if op.arg("axis") != 0 or op.arg("wrap_indices"):
+    # A sparse gradient has no way to hold negative indices. A loop can add this one up in place.
+    if op.arg("axis") != 0 or op.arg("wrap_indices") or (g.depth and op.arg("dense_gradient")):
         args = op.args_for("BatchGatherGradient") | {"axis": op.arg("axis")}
         return [g.BatchGatherGradient(data, indices, op.grad(), **args)]
     rows = Slice(indices, op.grad())
@@ -179,6 +179,16 @@ def gather(g: Builder, op: Op) -> Gradients:
 def gather_gradient(g: Builder, op: Op) -> Gradients:
     args = op.args | {"axis": op.arg("axis")}
     return [None, None, g.Gather(op.grad(), op.inputs[1], **args)]
+
+
+@gradient("BatchGatherAdd")
+def gather_add(g: Builder, op: Op) -> Gradients:
+    return [op.grad(), *gather_gradient(g, op)[1:]]
+
+
+@gradient("ScatterAssignGradient")
+def scatter_assign_gradient(g: Builder, op: Op) -> Gradients:
+    return [g.ScatterAssign(op.grad(0), op.inputs[1], op.grad(1))]
 
 
 @gradient("SparseToDense")

@@ -1,0 +1,1 @@
+"""RecurrentNetwork and its gradient, as ordinary operators."""
