@@ -286,7 +286,7 @@ def _check_gradient_reference(
 ) -> None:
     backward = differentiate([op], {output: output})
     workspace = Workspace(feeds)
-    workspace.run([*backward.forward([op]), *backward.ops])
+    workspace.run([*backward.forward, *backward.ops])
     for name, wanted in zip(op.input, expected, strict=False):
         gradient = backward.gradients.get(name)
         if wanted is None:
