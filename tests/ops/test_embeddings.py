@@ -142,6 +142,7 @@ REFUSALS = [
     ("UnsortedSegmentSumGradient", [TABLE, ints(20)], {}, "20 at position 0"),
     ("LengthsSumGradient", [TABLE[:2], ints(2**62, 2**62)], {}, "overflows"),
     ("LengthsToSegmentIds", [ints(2**40)], {}, "does not fit"),
+    ("FloatToFused8BitRowwiseQuantizedHalfScaleBias", [TABLE - 1e6], {}, "row 0 .* too large"),
     ("Gather", [TABLE, ints(-21)], {}, r"-21.*\[-20, 20\)"),
     ("Gather", [TABLE, ints(-1)], {"axis": 1}, r"-1.*\[0, 8\)"),
     ("Gather", [TABLE[:0], ints(0)], {"wrap_indices": 1}, "out of the range"),

@@ -6,19 +6,22 @@ namespace {
 
 int bits_of(const PlanContext& c) { return *static_cast<const int*>(c.schema()->data.get()); }
 
+constexpr int64_t kHalfTail = 2 * sizeof(Float16);
+
 struct Codes {
-  int bits, stored_bits;
+  int bits;
+  bool in_bytes;  // A byte for each code and a float32 tail; or else packed, with a float16 one.
 };
 
 template <bool InBytes>
 Codes plan_quantize(PlanContext& c) {
-  const int bits = InBytes ? 8 : bits_of(c), per_byte = 8 / bits;
+  const int per_byte = InBytes ? 1 : 8 / bits_of(c);
   const Shape& shape = c.expect_min_rank(0, 1).shape;
   OPREG_CHECK(shape.back() > 0 && shape.back() % per_byte == 0, "the last dimension of ",
               c.input_name(0), " must be a positive multiple of ", per_byte, ", got shape ", shape);
-  const int64_t stride = shape.back() / per_byte + quantized_tail(bits);
+  const int64_t stride = shape.back() / per_byte + (InBytes ? quantized_tail(8) : kHalfTail);
   c.set_output(0, DType::UInt8, shape.with(shape.rank() - 1, stride));
-  return {bits_of(c), bits};
+  return {bits_of(c), InBytes};
 }
 
 // Both return false if the row is finite and its scale or bias is not. A row that is not finite
@@ -64,13 +67,15 @@ bool quantize_packed(uint8_t* out, const float* row, int64_t width, uint8_t* cod
 
 void run_quantize(RunContext& c, const Codes& plan) {
   const int bits = plan.bits;
+  const bool float_tail = bits == 8 && plan.in_bytes;
   const Tensor& x = c.input(0);
   const int64_t width = x.shape().back(), stride = c.output(0).shape().back();
   const int64_t row_bytes = width * element_size(x.dtype());
   const int64_t rows = x.size() / width;
   const auto quantize_row = [&](uint8_t* out, const float* row, uint8_t* codes) {
-    if (plan.stored_bits == 8) codes = nullptr;
-    return bits == 8   ? quantize_to_bytes(out, row, width)
+    if (float_tail) return quantize_to_bytes(out, row, width);
+    if (plan.in_bytes) codes = nullptr;
+    return bits == 8   ? quantize_packed<8>(out, row, width, codes)
            : bits == 4 ? quantize_packed<4>(out, row, width, codes)
                        : quantize_packed<2>(out, row, width, codes);
   };
@@ -90,9 +95,10 @@ void run_quantize(RunContext& c, const Codes& plan) {
     }
   });
   const int64_t bad = std::find(fits.data(), fits.data() + rows, false) - fits.data();
-  OPREG_CHECK(bad == rows, "row ", bad, " of ", c.input_name(0), " is too large for ", bits,
-              "-bit codes, whose scale and bias are ",
-              bits == 8 ? "float32" : "float16 (at most 65504); 8-bit codes have float32 ones");
+  OPREG_CHECK(
+      bad == rows, "row ", bad, " of ", c.input_name(0), " is too large for ", bits,
+      "-bit codes, whose scale and bias are ",
+      float_tail ? "float32" : "float16 (at most 65504); plain 8-bit rows have float32 ones");
   convert_elements(DType::UInt8, c.output(0).raw(), DType::UInt8, result.data(), rows * stride);
 }
 
@@ -122,7 +128,7 @@ void declare_conversions(int bits, DType real, const char* quantize, const char*
       .input("X", kFloats, "Rows, along the last dimension.")
       .output("Y", "The quantized rows, as bytes.")
       .data(data)
-      .plan(plan_quantize<false>)
+      .plan(bits == 8 ? plan_quantize<true> : plan_quantize<false>)
       .cpu(run_quantize)
       .zero_gradient();
   declare(restore)
@@ -163,6 +169,55 @@ OPREG_DECLARATIONS {
                       "Fused2BitRowwiseQuantizedToFloat");
   declare_conversions(2, DType::Float16, "HalfToFused2BitRowwiseQuantized",
                       "Fused2BitRowwiseQuantizedToHalf");
+}
+
+// 8-bit codes with a float16 scale and bias are a format to store and send, which no lookup reads.
+template <DType To>
+void plan_from_compact(PlanContext& c) {
+  const Shape& shape = c.expect_min_rank(0, 1).shape;
+  OPREG_CHECK(shape.back() > kHalfTail, "a row of ", c.input_name(0), " must have codes and then ",
+              kHalfTail, " bytes of scale and bias, got shape ", shape);
+  c.set_output(0, To, shape.with(shape.rank() - 1, shape.back() - kHalfTail));
+}
+
+void run_from_compact(RunContext& c) {
+  const int64_t width = c.output(0).shape().back();
+  compute_as(DType::Float32, c.output(0), [&](void* rows) {
+    for (int64_t r = 0; r < c.output(0).size() / width; ++r) {
+      const uint8_t* codes = c.input<uint8_t>(0) + r * (width + kHalfTail);
+      Float16 tail[2];
+      std::memcpy(tail, codes + width, sizeof tail);
+      const float scale = to_float(tail[0]), bias = to_float(tail[1]);
+      float* row = static_cast<float*>(rows) + r * width;
+      for (int64_t i = 0; i < width; ++i) row[i] = codes[i] * scale + bias;
+    }
+  });
+}
+
+template <DType Real>
+void declare_compact_conversions(const char* quantize, const char* restore) {
+  declare(quantize)
+      .doc("Quantizes each row to 8-bit codes, followed by a float16 scale and bias.")
+      .input("X", kFloats, "Rows, along the last dimension.")
+      .output("Y", "The quantized rows, as bytes.")
+      .data(std::make_shared<int>(8))
+      .plan(plan_quantize<false>)
+      .cpu(run_quantize)
+      .zero_gradient();
+  declare(restore)
+      .doc("Restores rows of 8-bit codes that have a float16 scale and bias.")
+      .input("X", DType::UInt8, "Quantized rows, along the last dimension.")
+      .output("Y", concat({"The rows in ", Real, "."}))
+      .plan(plan_from_compact<Real>)
+      .cpu(run_from_compact)
+      .zero_gradient();
+}
+
+OPREG_DECLARATIONS {
+  declare_compact_conversions<DType::Float32>("FloatToFused8BitRowwiseQuantizedHalfScaleBias",
+                                              "Fused8BitRowwiseQuantizedHalfScaleBiasToFloat");
+  declare_compact_conversions<DType::Float16>("HalfFloatToFused8BitRowwiseQuantizedHalfScaleBias",
+                                              "Fused8BitRowwiseQuantizedHalfScaleBiasToHalfFloat");
 }
 
 void plan_gather(PlanContext& c) {

@@ -107,17 +107,17 @@ for name, mean in {
     )
 
 
-def tail_type(bits: int) -> type[np.floating[Any]]:
-    return np.float32 if bits == 8 else np.float16
+def tail_type(bits: int, half_tail: bool) -> type[np.floating[Any]]:
+    return np.float32 if bits == 8 and not half_tail else np.float16
 
 
-def quantize(bits: int, x: Array) -> Array:
+def quantize(bits: int, x: Array, half_tail: bool = False) -> Array:
     """Each step rounds to float32, as the byte layout depends on it."""
-    x, top, stored = x.astype(np.float32), np.float32(2**bits - 1), tail_type(bits)
+    x, top, stored = x.astype(np.float32), np.float32(2**bits - 1), tail_type(bits, half_tail)
     bias = x.min(-1, keepdims=True).astype(stored).astype(np.float32)
     span = x.max(-1, keepdims=True) - bias
     scale = (span / top).astype(stored).astype(np.float32)
-    if bits == 8:
+    if stored is np.float32:
         gain = top / (span + np.float32(1e-8))
     else:
         scale[scale == 0] = 1
@@ -128,9 +128,10 @@ def quantize(bits: int, x: Array) -> Array:
     return np.concatenate([packed, tail], -1).astype(np.uint8)
 
 
-def dequantize(bits: int, rows: Array) -> Array:
-    size = 2 * np.dtype(tail_type(bits)).itemsize
-    tail = np.ascontiguousarray(rows[..., -size:]).view(tail_type(bits)).astype(np.float64)
+def dequantize(bits: int, rows: Array, half_tail: bool = False) -> Array:
+    stored = tail_type(bits, half_tail)
+    size = 2 * np.dtype(stored).itemsize
+    tail = np.ascontiguousarray(rows[..., -size:]).view(stored).astype(np.float64)
     codes = rows[..., :-size, None] >> np.arange(0, 8, bits) & 2**bits - 1
     codes = codes.reshape(*rows.shape[:-1], codes.shape[-2] * codes.shape[-1])
     return codes * tail[..., :1] + tail[..., 1:]
@@ -163,6 +164,20 @@ for bits in (8, 4, 2):
         )
     for kind, reducer in REDUCERS.items():
         record_reduction(f"SparseLengths{kind}{fused}", reducer, bits=bits)
+
+
+def half_tail_case(d: Draw) -> Case:
+    return Case(quantize(8, d.tensor((d.size(), d.width(low=1)), dtype=np.float32), True))
+
+
+for real, dtype in (("Float", np.float32), ("HalfFloat", np.float16)):
+    compact = "Fused8BitRowwiseQuantizedHalfScaleBias"
+    record(f"{real}To{compact}", partial(real_rows, 8), dtypes=[dtype])(
+        lambda x: quantize(8, x, half_tail=True)
+    )
+    record(f"{compact}To{real}", half_tail_case)(
+        lambda rows, dtype=dtype: typed(dequantize(8, rows, half_tail=True), dtype)
+    )
 
 
 @record(
