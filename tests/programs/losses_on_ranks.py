@@ -7,6 +7,7 @@ import opreg
 from opreg import brew, core, distributed, ops, optimizer
 from opreg.initializers import Initializer
 from opreg.model_helper import ModelHelper
+from opreg.recurrent import recurrent_net
 
 RANK, SIZE = distributed.rank(), distributed.size()
 SETTINGS = {"half": np.array(0.5, "f4"), "third": np.float32([0.3]), "mask": np.float32([1, 0, 2])}
@@ -57,6 +58,20 @@ def over_steps(n):
 def recurrent(n):
     w, r = (n.ExpandDims(x, dims=[0]) for x in ("w", n.MatMul(["w", "w"], trans_b=1)))
     return n.AveragedLoss(n.Sqr(n.ReduceFrontMean(n.RNN(["steps", w, r]))))
+
+
+def by_steps(n):
+    step = core.Net("step")
+    step.Tanh(step.Add([step.FC(["x_t", "w", "b"], axis=2), "before"]), "after")
+    states, _ = recurrent_net(n, step, [("x_t", "steps")], [("before", "b")], {"before": "after"})
+    return n.AveragedLoss(n.Sqr(n.ReduceFrontMean(states)))
+
+
+def in_a_branch(n, op_type):
+    branch = core.Net("branch")
+    branch.add_operator(op_type, branch.Mul(["y", branch.FC(["x", "w", "b"])]), "y")
+    n.If(n.GT(["half", "third"]), [], then_net=branch)
+    return mean(n)
 
 
 def normalized(n):
@@ -127,6 +142,8 @@ LOSSES = {
     "one row": lambda n: n.ReduceMean(n.ExpandDims(each(n), dims=[0]), axes=[1]),
     "steps first": lambda n: n.Sqr(n.ReduceFrontSum(n.ReduceFrontMean(over_steps(n)))),
     "recurrent": recurrent,
+    "recurrent network": by_steps,
+    "branch": lambda n: in_a_branch(n, "Cos"),
     "stacked": lambda n: n.AveragedLoss(
         n.Sqr(n.ReduceFrontMean(n.Concat(["y", "target"], 2, axis=0, add_axis=1)[0]))
     ),
@@ -181,6 +198,7 @@ REFUSED = {
     "SumToShape.*mix the samples": lambda n: n.Sqr(n.SumToShape(["y", "b"])),
     "GroupSum.*mix the samples": lambda n: n.Sqr(n.GroupSum("y", over="channel")),
     "Slice.*mix the samples": lambda n: n.Slice("y", starts=[0, 0], ends=[1, -1]),
+    "AveragedLoss inside If": lambda n: in_a_branch(n, "AveragedLoss"),
     "has become one number": lambda n: n.Div(
         [n.LpNorm("y"), n.Cast(n.Shape("y", axes=[0]), to=FLOAT)]
     ),

@@ -53,6 +53,7 @@ OPREG_OPERATOR(RecurrentNetwork)
     .variadic_input("X", kAnything,
                     "The sequence, [steps, batch, ...], then first states and what the step reads.")
     .variadic_output("Y", "The aliases, and last a blob after which the step's own are named.")
+    .trait(traits::kMovesAxes, "steps_first")
     .with(shared);
 
 OPREG_OPERATOR(RecurrentNetworkGradient)

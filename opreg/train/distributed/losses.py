@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 from opreg.errors import Error
 from opreg.graph.builder import Builder
-from opreg.graph.dataflow import Access, needed
-from opreg.graph.ir import Node, Value
+from opreg.graph.dataflow import Access, all_operators, needed
+from opreg.graph.ir import Node, Reader, Value
+from opreg.graph.recurrence.lowering import inlined
 from opreg.graph.schema import Effect, Schema, operator_names, schema_of
 from opreg.train.distributed.batch_axis import (
     MAX_RANK,
@@ -159,6 +160,8 @@ class BatchJoiner:
         after = facts._replace(axes=tuple(batch_axis_after(node, axis) for axis in facts.axes))
         if matters and is_forward and not is_update(node):
             self._refuse_shared_ids(node)
+        if matters and is_forward and facts.sources and (node.blocks or node.has("scoped")):
+            self._refuse_nested_mixing(node)
         self._facts |= dict.fromkeys(access.writes, after)
         reduction = None if is_forward else self._reductions.get(node.type)
         if is_random and (facts.sources or is_input):
@@ -178,6 +181,21 @@ class BatchJoiner:
                 self._enter(y)
             elif y.name in self._partial:
                 self._facts[y] = self._facts[y]._replace(partial=True)
+
+    def _refuse_nested_mixing(self, node: Node) -> None:
+        """Ranks may take other branches, so they cannot join anything inside one."""
+        access = node.access
+        same = {x.name for x in access.reads if not self._joined([x]).sources}
+        same -= {y.name for y in access.writes}
+        for op in all_operators(inlined([node.origin])):
+            inner = Reader(self._g).node(op)
+            if along_of(inner) and not same.issuperset(op.input):
+                weights = inner.has("weights") and inner.ports()[inner.schema.traits["weights"]]
+                if not weights or weights.name not in same or inner.arg("trans_a"):
+                    raise Error(
+                        f"cannot distribute {op.type} inside {node.type}: it may mix the samples "
+                        "of a batch, which can be followed only outside branches and loops"
+                    )
 
     def _refuse_shared_ids(self, node: Node) -> None:
         """Samples that are put together by an id may have their fellows on other ranks."""
