@@ -10,7 +10,7 @@ QUICK_TESTS := tests/graph tests/inference tests/io tests/runtime/test_executor.
   tests/ops/test_defaults.py --ignore tests/io/test_reader_fuzzing.py \
   --ignore tests/graph/test_growth.py
 
-.PHONY: demo test quick build debug hooks lint format generated bench fuzz sanitize clean
+.PHONY: demo test quick build debug hooks lint format generated docs bench fuzz sanitize clean
 
 demo: build
 	$(BIN)/opreg demo
@@ -48,9 +48,12 @@ format: $(VENV)/.dev
 	@$(BIN)/clang-format -i $(CPP_FILES)
 
 generated: $(VENV)/.dev build
-	$(BIN)/opreg ops --markdown > docs/operators.md
-	$(BIN)/opreg ops --stubs > opreg/ops.pyi
-	$(BIN)/python -m opreg.onnx.importer.coverage docs/onnx.md
+	$(BIN)/python tools/generate.py
+	$(BIN)/python -m opreg.onnx.importer.coverage > docs/reference/onnx-operators.md
+
+# Any warning, such as a broken link, is an error. The site is left in build/site.
+docs: $(VENV)/.torch build
+	$(BIN)/mkdocs build
 
 bench: build
 	$(BIN)/python -m benchmarks

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import FAMILIES, WORKLOADS, load_workloads, median_seconds
+from benchmarks.headline import HEADLINE, Result, publish
 
 THREAD_VARIABLES = ("OPREG_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -55,23 +56,27 @@ class Worker:
         self._process.communicate()
 
 
-def compare(name: str, workers: dict[str, Worker], rounds: int) -> float | None:
+def compare(name: str, workers: dict[str, Worker], rounds: int) -> Result | None:
     libraries = [library for library in WORKLOADS[name] if library in workers]
     turns = [[workers[library].time(name) for library in libraries] for _ in range(rounds)]
     medians = {lib: statistics.median(turn[i] for turn in turns) for i, lib in enumerate(libraries)}
-    peers = [seconds for lib, seconds in medians.items() if seconds and lib != "opreg"]
-    ratio = min(peers) / medians["opreg"] if peers and medians.get("opreg") else None
+    peers = [lib for lib, seconds in medians.items() if seconds and lib != "opreg"]
+    peer = min(peers, key=medians.__getitem__) if peers and medians.get("opreg") else None
+    result = Result(name, medians["opreg"], peer, medians[peer]) if peer else None
     cells = ", ".join(
         f"{lib} {seconds * 1e3:.3g} ms" for lib, seconds in medians.items() if seconds
     )
-    print(f"{name}: {f'{ratio:.2f}x' if ratio else 'no peer'}  ({cells})", flush=True)
-    return ratio
+    print(f"{name}: {f'{result.ratio:.2f}x' if result else 'no peer'}  ({cells})", flush=True)
+    return result
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help="workloads or families; all by default")
     parser.add_argument("--list", action="store_true", help="list the workloads")
+    parser.add_argument(
+        "--publish", action="store_true", help="remake the manual's table and chart"
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.15, help="per library and round")
@@ -89,14 +94,17 @@ def main() -> None:
     if options.worker:
         return serve(options.worker, options.seconds)
     names = [n for n in WORKLOADS if not options.names or {n, FAMILIES[n]} & set(options.names)]
+    names = list(HEADLINE) if options.publish else names
     if options.list or not names:
         return print(*(f"{FAMILIES[name]}: {name}" for name in WORKLOADS), sep="\n")
     libraries = {"opreg"} if options.alone else {lib for name in names for lib in WORKLOADS[name]}
     workers = {library: Worker(library, options) for library in libraries}
-    ratios = list(filter(None, [compare(name, workers, options.rounds) for name in names]))
+    results = list(filter(None, [compare(name, workers, options.rounds) for name in names]))
     for worker in workers.values():
         worker.close()
-    if ratios:
+    if options.publish:
+        publish(results)
+    if ratios := [result.ratio for result in results]:
         print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x")
 
 

@@ -38,10 +38,13 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize(
-    ("flag", "path"), [("--markdown", "docs/operators.md"), ("--stubs", "opreg/ops.pyi")]
-)
-def test_generated_files_are_current(flag, path):
-    text = subprocess.check_output([sys.executable, "-m", "opreg", "ops", flag], text=True)
-    is_current = text == (ROOT / path).read_text()
-    assert is_current, "run `make generated`"
+def test_generated_files_are_current():
+    subprocess.run([sys.executable, ROOT / "tools/generate.py", "--check"], check=True)
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/reference/api/*.md")), ids=lambda x: x.name)
+def test_every_public_name_has_a_docstring(page):
+    for name in re.findall(r"^::: (\S+)", page.read_text(), re.M):
+        module = pytest.importorskip(name)
+        public = {key: getattr(module, key) for key in module.__all__}
+        assert [key for key, value in public.items() if callable(value) and not value.__doc__] == []

@@ -9,6 +9,12 @@ from opreg.graph.autodiff.table import is_differentiable
 from opreg.graph.schema import ANY_TYPE, Parameter, Port, Schema
 from opreg.graph.tensors import DTYPE_NAMES, OBJECT
 
+NOTATION = (
+    "In a formula, `p` is the parameter, `g` its gradient, and `t` the number of the step. `mean` "
+    "is over one row, and a norm is over the rows that the step touches. Where `lr` is added, an "
+    "operator descends with a negative rate; the builders take a positive one, and negate it."
+)
+
 _GROUPS = {
     "floats": {"float16", "bfloat16", "float32", "float64"},
     "integers": {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
@@ -83,8 +89,13 @@ def _notes(schema: Schema) -> str:
     return " ".join(notes)
 
 
+def _filled(paragraph: str) -> str:
+    """Wrap a paragraph, unless it is indented, as a formula is."""
+    return paragraph if paragraph.startswith(" ") else textwrap.fill(paragraph, 96)
+
+
 def help_text(schema: Schema) -> str:
-    parts = [signature(schema), textwrap.fill(schema.doc, 96)]
+    parts = [signature(schema), *map(_filled, schema.doc.split("\n\n"))]
     for role, entries in itertools.groupby(_entries(schema), key=lambda entry: entry[0]):
         lines = (
             f"{name}{f' ({kind})' if kind else ''}: {doc}".rstrip(": ")
@@ -102,28 +113,69 @@ def _cell(text: str) -> str:
     return " ".join(text.split()).replace("|", "\\|")
 
 
-def markdown(schemas: Iterable[Schema]) -> str:
-    """Return the catalogue."""
+def _section(schema: Schema) -> list[str]:
+    rows = [
+        f"| {role} | `{name}` | {_cell(kind)} | {_cell(doc)} |"
+        for role, name, kind, doc in _entries(schema)
+    ]
+    first, *more = schema.doc.split("\n\n")
+    table = "\n".join(["| | Name | Type | |", "|---|---|---|---|", *rows])
+    return [f"## {schema.name}", f"{first} {_notes(schema)}", *more, table]
+
+
+def _is_fused(schema: Schema) -> bool:
+    return "update_rule" in schema.traits and any(x.name == "lengths" for x in schema.inputs)
+
+
+def _fused_forms(fused: list[Schema]) -> list[str]:
+    """Describe the first rule's, and list the others', which differ as their sparse forms do."""
+    sparse = {each.name: each.traits["rule_forms"].split(",")[1] for each in fused}
+    endings: dict[str, list[str]] = {}
+    for name, stem in sparse.items():
+        endings.setdefault(name.removeprefix(stem), []).append(stem)
+    rows = [f"| `{ending}` | {', '.join(stems)} |" for ending, stems in endings.items()]
+    shown = [each for each in fused if sparse[each.name] == sparse[fused[0].name]]
+    return [
+        "## Fused forms",
+        "A sparse update's name, with one of these endings, takes the gradient of a lookup's "
+        "output: one row for each bag, with the lookup's `lengths` and any `weights`. It has the "
+        "sparse form's states and arguments. Those that end in Approx are exact.",
+        "\n".join(["| Ending | Follows |", "|---|---|", *rows]),
+        "\n".join(f"    {signature(each)}" for each in shown),
+    ]
+
+
+def _by_family(schemas: Iterable[Schema]) -> dict[str, list[Schema]]:
     ordered = sorted(schemas, key=lambda schema: (schema.family, schema.name))
-    index, sections = [], []
-    for family, group in itertools.groupby(ordered, key=lambda schema: schema.family):
-        members = list(group)
-        links = ", ".join(f"[{each.name}](#{each.name.lower()})" for each in members)
-        index.append(f"- **{family}**: {links}")
-        sections.append(f"## The {family} family")
-        for schema in members:
-            rows = [
-                f"| {role} | `{name}` | {_cell(kind)} | {_cell(doc)} |"
-                for role, name, kind, doc in _entries(schema)
-            ]
-            table = "\n".join(["| | Name | Type | |", "|---|---|---|---|", *rows])
-            sections += [f"### {schema.name}", f"{schema.doc} {_notes(schema)}", table]
-    head = (
-        "# Operators\n\nGenerated from the declarations by `make generated`. "
-        "`opreg ops NAME` prints the same for one operator.\n"
-        "A name that ends in `?` is optional, and `...` stands for several."
-    )
-    return "\n\n".join([head, "\n".join(index), *sections]) + "\n"
+    return {family: list(group) for family, group in itertools.groupby(ordered, lambda x: x.family)}
+
+
+def _family_page(family: str, members: list[Schema]) -> str:
+    parts = [f"# The {family} family"]
+    if any("update_rule" in each.traits for each in members):
+        parts.append(NOTATION)
+    parts += [part for each in members if not _is_fused(each) for part in _section(each)]
+    fused = list(filter(_is_fused, members))
+    return "\n\n".join(parts + (_fused_forms(fused) if fused else [])) + "\n"
+
+
+def markdown(schemas: Iterable[Schema]) -> str:
+    return "\n".join(_family_page(*each) for each in _by_family(schemas).items())
+
+
+def pages(schemas: Iterable[Schema]) -> dict[str, str]:
+    """Return the catalogue, as a page for each family and an index."""
+    families = _by_family(schemas)
+    index = [
+        "# Operators",
+        "These pages are generated from the declarations. `opreg ops NAME` prints the same for one "
+        "operator. A name that ends in `?` is optional, and `...` stands for several.",
+    ]
+    for family, members in families.items():
+        names = [each.name for each in members if not _is_fused(each)]
+        index += [f"## [{family}]({family}.md)", textwrap.fill(", ".join(names), 100)]
+    texts = {f"{family}.md": _family_page(family, members) for family, members in families.items()}
+    return {"index.md": "\n\n".join(index) + "\n", **texts}
 
 
 def _stub(schema: Schema) -> str:

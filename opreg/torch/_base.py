@@ -114,6 +114,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             torch.optim.Optimizer.__init__(self, params, defaults | used)
 
         __init__.__signature__ = signature  # type: ignore[attr-defined]
+        __init__.__module__, __init__.__qualname__ = cls.__module__, f"{cls.__qualname__}.__init__"
         cls.__init__ = __init__  # type: ignore[method-assign]
 
     def _update(self, group: Group, step: int, state: Group) -> Update:

@@ -16,7 +16,7 @@ from onnx.backend.test import BackendTest  # noqa: E402
 from onnx.backend.test.loader import load_model_tests  # noqa: E402
 
 from opreg.onnx import backend  # noqa: E402
-from opreg.onnx.importer.coverage import with_current_table  # noqa: E402
+from opreg.onnx.importer.coverage import coverage_table  # noqa: E402
 
 # Each test that a pattern matches must fail, and in the way that its table says.
 
@@ -138,5 +138,5 @@ def test_the_manual_is_current():
     page = (ROOT / "docs/onnx.md").read_text()
     counted = {case.name.removeprefix("test_") for case in NODE_CASES if is_counted(case.model)}
     assert f"passes {len(counted - FAILURES.keys()):,} of the {len(counted):,}" in page
-    is_current = page == with_current_table(page)
+    is_current = (ROOT / "docs/reference/onnx-operators.md").read_text() == coverage_table()
     assert is_current, "run `make generated`"

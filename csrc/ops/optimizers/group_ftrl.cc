@@ -59,7 +59,10 @@ void run_group_ftrl(RunContext& c, const GroupFtrl& plan) {
 }
 
 OPREG_OPERATOR(GFtrl)
-    .doc("FTRL with a group lasso, which zeroes all the weights of an input together.")
+    .doc(
+        "FTRL with a group lasso, which zeroes all the weights of an input together. It is Ftrl "
+        "with "
+        "the norm of each column of `z` in place of `|z|`.")
     .input("param", kHalves | DType::Float32, "The weights. A group runs along axis 0.")
     .input("n_z", kStored, "As in Ftrl: float32, or of the type of param.")
     .input("grad", kStored, "The gradient: float32, or of the type of param.")

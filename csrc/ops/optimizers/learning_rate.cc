@@ -304,8 +304,34 @@ void list_policies(Schema& schema) {
   }
 }
 
+constexpr const char* kDoc =
+    R"(The learning rate at iteration i: `base_lr` times the factor that `policy` gives.
+
+    fixed           1
+    step, exp       gamma^⌊i / stepsize⌋, and gamma^i
+    inv             (1 + gamma i)^-power
+    poly            (1 - i / max_iter)^power, and 0 from max_iter on
+    alter           1 for active_period steps and 0 for inactive_period, in turn
+    gate            multiplier_1 before num_iter, then multiplier_2
+    slope           a line from multiplier_1 at num_iter_1 to multiplier_2 at num_iter_2
+    constantWarmup  multiplier before num_iter, then 1
+    linearWarmup    a line from start_multiplier to 1 at num_iter
+    pieceWarmup     m1 before n1, m2 before n2, then m3
+    hill            linearWarmup, then inv down to end_multiplier
+    cyclical        triangles from base_lr to max_lr, 2 stepsize wide, each decay times as high
+                    as the last
+    cosine          half a cosine from max_lr to min_lr in each period; the next is t_mult times
+                    as long and lr_shrink times as high
+    constantThenLinearWarmup
+                    start_warmup_multiplier for constant_warmup_num_iter steps, then a line to 1
+                    over linear_warmup_num_iter
+    compositeCyclical, compositeCosine
+                    that warm-up, then cyclical or cosine, whose arguments get that prefix
+    composite       policies in turn, for sub_policy_num_iters steps each; part N takes
+                    sub_policy_N_policy, sub_policy_N_lr_scale and so on)";
+
 OPREG_OPERATOR(LearningRate)
-    .doc("The learning rate at an iteration: `base_lr` times the factor that `policy` gives.")
+    .doc(kDoc)
     .input("iter", kIndices, "The iteration: one number.")
     .output("lr", "A float32 scalar.")
     .required_arg("base_lr", ArgType::Float, "Negative for the operators that add their step.")

@@ -205,7 +205,10 @@ void OptimizerBase::add_form(Form form, std::string_view name, Schema::Names giv
   locate_ports(*layout, inputs, outputs);
   declare_arguments(schema, *layout);
   const bool has_param = layout->param.input != Layout::kAbsent;
-  schema.doc(definition.doc + (has_param ? form_doc(form) : " Gives the step without taking it."))
+  std::string doc = definition.doc;
+  doc.insert(std::min(doc.find("\n\n"), doc.size()),
+             has_param ? form_doc(form) : " Gives the step without taking it.");
+  schema.doc(doc)
       .accumulates_noise()
       .data(layout)
       .plan(plan_update)

@@ -1,5 +1,6 @@
 #include "kernels/optimizers/rules.h"
 
+#include "ops/optimizers/formulas.h"
 #include "ops/optimizers/optimizer.h"
 
 namespace opreg::optimizers {
@@ -18,9 +19,9 @@ constexpr const char* kDirection = "The step before it is multiplied by `lr`.";
 constexpr const char* kShrink = "`lr` times this times the parameter is added to the parameter.";
 
 OPREG_DECLARATIONS {
-  Optimizer<Sgd>("Gradient descent: param += lr * grad.").all_forms("SGD");
+  Optimizer<Sgd>(formulas::kSgd).all_forms("SGD");
 
-  Optimizer<Momentum>("Gradient descent with momentum. It subtracts, so `lr` is positive.")
+  Optimizer<Momentum>(formulas::kMomentum)
       .subtracts()
       .state("moment", kVelocity)
       .report("grad", "The step that is subtracted.")
@@ -33,7 +34,7 @@ OPREG_DECLARATIONS {
       .sparse("SparseMomentumSGDUpdate", {"grad", "moment", "lr", "param", "indices"},
               {"grad", "moment", "param"});
 
-  Optimizer<Lars>("Momentum with a rate that follows the parameter's norm over the gradient's.")
+  Optimizer<Lars>(formulas::kLars)
       .state("moment", kVelocity)
       .with_norms()
       .arg("momentum", &Lars::momentum, 0.9, kFinite, kMomentum)
@@ -45,7 +46,7 @@ OPREG_DECLARATIONS {
       .dense("LarsUpdate")
       .sparse("SparseLars");
 
-  Optimizer<Wngrad>("Gradient descent whose one rate falls as the gradient's norms add up.")
+  Optimizer<Wngrad>(formulas::kWngrad)
       .state("seq_b", "The one number that `lr` is divided by.", Per::Tensor)
       .report("effective_lr", "The rate that was used.", Per::Tensor)
       .report("update", "What was added to the parameter.")
@@ -53,7 +54,7 @@ OPREG_DECLARATIONS {
       .arg("epsilon", &Wngrad::epsilon, 1e-5, kNonNegative, kEpsilon)
       .all_forms("Wngrad");
 
-  Optimizer<Storm>("Momentum whose rate and memory adapt to the gradient's norms.")
+  Optimizer<Storm>(formulas::kStorm)
       .needs_float32_state()
       .state("moment", kMean)
       .state("grad_sq_sum", "One number: the sum of the gradient's squared norms.", Per::Tensor)
@@ -65,7 +66,7 @@ OPREG_DECLARATIONS {
 }
 
 OPREG_DECLARATIONS {
-  Optimizer<Adadelta>("Adadelta: scales the gradient by the RMS of steps over that of gradients.")
+  Optimizer<Adadelta>(formulas::kAdadelta)
       .state("moment", kMeanSquare)
       .state("moment_delta", "The moving average of the squared step.")
       .arg("epsilon", &Adadelta::epsilon, 1e-5, kNonNegative, "Added to both averages.")
@@ -73,7 +74,7 @@ OPREG_DECLARATIONS {
       .all_forms("Adadelta");
 
   // Caffe2's Approx forms let the weights' gradient see updated rows. Here they are exact too.
-  Optimizer<Adagrad>("Adagrad: divides the gradient by the root of its summed squares.")
+  Optimizer<Adagrad>(formulas::kAdagrad)
       .state("moment", kSquareSum)
       .report("effective_lr", "The rate of each element.")
       .report("update", "What was added to the parameter.")
@@ -83,7 +84,7 @@ OPREG_DECLARATIONS {
       .all_forms("Adagrad")
       .fused("SparseAdagrad", "Approx");
 
-  Optimizer<RowWiseAdagrad>("Adagrad with one number of state for each row.")
+  Optimizer<RowWiseAdagrad>(formulas::kRowWiseAdagrad)
       .state("moment", "For each row, the sum of its gradients' mean squares.", Per::Row)
       .with_counter()
       .arg("epsilon", &RowWiseAdagrad::epsilon, 1e-5, kNonNegative, kEpsilon)
@@ -92,7 +93,7 @@ OPREG_DECLARATIONS {
       .sparse("RowWiseSparseAdagrad")
       .fused("RowWiseSparseAdagrad", "Approx");
 
-  Optimizer<RmsProp>("RMSProp: divides the gradient by its running RMS, with momentum.")
+  Optimizer<RmsProp>(formulas::kRmsProp)
       .state("mean_squares", kMeanSquare)
       .state("moment", kVelocity)
       .report("grad", "The step that is added.")
@@ -107,7 +108,7 @@ OPREG_DECLARATIONS {
       .dense("RmsPropUpdate")
       .sparse("SparseRmsProp");
 
-  Optimizer<Ftrl>("FTRL-Proximal, whose L1 term makes weights exactly zero.")
+  Optimizer<Ftrl>(formulas::kFtrl)
       .state("n_z", "Shaped like param, then 2: the summed squares and the adjusted sum.")
       .subtracts()
       .needs_float32_state()
@@ -139,24 +140,23 @@ Optimizer<Adam>& adam_options(Optimizer<Adam>& optimizer) {
 }
 
 OPREG_DECLARATIONS {
-  adam_options(adam_arguments(Optimizer<Adam>("Adam: the gradient's mean over its RMS.")))
-      .all_forms("Adam");
+  adam_options(adam_arguments(Optimizer<Adam>(formulas::kAdam))).all_forms("Adam");
 
-  adam_options(adam_arguments(Optimizer<Adam>("Adam whose weight decay bypasses the moments.")))
+  adam_options(adam_arguments(Optimizer<Adam>(formulas::kAdamW)))
       .arg("weight_decay", &Adam::shrink, 0.01, kFinite, kShrink)
       .all_forms("AdamW");
 
-  adam_arguments(Optimizer<RowWiseAdam>("Adam with one second moment for each row."), Per::Row)
+  adam_arguments(Optimizer<RowWiseAdam>(formulas::kRowWiseAdam), Per::Row)
       .report("grad", kDirection)
       .dense("RowWiseAdam")
       .sparse("RowWiseSparseAdam");
 
-  adam_arguments(Optimizer<SmartDecayAdam>("Adam in which a row makes up for steps it sat out."))
+  adam_arguments(Optimizer<SmartDecayAdam>(formulas::kSmartDecayAdam))
       .state("last_seen", "For each row, the number of the step that last updated it.", Per::Row)
       .dense("SmartDecayAdam")
       .sparse("SmartDecaySparseAdam");
 
-  Optimizer<DecayAdagrad>("Adagrad with Adam's first moment and AdamW's weight decay.")
+  Optimizer<DecayAdagrad>(formulas::kDecayAdagrad)
       .state("moment_1", kMean)
       .state("moment_2", kSquareSum)
       .with_iter()

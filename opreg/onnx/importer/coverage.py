@@ -1,9 +1,7 @@
-"""The table of operators in the manual: `python -m opreg.onnx.importer.coverage docs/onnx.md`."""
+"""The manual's page of ONNX operators, which running this module prints."""
 
 import itertools
-import sys
 from collections import defaultdict
-from pathlib import Path
 
 import onnx
 from onnx.defs import OpSchema
@@ -11,7 +9,11 @@ from onnx.defs import OpSchema
 from opreg.onnx.importer.table import NEWEST_OPSET, entry_for
 
 OLDEST_OPSET = 7
-MARK = "<!-- `make generated` writes the rest of this page. -->\n"
+_HEAD = """# ONNX operators
+
+This page is generated. An operator runs as one of opreg's, as a short lowering onto several, or as
+the function body that ONNX defines for it.
+"""
 
 
 def _how(schema: OpSchema) -> str:
@@ -35,13 +37,8 @@ def coverage_table() -> str:
             continue
         for how, opsets in itertools.groupby(ways, ways.get):
             lines.append(f"| {name} | {next(opsets)} | {how or 'not supported'} |")
-    return "\n".join([f"Not supported: {', '.join(missing)}.", "", *lines, ""])
-
-
-def with_current_table(page: str) -> str:
-    return page.partition(MARK)[0] + MARK + "\n" + coverage_table()
+    return "\n".join([_HEAD, f"Not supported: {', '.join(missing)}.", "", *lines, ""])
 
 
 if __name__ == "__main__":
-    path = Path(sys.argv[1])
-    path.write_text(with_current_table(path.read_text()))
+    print(coverage_table(), end="")

@@ -1,5 +1,6 @@
 """Functions that add an optimizer's updates for all the parameters of a model."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from opreg.errors import Error
 from opreg.graph.blobs import BlobReference, Blobs
+from opreg.graph.schema import schema_of
 from opreg.graph.scope import CurrentDeviceScope, DeviceScope, EmptyDeviceScope
 from opreg.optim.rules import rule_of
 from opreg.runtime.current import current_workspace
@@ -23,6 +25,7 @@ T = TypeVar("T", bound=Optimizer)
 
 
 def get_lr_injection() -> Any:
+    """Return the factor that `set_lr_injection` last gave."""
     return current_workspace()[LR_INJECTION]
 
 
@@ -90,7 +93,22 @@ def build(
     return optimizer
 
 
-def _builder(name: str, kind: type[T], parameters_first: bool = False) -> Callable[..., T]:
+def _documentation(kind: type, rule: str) -> str:
+    own, fields = inspect.getdoc(kind), getattr(kind, "_fields", None) or kind.__annotations__
+    keywords = ", ".join(f"`{name}={getattr(kind, name)!r}`" for name in list(fields)[1:])
+    return "\n\n".join(
+        [
+            f"{own}",
+            schema_of(rule).doc.partition("\n\n")[2],
+            f"It calls `build` with a new `{kind.__name__}`, and returns that. The class takes "
+            f"{keywords}, and the keywords of `RuleOptimizer`.",
+        ]
+    )
+
+
+def _builder(
+    kind: type[T], name: str, rule: str, parameters_first: bool = False
+) -> Callable[..., T]:
     """Return `build` for one class. The place of `parameters` varies as it does in Caffe2."""
     make: Callable[..., T] = kind
 
@@ -121,20 +139,24 @@ def _builder(name: str, kind: type[T], parameters_first: bool = False) -> Callab
     if parameters_first:
         builder = with_parameters_first
     builder.__name__ = builder.__qualname__ = name
-    builder.__doc__ = f"Call `build` with a new {kind.__name__}, which gets the other keywords."
+    builder.__doc__ = _documentation(kind, rule)
     return builder
 
 
-build_adadelta = _builder("build_adadelta", classes.AdadeltaOptimizer, parameters_first=True)
-build_adagrad = _builder("build_adagrad", classes.AdagradOptimizer, parameters_first=True)
-build_adam = _builder("build_adam", classes.AdamOptimizer)
-build_adamw = _builder("build_adamw", classes.AdamWOptimizer)
-build_decay_adagrad = _builder("build_decay_adagrad", classes.DecayAdagradOptimizer)
-build_lars = _builder("build_lars", classes.LarsOptimizer)
-build_rms_prop = _builder("build_rms_prop", classes.RmsPropOptimizer)
-build_sgd = _builder("build_sgd", classes.SgdOptimizer)
-build_storm = _builder("build_storm", classes.StormOptimizer, parameters_first=True)
-build_wngrad = _builder("build_wngrad", classes.WngradOptimizer, parameters_first=True)
+build_adadelta = _builder(
+    classes.AdadeltaOptimizer, "build_adadelta", "Adadelta", parameters_first=True
+)
+build_adagrad = _builder(
+    classes.AdagradOptimizer, "build_adagrad", "Adagrad", parameters_first=True
+)
+build_adam = _builder(classes.AdamOptimizer, "build_adam", "Adam")
+build_adamw = _builder(classes.AdamWOptimizer, "build_adamw", "AdamW")
+build_decay_adagrad = _builder(classes.DecayAdagradOptimizer, "build_decay_adagrad", "DecayAdagrad")
+build_lars = _builder(classes.LarsOptimizer, "build_lars", "LarsUpdate")
+build_rms_prop = _builder(classes.RmsPropOptimizer, "build_rms_prop", "RmsPropUpdate")
+build_sgd = _builder(classes.SgdOptimizer, "build_sgd", "MomentumSGDUpdate")
+build_storm = _builder(classes.StormOptimizer, "build_storm", "Storm", parameters_first=True)
+build_wngrad = _builder(classes.WngradOptimizer, "build_wngrad", "Wngrad", parameters_first=True)
 
 
 def builder_for(rule: str) -> Callable[..., Optimizer]:
@@ -156,8 +178,9 @@ def builder_for(rule: str) -> Callable[..., Optimizer]:
         def _update(self, info: ParameterInfo, sparse: bool) -> Update:
             return Update(rule, {"weight_decay": float(self.weight_decay), **self._args})
 
+    Declared.__doc__ = declared.doc.partition("\n\n")[0]
     Declared.__name__ = Declared.__qualname__ = f"{rule}Optimizer"
-    return _builder(f"build_{rule.lower()}", Declared)
+    return _builder(Declared, f"build_{rule.lower()}", rule)
 
 
 def build_ftrl(
@@ -169,9 +192,11 @@ def build_ftrl(
 def build_gftrl(
     model: ModelHelper, engine: str = "", parameters: Blobs = None, **kwargs: Any
 ) -> classes.GFtrlOptimizer:
+    """`build_ftrl` with the penalty on the norm of each column, for dense gradients."""
     return build(model, classes.GFtrlOptimizer(engine=engine, **kwargs), parameters)
 
 
+build_ftrl.__doc__ = _documentation(classes.FtrlOptimizer, "Ftrl")
 # Every optimizer updates a parameter's float32 master copy if it has one.
 build_multi_precision_sgd = build_sgd
 
@@ -179,4 +204,5 @@ build_multi_precision_sgd = build_sgd
 def build_fp16_sgd(
     model: ModelHelper, base_learning_rate: float, weight_decay: float = 1e-4, **kwargs: Any
 ) -> classes.SgdOptimizer:
+    """`build_sgd` with a weight decay by default."""
     return build_sgd(model, base_learning_rate, weight_decay=weight_decay, **kwargs)
