@@ -1,6 +1,7 @@
 """The Loops that PyTorch's two exporters write for EmbeddingBag."""
 
 import io
+import re
 
 import numpy as np
 import pytest
@@ -90,6 +91,13 @@ PADDED = APPENDED.replace(
     length = Size (places)  is_empty = Equal (length, zero)""",
 ).replace("POOL", "mine = Gather (scaled, places)  r = ReduceMean (mine, zeros)")
 
+
+def with_states_turned(body):
+    """The exporter's order of a Loop's two states varies with Python's hashes."""
+    body = re.sub(r"(\w+), (\w+) = Loop", r"\2, \1 = Loop", body)
+    return re.sub(r"(any|some|on|go|more|again), (\w+), (\w+)\)", r"\1, \3, \2)", body)
+
+
 BAGS = {
     "stacked sum": (STACKED, "SparseLengthsSum"),
     "stacked weighted": (
@@ -103,6 +111,13 @@ BAGS = {
     "weighted mean": (MEAN.replace("(unweighted, ones)", "(w, ones)"), "SparseLengthsMean"),
     "max": (MAX, "LengthsMax"),
     "padded": (PADDED, "SparseLengthsMean"),
+    "turned": (with_states_turned(PADDED), "SparseLengthsMean"),
+    "made long before": (
+        SUM.replace(
+            "empty = Seq", " ".join(f"n{i} = Neg (w)" for i in range(300)) + " empty = Seq"
+        ),
+        "SparseLengthsSum",
+    ),
     # Loops that only resemble those.
     "gaps": (STACKED.replace("(starts, ones, far)", "(starts, twos, far)"), "While"),
     "overlaps": (SUM.replace("Slice (bounds, at1, at2)", "Identity (size)"), "While"),

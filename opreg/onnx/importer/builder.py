@@ -1,5 +1,6 @@
 """The IR's builder, with ONNX's sequences and the idioms that many lowerings share."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy.typing as npt
 
 from opreg.errors import Error
 from opreg.graph import builder
-from opreg.graph.ir import Value
+from opreg.graph.ir import Block, Node, Value
 from opreg.graph.tensors import Array, DType, data_type_of
 from opreg.onnx.tensors import widened
 
@@ -40,11 +41,23 @@ class Builder(builder.Builder):
         # The first buffer of each of the current loop's sequences, and the count that fills it.
         self.tails: dict[Value, Value] = {}
         self._main, self._widened = self.block, dict[Value, Value]()
+        self._makers, self._indexed = dict[Block, dict[Value, Node]](), Counter[Block]()
 
     def call(self, op_type: str, /, *inputs: Any, **args: Any) -> Any:
         if any(isinstance(x, TensorList) for x in inputs):
             raise Error("expected a tensor, got a sequence")
         return super().call(op_type, *inputs, **args)
+
+    def maker(self, value: Value, op_type: str) -> Node | None:
+        """Return the node of this type that made a value in this block, if no variable is in it."""
+        makers = self._makers.setdefault(self.block, {})
+        for node in self.block.nodes[self._indexed[self.block] :]:
+            makers.update(dict.fromkeys(node.outputs, node))
+        self._indexed[self.block] = len(self.block.nodes)
+        found = makers.get(value)
+        if not found or found.type != op_type:
+            return None
+        return None if any(x and x.is_variable for x in (*found.inputs, value)) else found
 
     def call_with(self, op_type: str, x: Value, operands: dict[str, Any], /, **args: Any) -> Any:
         """Call an operator that takes `operands` either as arguments or as further inputs.

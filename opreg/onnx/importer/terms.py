@@ -79,6 +79,17 @@ def _outputs(
     return [names[each.name] for each in graph.output]
 
 
+def _loop(body: onnx.GraphProto, names: ChainMap[str, Term], inputs: list[Term]) -> list[Term]:
+    """Exporters list the states in any order. Here those that start empty come first."""
+    order = sorted(range(2, len(inputs)), key=lambda i: inputs[i] != ())
+    places = [order.index(i) for i in range(2, len(inputs))]
+    outputs = _outputs(body, names, ["step", "going", *(f"inner {j}" for j in places)])
+    if len(outputs) != len(inputs) - 1:
+        return []
+    firsts, nexts = ([terms[i] for i in order] for terms in (inputs, [None, *outputs]))
+    return [("Loop", j, *inputs[:2], *firsts, outputs[0], *nexts) for j in places]
+
+
 def _results(node: onnx.NodeProto, names: ChainMap[str, Term]) -> list[Term]:
     if node.domain not in ("", "ai.onnx") or any(each.ref_attr_name for each in node.attribute):
         return []
@@ -88,10 +99,8 @@ def _results(node: onnx.NodeProto, names: ChainMap[str, Term]) -> list[Term]:
         graphs = (attributes.get(f"{side}_branch") for side in ("then", "else"))
         yes, no = (_outputs(each.g, names, ()) if each else [] for each in graphs)
         return [("If", inputs[0], *pair) for pair in zip(yes, no, strict=False)]
-    if node.op_type == "Loop" and "body" in attributes:
-        states = [f"inner {i}" for i in range(len(inputs))]
-        loop = (*inputs, *_outputs(attributes["body"].g, names, states))
-        return [("Loop", j, *loop) for j in range(len(node.output))]
+    if node.op_type == "Loop" and "body" in attributes and len(inputs) > 2:
+        return _loop(attributes["body"].g, names, inputs)
     if node.op_type == "Constant" and "value" in attributes:
         return [_read(attributes["value"].t)]
     numbers = {name: [*each.ints] or [each.i] for name, each in attributes.items()}

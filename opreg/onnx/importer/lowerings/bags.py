@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opreg.graph import ir
 from opreg.graph.ir import Value
 from opreg.graph.tensors import is_float
 from opreg.onnx.importer.builder import Builder, TensorList
@@ -17,8 +16,6 @@ from opreg.onnx.importer.lowerings.sequences import of_rows
 from opreg.onnx.importer.table import Node
 from opreg.onnx.importer.terms import ZEROS, Step, Term, term_of, terms_of
 from opreg.onnx.tensors import widened
-
-_SEARCHED_NODES = 256  # An exporter writes what a Loop reads just before it.
 
 
 @dataclass
@@ -29,15 +26,6 @@ class _Bags:
     table: Value
     ids: Value | None = None
     weights: Value | None = None
-
-
-def _maker(g: Builder, value: Value, op_type: str) -> ir.Node | None:
-    """A variable may have been written again since."""
-    for node in reversed(g.block.nodes[-_SEARCHED_NODES:]):
-        if value in node.outputs:
-            is_settled = not any(x and x.is_variable for x in (*node.inputs, value))
-            return node if node.type == op_type and is_settled else None
-    return None
 
 
 def _is_table(x: Term) -> bool:
@@ -55,14 +43,14 @@ def _vector(g: Builder, x: Value | int) -> Value:
 
 def _unweighted(g: Builder, bags: _Bags) -> _Bags:
     """Take out of the table a factor for each row. The exporter multiplies by ones if need be."""
-    if not (product := _maker(g, bags.table, "Mul")) or not _is_table(rows := product.inputs[0]):
+    if not (product := g.maker(bags.table, "Mul")) or not _is_table(rows := product.inputs[0]):
         return bags
     column = product.inputs[1]
-    raised = _maker(g, column, "ExpandDims")
+    raised = g.maker(column, "ExpandDims")
     is_column = raised and raised.arg("dims") == [1] and _is_vector(raised.inputs[0])
     if not (is_column or (column.array is not None and column.array.shape[1:] == (1,))):
         return bags
-    spread = _maker(g, raised.inputs[0], "Expand") if raised else None
+    spread = g.maker(raised.inputs[0], "Expand") if raised else None
     factors = spread.inputs[0] if spread else column
     if factors.array is not None and (factors.array == 1).all():
         g.built_in(factors)
@@ -74,18 +62,18 @@ def _unweighted(g: Builder, bags: _Bags) -> _Bags:
 
 def _ungathered(g: Builder, bags: _Bags) -> _Bags:
     """Go back to the table that the rows were picked from, and perhaps widened from."""
-    cast = _maker(g, bags.table, "Cast")
-    rows = cast.inputs[0] if cast else bags.table
-    lookup = _maker(g, rows, "Gather")
-    if not lookup or lookup.arg("axis") or lookup.arg("match_outer"):
-        return bags
-    table, ids = lookup.inputs
-    if not (_is_table(table) and _is_vector(ids)):
-        return bags
-    if widened(table.dtype) != (bags.table.dtype if cast else widened(table.dtype)):
-        return bags
-    ids = g.Gather(ids, bags.ids, wrap_indices=1) if bags.ids else ids
-    return _ungathered(g, replace(bags, table=table, ids=ids))
+    while True:
+        cast = g.maker(bags.table, "Cast")
+        lookup = g.maker(cast.inputs[0] if cast else bags.table, "Gather")
+        if not lookup or lookup.arg("axis") or lookup.arg("match_outer"):
+            return bags
+        table, ids = lookup.inputs
+        if not (_is_table(table) and _is_vector(ids)):
+            return bags
+        if cast and widened(table.dtype) != bags.table.dtype:
+            return bags
+        ids = g.Gather(ids, bags.ids, wrap_indices=1) if bags.ids else ids
+        bags = replace(bags, table=table, ids=ids)
 
 
 def _wrapped(g: Builder, ids: Value, rows: Value) -> Value:
@@ -127,7 +115,7 @@ def _bounds(g: Builder, offsets: Value, count: Value | int) -> Value:
 
 def _tail_of(g: Builder, x: Value) -> tuple[Value, int]:
     """Return the vector that `x` is the end of, and how much it leaves out."""
-    if (node := _maker(g, x, "StridedSlice")) and len(node.inputs) == 1:
+    if (node := g.maker(x, "StridedSlice")) and len(node.inputs) == 1:
         (start,), (end,) = node.arg("starts"), node.arg("ends")
         if end >= 2**31 - 1 and node.arg("steps") in (None, [1]):
             return node.inputs[0], start
@@ -195,7 +183,7 @@ def _without_last(row: Term, count: Term) -> tuple[Term, Term]:
 
 def _positions_but_for(ids: Term, rows: Term, padding: Term, start: Term, end: Term) -> Term:
     """The inner Loop that lists the positions in a bag whose ids are not the padding's."""
-    found, position = "inner 2", "inner 3"
+    found, position = "inner 0", "inner 1"
     own, after = ("Gather", ids, position), ("Add", position, 1)
     wrapped = "If", ("Less", own, 0), ("Add", own, rows), own
     more = "If", ("Not", ("Equal", wrapped, padding)), ("Concat", found, position), found
@@ -268,28 +256,33 @@ def _all_rows(g: Builder, row: _Row, count: Value | int) -> Value | None:
 
 
 def _appended(g: Builder, n: Node) -> list[Value] | None:
-    _, going, first, sequence = n.inputs
+    # The order of the two states differs from one export to the next.
+    _, going, *states = n.inputs
+    turn = slice(None, None, -1 if isinstance(states[0], TensorList) else 1)
+    first, sequence = states[turn]
     if term_of(first) != 0 or not isinstance(sequence, TensorList) or term_of(sequence.count) != 0:
         return None
-    match terms_of(n["body"].graph, n["body"].scope.values, "unused", "on", Step(), "before"):
-        case [
-            ("Less", Step(1), int() | Value() as count),
-            Step(1),
-            ("SequenceInsert", "before", row),
-        ]:
+    body, own = n["body"], [Step(), "before"][turn]
+    outputs = terms_of(body.graph, body.scope.values, "unused", "on", *own)
+    match outputs[:1] + outputs[1:][turn]:
+        case ("Less", Step(1), int() | Value() as count), Step(1), (
+            "SequenceInsert",
+            "before",
+            row,
+        ):
             pass
         case _:
             return None
     if isinstance(count, int):
         starts = count > 0 and term_of(going) == 1
     else:
-        test = _maker(g, going, "LT")
+        test = g.maker(going, "LT")
         starts = test is not None and list(map(term_of, test.inputs)) == [0, count]
     if not (starts and (read := _read_row(row, count)) and (y := _all_rows(g, read, count))):
         return None
     steps = g.ResizeLike(g.dim(y, 0), first)
     steps.dtype, steps.shape = np.dtype(np.int64), first.shape
-    return [steps, of_rows(g, y)]
+    return [steps, of_rows(g, y)][turn]
 
 
 def embedding_bag(g: Builder, n: Node) -> list[Value] | None:
