@@ -7,6 +7,7 @@ from opreg.errors import Error
 from opreg.graph.blobs import Blobs, blob_names
 from opreg.graph.dataflow import net_inputs, net_outputs, written_blobs
 from opreg.graph.net import Net
+from opreg.graph.recurrence.lowering import inlined_net
 from opreg.graph.tensors import DTYPE_NAMES
 from opreg.inference.labels import Label
 from opreg.inference.passes import PASSES, Pass
@@ -56,7 +57,7 @@ def rewrite(
         is_fixed = name in workspace and (consume or not workspace.is_exposed(name))
         if is_fixed and DTYPE_NAMES.get(workspace.tensor(name).data_type, "object") != "object":
             weights[name] = workspace.view(name)
-    graph = Graph(net, weights, fed, keep, winograd)
+    graph = Graph(inlined_net(net), weights, fed, keep, winograd)
     for name in graph.weights if consume else ():
         del workspace[name]
     for run_pass in passes:

@@ -279,6 +279,18 @@ def test_a_predictor_net_records_nothing():
     assert types[0] == types[1]
 
 
+def test_a_whole_workspace_is_saved_with_its_tapes(tmp_path):
+    net, path = power(2), {"db": str(tmp_path / "all"), "absolute_path": 1}
+    dw = net.AddGradientOperators(["y"])["w"]
+    ws, loaded = opreg.Workspace({"x": np.ones(1), "w": np.array([3.0])}), opreg.Workspace()
+    ws.run(net)
+    ws.run(op("Save", list(ws), [], **path))
+    loaded.run(op("Load", [], [], load_all=1, **path))
+    loaded["w"] = np.array([5.0])
+    loaded.run(net)
+    assert loaded[dw] == 10
+
+
 def test_a_second_order_is_refused():
     net = power(2)
     with pytest.raises(opreg.Error, match="no gradient of its own"):

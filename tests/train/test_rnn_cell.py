@@ -9,6 +9,7 @@ from paths import ROOT
 
 import opreg
 from opreg import brew, core, gru_cell, rnn_cell
+from opreg.compat import memonger
 from opreg.model_helper import ExtractPredictorNet, ModelHelper
 from opreg.proto.caffe2_pb2 import NetDef
 
@@ -82,6 +83,12 @@ def test_a_predictor_is_cut_from_a_training_net_and_optimized(name):
     ws.run(optimized)
     assert_allclose(ws[y], recorded(name, "out")[str(y)], atol=1e-5)
     assert ("While" if name == "rnn" else "RecurrentSteps") in {op.type for op in optimized.op}
+
+
+def test_memonger_leaves_a_training_net_right():
+    training = NetDef.FromString(RECORDED["gru2:net"].tobytes())
+    kept = list(recorded("gru2", "out"))
+    assert_as_recorded("gru2", memonger.share_grad_blobs(training, kept, [], ""))
 
 
 class Decay(rnn_cell.RNNCell):

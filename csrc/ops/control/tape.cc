@@ -4,6 +4,7 @@
 // or an earlier pass was to write may have no value yet. An empty tensor then stands for it.
 #include "core/operator.h"
 #include "core/procedure.h"
+#include "core/savable.h"
 #include "core/workspace.h"
 
 namespace opreg {
@@ -11,11 +12,21 @@ namespace {
 
 using Frame = std::vector<Tensor>;
 
-struct Tape : Object {
+constexpr const char* kSavedType = "opreg::Tape";
+
+// Every run makes its own, so a checkpoint of a whole workspace holds only that there was one.
+struct Tape : SavableObject {
   std::vector<Frame> frames;
 
   const char* type_name() const override { return "a tape of values for a gradient"; }
+  SavedObject save() override { return {kSavedType, {}, {}}; }
 };
+
+OPREG_DECLARATIONS {
+  object_loaders()[kSavedType] = [](const SavedObject&) -> std::shared_ptr<Object> {
+    return std::make_shared<Tape>();
+  };
+}
 
 // One use of an operator that is a function of its blobs.
 class Ports final : public Procedure {

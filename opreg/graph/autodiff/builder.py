@@ -158,6 +158,6 @@ class Total:
             parts.append(g.CastLike(self._dense, self._like))
         if self._tape in self._used:
             none = g.constant([])
-            rows = g.TapeConcat(self._tape, none, g.Gather(self._like, none), outputs=2)
-            parts.append(Slice(*rows, flat=True))
+            indices, rows = g.TapeConcat(self._tape, none, g.Gather(self._like, none), outputs=2)
+            parts.append(Slice(indices, rows, flat=True))
         return g.add_up(parts, self._like) if parts else None

@@ -45,7 +45,7 @@ class Trace(Reader):
         written: Iterable[str] = (),
     ) -> None:
         super().__init__(g)
-        self.ops = ops
+        self.g, self.ops = g, ops
         self.current.update(given)
         self.entries = {name: self.write(name) for name in written}
         self.steps: list[Node] = []  # One for each operator, and for each change through an alias.
@@ -84,7 +84,7 @@ class Trace(Reader):
         node.inputs += [x for name, x in reads.items() if name not in node.origin.input]
         given = {name: x for name, x in reads.items() if name not in access.writes}
         for key, net in nets.items():
-            inner = Trace(self._g, net.op, given, access.writes)
+            inner = Trace(self.g, net.op, given, access.writes)
             node.blocks[key] = TracedNet(
                 inner.steps, net, trace=inner, outer=self, entries=inner.entries
             )

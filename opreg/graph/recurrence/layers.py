@@ -108,7 +108,8 @@ def _add_layer(network: Network, layer: _Layer, x: Value, training: bool) -> lis
         g.Concat(*parts, axis=0) if len(parts) > 1 else parts[0]
         for parts in zip(*(fc.inputs[1:] for fc in layer.products), strict=True)
     ]
-    h, c, *_ = *(first_state(network, state) for state in layer.states), None
+    h = first_state(network, layer.states[0])
+    c = first_state(network, layer.states[1]) if has_cell else None
     wanted = [True, has_cell, True, has_cell, training]
     outputs = g.RecurrentSteps(x, *weights, h, c, layer.lengths, outputs=wanted, **layer.args)
     return list(filter(None, outputs[:4]))

@@ -33,7 +33,7 @@ def as_loop(network: Network) -> dict[Alias, Value]:
         return g.Add(t, np.arange(link.window, dtype=np.int32) + link.offset)
 
     count, more = g.Cast(steps, to=TensorProto.INT32), g.variable("more")
-    g.Copy(np.int32([0]), outputs=[t])
+    g.Copy(np.zeros(1, np.int32), outputs=[t])
     g.LT(t, count, outputs=[more])
     body = Block(origin=NetDef(name=network.step.origin.name or "step_net"))
     for holder in (network.op, network.step.origin):
@@ -45,7 +45,7 @@ def as_loop(network: Network) -> dict[Alias, Value]:
         for link, value in network.stores.items():
             sequence = sequences[link.external]
             g.ScatterAssign(sequence, rows(link), value, outputs=[sequence])
-        g.Add(t, np.int32([1]), outputs=[t])
+        g.Add(t, np.ones(1, np.int32), outputs=[t])
         g.LT(t, count, outputs=[more])
     g.While(more, outputs=0, loop_net=body)
     return {

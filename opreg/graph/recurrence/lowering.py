@@ -138,9 +138,13 @@ def lowered(ops: Sequence[OperatorDef]) -> dict[int, Ops]:
     return found
 
 
+def _has_any(ops: Iterable[OperatorDef]) -> bool:
+    return any(op.type in (_FORWARD, _GRADIENT) for op in ops)
+
+
 def with_lowered_nets(ops: Sequence[OperatorDef]) -> Sequence[OperatorDef]:
     """Give each such operator the net that it is to run, in place of its arguments."""
-    if not any(op.type in (_FORWARD, _GRADIENT) for op in ops):
+    if not _has_any(ops):
         return ops
     result = list(ops)
     for position, body in lowered(ops).items():
@@ -157,3 +161,10 @@ def inlined(ops: Sequence[OperatorDef]) -> Ops:
     """Put each such operator's own operators in its place, where passes can see them."""
     found = lowered(ops)
     return [each for position, op in enumerate(ops) for each in found.get(position, [op])]
+
+
+def inlined_net(net: NetDef) -> NetDef:
+    """Do the same in a copy of a net. One without such operators is returned as it is."""
+    if not _has_any(net.op):
+        return net
+    return NetDef(name=net.name, op=inlined(net.op), device_option=net.device_option)

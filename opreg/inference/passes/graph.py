@@ -12,7 +12,6 @@ from opreg import _native
 from opreg.graph.builder import Builder
 from opreg.graph.dataflow import all_operators
 from opreg.graph.ir import Block, Node, Reader, Value, trimmed
-from opreg.graph.recurrence.lowering import inlined
 from opreg.graph.schema import Effect, is_operator, schema_of
 from opreg.graph.tensors import Array
 from opreg.inference.labels import Label
@@ -72,7 +71,7 @@ class Graph:
         self._suffix, self._numbers = f"@{os.urandom(4).hex()}.", itertools.count()
 
         reader = Reader(self._g)
-        block = reader.block(inlined(net.op))
+        block = reader.block(net.op)
         self.keep = set(map(reader.read, keep))
         access = block.access
         read_first, written = ({v.name for v in each} for each in (access.reads, access.writes))

@@ -21,7 +21,7 @@ class CreatesStates(Protocol):
 
 
 def _reference(blob: Blob) -> BlobReference:
-    return BlobReference(*scoped_names(blob))
+    return BlobReference(scoped_names(blob)[0])
 
 
 class RNNCell:
@@ -158,7 +158,8 @@ class DropoutCell(RNNCell):
         is_test: bool,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**{"initializer": internal_cell.initializer} | kwargs)
+        super().__init__(**kwargs)
+        self.initializer = self.initializer or internal_cell.initializer
         self.internal_cell, self.dropout_ratio, self.is_test = internal_cell, dropout_ratio, is_test
         for method in (
             "prepare_input",
@@ -199,7 +200,8 @@ class MultiRNNCell(RNNCell):
     ) -> None:
         if not cells:
             raise Error("a MultiRNNCell needs at least one cell")
-        super().__init__(**{"initializer": self} | kwargs)
+        super().__init__(**kwargs)
+        self.initializer = self.initializer or self
         self.cells, self.residual_output_layers = cells, residual_output_layers or []
 
     def _by_layer(self, states: Sequence[Any], each: int = 1) -> list[Sequence[Any]]:
@@ -234,7 +236,7 @@ class MultiRNNCell(RNNCell):
         with NameScope(self.name or ""):
             return self.cells[0].prepare_input(model, x)
 
-    def apply_override(  # type: ignore[override]
+    def apply_override(
         self,
         model: ModelHelper,
         input_t: BlobReference,

@@ -103,7 +103,7 @@ class LSTMCell(_GatedCell):
     def get_recurrent_params(self) -> dict[str, str]:
         return {"weights": self.scope("gates_t_w"), "biases": self.scope("gates_t_b")}
 
-    def apply_override(  # type: ignore[override]
+    def apply_override(
         self,
         model: ModelHelper,
         input_t: BlobReference,
@@ -146,7 +146,7 @@ class GRUCell(_GatedCell):
         )
         self.linear_before_reset = linear_before_reset
 
-    def apply_override(  # type: ignore[override]
+    def apply_override(
         self,
         model: ModelHelper,
         input_t: BlobReference,
@@ -182,7 +182,7 @@ class BasicRNNCell(_GatedCell):
         super().__init__(*args, **kwargs)
         self.activation: str = activation
 
-    def apply_override(  # type: ignore[override]
+    def apply_override(
         self,
         model: ModelHelper,
         input_t: BlobReference,

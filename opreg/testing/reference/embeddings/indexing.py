@@ -82,7 +82,8 @@ def adding_case(d: Draw) -> Case:
 
 @record("BatchGatherAdd", adding_case, dtypes=[np.float32, np.float64, np.int64])
 def gather_add(data: Array, indices: Array, slices: Array, axis: int) -> Array:
-    np.add.at(data, (*[slice(None)] * axis, indices), slices)
+    where: Any = (*[slice(None)] * axis, indices)
+    np.add.at(data, where, slices)
     return data
 
 
