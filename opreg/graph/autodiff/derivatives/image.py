@@ -13,11 +13,6 @@ def resize_gradient(g: Builder, op: Op) -> Gradients:
     return [g.Resize(op.grad(), *op.inputs[2:], **op.args | {"extrapolation_value": 0.0})]
 
 
-@gradient("RoIAlignGradient")
-def roi_align_gradient(g: Builder, op: Op) -> Gradients:
-    return [None, None, g.RoIAlign(op.grad(), op.inputs[1], **op.args)]
-
-
 @gradient("IntegralImage")
 def integral_image(g: Builder, op: Op) -> Gradients:
     """Each pixel is in the sums below it and to its right."""

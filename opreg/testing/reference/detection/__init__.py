@@ -1,0 +1,1 @@
+"""References for the detection family."""
