@@ -27,6 +27,14 @@ def test_a_cnn_is_fused_and_takes_any_size():
         assert_allclose(prepared.run({"x": x})["y"], expected, rtol=1e-4, atol=1e-4)
 
 
+def test_max_roi_pool():
+    model = model_of("""g (float[1, 1, 4, 4] x, float[1, 5] rois) => (float[1, 1, 1, 2] y) {
+        y = MaxRoiPool <pooled_shape = [1, 2], spatial_scale = 0.5> (x, rois)
+    }""")
+    x = np.arange(16, dtype=np.float32).reshape(1, 1, 4, 4)
+    assert run(model, x, np.float32([[0, 0, 0, 6, 2]]))[0].tolist() == [[[[5, 7]]]]
+
+
 def test_pools_over_four_axes():
     model = model_of("""g (float[1, 2, 4, 3, 5, 4] x)
         => (float[1, 2, 2, 2, 2, 3] y, float[1, 2, 1, 1, 1, 1] mean, float[1, 2, 4, 3, 5, 4] back) {

@@ -1,60 +1,44 @@
-// RoIAlign. Averaging bilinear samples over a lattice is separable, so each bin is a small
-// weighted window, and the weights along each axis are worked out once for all channels.
-#include "core/operator.h"
+// RoIAlign, upright and rotated. Each bin is a weighted sum of a few pixels, and the weights are
+// worked out once for all channels.
+#include "kernels/image/resample_kernels.h"
 #include "ops/common/long_sums.h"
+#include "ops/detection/boxes.h"
+#include "ops/detection/regions.h"
 
-namespace opreg {
+namespace opreg::detection {
 namespace {
 
-struct Alignment {
-  int64_t images, channels, height, width, regions, rows, columns, sampling;
-  int64_t box_size;  // 5 if each box starts with its image's number.
-  double scale;
-  bool aligned, channels_last;
+// In one rotated region, whose samples are all visited.
+constexpr int64_t kMostSamples = 1 << 22;
 
-  // Of channel `c` and pixel `pixel`, in image `n` of a stack with `pixels` to each channel.
-  int64_t offset(int64_t n, int64_t c, int64_t pixel, int64_t pixels) const {
-    return channels_last ? (n * pixels + pixel) * channels + c
-                         : (n * channels + c) * pixels + pixel;
-  }
-  Shape pooled() const {
-    if (channels_last) return {regions, rows, columns, channels};
-    return {regions, channels, rows, columns};
-  }
+struct Alignment : Regions {
+  int64_t sampling;
+  bool aligned;
+
+  bool rotated() const { return box_size == 5; }
+  double shift() const { return aligned ? 0.5 : 0; }
+  double side(double given) const { return aligned ? given * scale : std::max(given * scale, 1.0); }
+  double samples(double bin) const { return sampling > 0 ? sampling : std::ceil(bin); }
 };
 
-Alignment plan_alignment(PlanContext& c) {
-  const Shape &x = c.expect_rank(0, 4).shape, &boxes = c.expect_rank(1, 2).shape;
-  OPREG_CHECK(boxes[1] == 4 || boxes[1] == 5, c.input_name(1),
-              " must have 4 or 5 columns, got shape ", boxes);
-  const bool last = c.choice_arg("order", {"NCHW", "NHWC"}) == 1;
-  return {x[0],
-          x[last ? 3 : 1],
-          x[last ? 1 : 2],
-          x[last ? 2 : 3],
-          boxes[0],
-          c.int_arg("pooled_h", 1, 1 << 16),
-          c.int_arg("pooled_w", 1, 1 << 16),
-          c.int_arg("sampling_ratio", INT64_MIN, 1 << 10),
-          boxes[1],
-          c.float_arg("spatial_scale"),
-          c.bool_arg("aligned"),
-          last};
+// Calls `visit(pixel, weight)` for the pixels that a sample lies between, along one axis. One that
+// is more than a pixel outside counts as zero.
+template <class Visit>
+void around(double at, int64_t size, const Visit& visit) {
+  if (!(at >= -1 && at <= size)) return;
+  const double inside = std::clamp(at, 0.0, size - 1.0);
+  const auto low = static_cast<int64_t>(inside);
+  visit(low, low + 1 - inside);
+  if (inside > low) visit(low + 1, inside - low);
 }
 
-// The weights of the pixels in each bin, along one axis.
+// The weights of the pixels in each bin, along one axis. Averaging over an upright lattice is
+// separable, so a bin's weights are products of these.
 class Bins {
  public:
-  struct Tap {
-    int64_t pixel;
-    double weight;
-  };
-
   void place(const Alignment& plan, double from, double to, int64_t bins, int64_t size) {
-    const double start = from * plan.scale - (plan.aligned ? 0.5 : 0);
-    const double extent = (to - from) * plan.scale;
-    const double bin = (plan.aligned ? extent : std::max(extent, 1.0)) / bins;
-    const double samples = plan.sampling > 0 ? plan.sampling : std::ceil(bin);
+    const double start = from * plan.scale - plan.shift();
+    const double bin = plan.side(to - from) / bins, samples = plan.samples(bin);
     taps_.clear();
     ends_.assign(1, 0);
     for (int64_t i = 0; i < bins; ++i) {
@@ -63,92 +47,137 @@ class Bins {
     }
   }
 
-  const Tap* begin(int64_t bin) const { return taps_.data() + ends_[bin]; }
-  const Tap* end(int64_t bin) const { return taps_.data() + ends_[bin + 1]; }
+  const RowTerm* begin(int64_t bin) const { return taps_.data() + ends_[bin]; }
+  const RowTerm* end(int64_t bin) const { return taps_.data() + ends_[bin + 1]; }
 
  private:
-  // Samples more than a pixel outside count as zero. They are skipped, as a box may be huge.
+  // Samples that are far outside are skipped, as a box may be huge.
   void add_bin(double start, double step, double samples, int64_t size) {
     const double skipped = step > 0.5 ? std::max(std::floor((-2 - start) / step), 0.0) : 0;
     const double count = std::min(samples - skipped, step > 0.5 ? 2.0 * size + 12 : samples);
     for (int64_t k = 0; k < count; ++k) {
       const double at = start + (skipped + k + 0.5) * step;
-      if (!(at >= -1 && at <= size)) continue;
-      const double inside = std::clamp(at, 0.0, size - 1.0);
-      const auto low = static_cast<int64_t>(inside);
-      add_tap(low, (low + 1 - inside) / samples);
-      if (inside > low) add_tap(low + 1, (inside - low) / samples);
+      around(at, size, [&](int64_t pixel, double weight) { add_tap(pixel, weight / samples); });
     }
   }
 
   // Neighbouring samples share pixels.
   void add_tap(int64_t pixel, double weight) {
     for (size_t k = taps_.size(); k > ends_.back() && k + 2 > taps_.size(); --k) {
-      if (taps_[k - 1].pixel == pixel) return void(taps_[k - 1].weight += weight);
+      if (taps_[k - 1].source == pixel) return void(taps_[k - 1].weight += weight);
     }
     taps_.push_back({pixel, weight});
   }
 
-  std::vector<Tap> taps_;
+  std::vector<RowTerm> taps_;
   std::vector<size_t> ends_;
 };
 
-template <class T>
-void check_boxes(const RunContext& c, const Alignment& plan) {
-  for (int64_t r = 0; r < plan.regions; ++r) {
-    const T* box = c.input<T>(1) + r * plan.box_size;
-    const double image = plan.box_size == 5 ? box[0] : 0;
-    OPREG_CHECK(image >= 0 && image < plan.images, "row ", r, " of ", c.input_name(1),
-                " is for image ", image, ", but there are ", plan.images);
-    for (int64_t i = plan.box_size - 4; i < plan.box_size; ++i) {
-      OPREG_CHECK(std::abs(box[i] * plan.scale) < 1e15, "row ", r, " of ", c.input_name(1),
-                  " has the scaled coordinate ", box[i] * plan.scale);
-    }
-  }
-}
+// The pixels of one region at a time. Bin `b` is the sum of terms `starts[b]` up to `starts[b +
+// 1]`.
+class Weights {
+ public:
+  std::vector<RowTerm> terms;
+  Ints starts;
 
-// Calls `visit(offset in Y, offset in X, weight)` for some channels of some regions.
-template <class T, class Visit>
-void for_each_tap(const Alignment& plan, const T* boxes, int64_t first_region, int64_t last_region,
-                  int64_t first_channel, int64_t last_channel, const Visit& visit) {
-  const int64_t bins = plan.rows * plan.columns, pixels = plan.height * plan.width;
-  const int64_t y_step = plan.offset(0, 1, 0, bins), x_step = plan.offset(0, 1, 0, pixels);
-  // Planes that are far apart are taken a few at a time, so that they stay in the cache.
-  const int64_t group = plan.channels_last ? plan.channels : 8;
-  Bins down, across;
-  for (int64_t r = first_region; r < last_region; ++r) {
-    const T* box = boxes + (r + 1) * plan.box_size - 4;
-    const auto image = plan.box_size == 5 ? static_cast<int64_t>(box[-1]) : 0;
-    across.place(plan, box[0], box[2], plan.columns, plan.width);
-    down.place(plan, box[1], box[3], plan.rows, plan.height);
-    for (int64_t c = first_channel; c < last_channel; c += group) {
-      const int64_t count = std::min(group, last_channel - c);
-      for (int64_t bin = 0; bin < bins; ++bin) {
-        const int64_t i = bin / plan.columns, j = bin % plan.columns;
-        const int64_t y = plan.offset(r, c, bin, bins);
-        for (auto* p = down.begin(i); p < down.end(i); ++p) {
-          for (auto* q = across.begin(j); q < across.end(j); ++q) {
-            const int64_t x = plan.offset(image, c, p->pixel * plan.width + q->pixel, pixels);
-            const auto weight = static_cast<T>(p->weight * q->weight);
-            for (int64_t k = 0; k < count; ++k) visit(y + k * y_step, x + k * x_step, weight);
+  template <class T>
+  void place(const Alignment& plan, const T* box) {
+    terms.clear();
+    starts.assign(1, 0);
+    if (plan.rotated()) return place_rotated(plan, {box[0], box[1], box[2], box[3], box[4]});
+    across_.place(plan, box[0], box[2], plan.columns, plan.width);
+    down_.place(plan, box[1], box[3], plan.rows, plan.height);
+    place_upright(plan);
+  }
+
+ private:
+  void place_upright(const Alignment& plan) {
+    terms.resize((down_.end(plan.rows - 1) - down_.begin(0)) *
+                 (across_.end(plan.columns - 1) - across_.begin(0)));
+    RowTerm* term = terms.data();
+    for (int64_t i = 0; i < plan.rows; ++i) {
+      for (int64_t j = 0; j < plan.columns; ++j) {
+        for (auto* p = down_.begin(i); p < down_.end(i); ++p) {
+          for (auto* q = across_.begin(j); q < across_.end(j); ++q) {
+            *term++ = {p->source * plan.width + q->source, p->weight * q->weight};
           }
         }
+        starts.push_back(term - terms.data());
       }
     }
+  }
+
+  void place_rotated(const Alignment& plan, const Rotated& box) {
+    const double width = plan.side(box.width), height = plan.side(box.height);
+    const double across = plan.samples(width / plan.columns),
+                 down = plan.samples(height / plan.rows);
+    const double x_step = width / plan.columns / across, y_step = height / plan.rows / down;
+    const double x = box.x * plan.scale - plan.shift(), y = box.y * plan.scale - plan.shift();
+    const int64_t samples = plan.pixels() > 0 ? static_cast<int64_t>(across * down) : 0;
+    for (int64_t bin = 0; bin < plan.bins(); ++bin) {
+      for (int64_t k = 0; k < samples; ++k) {
+        const auto [i, j] = std::div(k, static_cast<int64_t>(across));
+        const Point offset =
+            box.turned({(bin % plan.columns * across + j + 0.5) * x_step - width / 2,
+                        (bin / plan.columns * down + i + 0.5) * y_step - height / 2});
+        around(y + offset.y, plan.height, [&](int64_t row, double u) {
+          around(x + offset.x, plan.width, [&](int64_t column, double v) {
+            terms.push_back({row * plan.width + column, u * v / samples});
+          });
+        });
+      }
+      starts.push_back(static_cast<int64_t>(terms.size()));
+    }
+  }
+
+  Bins down_, across_;
+};
+
+// Loose enough for either value of `aligned`.
+template <class T>
+Extent extent_of(const Regions& regions, const T* box) {
+  const double x = box[0] * regions.scale, y = box[1] * regions.scale;
+  const double third = box[2] * regions.scale, fourth = box[3] * regions.scale;
+  if (regions.box_size == 4) {
+    return {std::min(x, third) - 1, std::min(y, fourth) - 1, std::max(x, third) + 1,
+            std::max(y, fourth) + 1};
+  }
+  const double reach = std::hypot(third, fourth) / 2 + 2;
+  return {x - reach, y - reach, x + reach, y + reach};
+}
+
+template <class T>
+void check_boxes(const RunContext& c, const Alignment& plan) {
+  check_regions<T>(c, plan);
+  for (int64_t r = 0; plan.rotated() && r < plan.count; ++r) {
+    const T* box = plan.box(c.input<T>(1), r);
+    const double width = plan.side(box[2]), height = plan.side(box[3]);
+    OPREG_CHECK(width >= 0 && height >= 0, "row ", r, " of ", c.input_name(1),
+                " has a negative size: ", width, " by ", height, " pixels");
+    const double samples =
+        plan.samples(width / plan.columns) * plan.samples(height / plan.rows) * plan.bins();
+    OPREG_CHECK(samples <= kMostSamples, "row ", r, " of ", c.input_name(1), " would take ",
+                samples, " samples, and the limit is ", kMostSamples,
+                "; set a small sampling_ratio");
   }
 }
 
 // About how many terms a bin of the largest region has, and a pixel that is in every region.
 int64_t gathered(const Alignment& plan) {
-  const int64_t pixels = plan.height * plan.width / (plan.rows * plan.columns);
-  return plan.sampling > 0 ? std::min(pixels, 4 * plan.sampling * plan.sampling) : pixels;
+  const int64_t pixels = plan.pixels() / plan.bins(), taps = 4 * std::pow(plan.samples(0), 2);
+  if (plan.rotated()) return taps ? taps : 4 * pixels;
+  return taps ? std::min(pixels, taps) : pixels;
 }
-int64_t scattered(const Alignment& plan) {
-  return plan.regions / std::max<int64_t>(plan.images, 1);
+int64_t scattered(const Alignment& plan) { return plan.count / std::max<int64_t>(plan.images, 1); }
+
+Alignment plan_alignment(PlanContext& c, bool rotated) {
+  return {plan_regions(c, rotated), c.int_arg("sampling_ratio", INT64_MIN, 1 << 10),
+          c.bool_arg("aligned")};
 }
 
+template <bool IsRotated>
 Alignment plan_forward(PlanContext& c) {
-  const Alignment plan = plan_alignment(c);
+  const Alignment plan = plan_alignment(c, IsRotated);
   c.set_output(0, c.input(0).dtype, plan.pooled());
   return plan;
 }
@@ -157,66 +186,104 @@ template <class T>
 void run_forward(RunContext& c, const Alignment& plan) {
   check_boxes<T>(c, plan);
   if (c.output(0).size() == 0) return;
-  const T* x = c.input<T>(0);
-  T* y = c.output<T>(0);
-  const int64_t size = plan.channels * plan.rows * plan.columns;
-  parallel_for(plan.regions, grain_for(16 * size), [&](int64_t begin, int64_t end) {
-    std::fill(y + begin * size, y + end * size, T{0});
-    for_each_tap(plan, c.input<T>(1), begin, end, 0, plan.channels,
-                 [=](int64_t to, int64_t from, T weight) { y[to] += weight * x[from]; });
+  const FeatureMaps<T> maps(c, plan, extent_of<T>);
+  const T* rois = c.input<T>(1);
+  const int64_t bins = plan.bins();
+  parallel_for(plan.count, grain_for(4 * plan.channels * bins), [&](int64_t begin, int64_t end) {
+    const Scratch<T> staged(plan.channels_last ? 0 : bins * plan.block_size(0));
+    Weights weights;
+    for (int64_t r = begin; r < end; ++r) {
+      weights.place(plan, plan.box(rois, r));
+      for (int64_t first = 0; first < plan.channels; first += kBlockChannels) {
+        const int64_t size = plan.block_size(first);
+        T* y = c.output<T>(0) + plan.start(r, first, bins);
+        const Block<const T> from = maps.block(plan.image(rois, r), first);
+        const auto to =
+            plan.channels_last ? Block<T>{y, plan.channels} : Block<T>{&staged[0], size};
+        simd<ResampleKernels<T>>().collect(
+            {weights.terms.data(), weights.starts.data(), bins, size}, from.data, from.stride,
+            to.data, to.stride);
+        if (!plan.channels_last) separate(y, to.data, size, bins);
+      }
+    }
   });
 }
 
+template <bool IsRotated>
 Alignment plan_backward(PlanContext& c) {
-  const Alignment plan = plan_alignment(c);
+  const Alignment plan = plan_alignment(c, IsRotated);
   c.expect_shape(2, plan.pooled());
   c.set_output(0, c.input(0));
   return plan;
 }
 
-// Regions overlap, so threads share out the channels.
+// Regions overlap, so threads share out the images and their blocks of channels.
 template <class T>
 void run_backward(RunContext& c, const Alignment& plan) {
   check_boxes<T>(c, plan);
   if (c.output(0).size() == 0) return;
-  const T* dy = c.input<T>(2);
-  T* dx = c.output<T>(0);
-  std::fill_n(dx, c.output(0).size(), T{0});
-  const int64_t work = 16 * plan.regions * plan.rows * plan.columns;
-  parallel_for(plan.channels, grain_for(work), [&](int64_t begin, int64_t end) {
-    for_each_tap(plan, c.input<T>(1), 0, plan.regions, begin, end,
-                 [=](int64_t from, int64_t to, T weight) { dx[to] += weight * dy[from]; });
+  const T* rois = c.input<T>(1);
+  const int64_t bins = plan.bins(), pixels = plan.pixels();
+  const int64_t blocks = ceil_div(plan.channels, kBlockChannels);
+  const int64_t work = (pixels + 4 * scattered(plan) * bins) * plan.block_size(0);
+  std::vector<Ints> regions_in(plan.images);
+  for (int64_t r = 0; r < plan.count; ++r) regions_in[plan.image(rois, r)].push_back(r);
+  parallel_for(plan.images * blocks, grain_for(work), [&](int64_t begin, int64_t end) {
+    const int64_t staged_size = plan.channels_last ? 0 : plan.block_size(0);
+    const Scratch<T> sums(pixels * staged_size), staged(plan.count ? bins * staged_size : 0);
+    Weights weights;
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t image = task / blocks, first = task % blocks * kBlockChannels;
+      const int64_t size = plan.block_size(first),
+                    stride = plan.channels_last ? plan.channels : size;
+      T* dx = c.output<T>(0) + plan.start(image, first, pixels);
+      T* to = plan.channels_last ? dx : sums.data();
+      for (int64_t p = 0; p < pixels; ++p) std::fill_n(to + p * stride, size, T{0});
+      for (const int64_t r : regions_in[image]) {
+        weights.place(plan, plan.box(rois, r));
+        const T* dy = c.input<T>(2) + plan.start(r, first, bins);
+        if (!plan.channels_last) interleave(staged.data(), dy, size, bins);
+        simd<ResampleKernels<T>>().spread({weights.terms.data(), weights.starts.data(), bins, size},
+                                          plan.channels_last ? dy : staged.data(), stride, to,
+                                          stride);
+      }
+      if (!plan.channels_last) separate(dx, to, size, pixels);
+    }
   });
 }
 
-void declare_alignment(Schema& schema) {
-  schema.input("X", kFloats, "Images: [N, C, H, W] or [N, H, W, C], by `order`.")
-      .input("RoIs", like("X"),
-             "A row of image, left, top, right and bottom for each region. With four columns, "
-             "all are in image 0. No gradient flows to them.")
-      .arg("pooled_h", 1, "Rows of bins.")
-      .arg("pooled_w", 1, "Columns of bins.")
-      .arg("spatial_scale", 1.0, "From the regions' coordinates to pixels of X.")
-      .arg("sampling_ratio", -1, "Samples along each side of a bin; one a pixel if not positive.")
-      .arg("aligned", 0, "Whether pixel i is centred at i + 0.5, and regions may be under a pixel.")
-      .arg("order", "NCHW", "Where the channels are: `NCHW` or `NHWC`.");
+template <bool IsRotated>
+void declare_alignment(const std::string& name, std::string_view doc) {
+  const auto shared = [](Schema& schema) {
+    declare_regions(schema, IsRotated);
+    schema
+        .arg("sampling_ratio", -1, "Samples along each side of a bin; one a pixel if not positive.")
+        .arg("aligned", 0,
+             "Whether pixel i is centred at i + 0.5, and regions may be under a pixel.");
+  };
+  declare(name)
+      .doc(doc)
+      .with(shared)
+      .output("Y", "An image for each region, with a pixel for each bin.")
+      .plan(plan_forward<IsRotated>)
+      .cpu(OPREG_SUMMING(run_forward, gathered))
+      .gradient(name + "Gradient", {"X", "RoIs", "dY"}, {"dX"});
+  declare(name + "Gradient")
+      .doc("The gradient of " + name + ".")
+      .with(shared)
+      .input("dY", like("X"), "The gradient of Y.")
+      .output("dX", "The gradient of X.")
+      .plan(plan_backward<IsRotated>)
+      .cpu(OPREG_SUMMING(run_backward, scattered))
+      .gradient(name, {"ddX", "RoIs"}, {"ddY"});
 }
 
-OPREG_OPERATOR(RoIAlign)
-    .doc("Cuts each region into bins, and averages bilinear samples in each (He et al. 2017).")
-    .with(declare_alignment)
-    .output("Y", "An image for each region, with a pixel for each bin.")
-    .plan(plan_forward)
-    .cpu(OPREG_SUMMING(run_forward, gathered))
-    .gradient("RoIAlignGradient", {"X", "RoIs", "dY"}, {"dX"});
-
-OPREG_OPERATOR(RoIAlignGradient)
-    .doc("The gradient of RoIAlign.")
-    .with(declare_alignment)
-    .input("dY", like("X"), "The gradient of Y.")
-    .output("dX", "The gradient of X.")
-    .plan(plan_backward)
-    .cpu(OPREG_SUMMING(run_backward, scattered));
+OPREG_DECLARATIONS {
+  declare_alignment<false>(
+      "RoIAlign",
+      "Cuts each region into bins, and averages bilinear samples in each (He et al. 2017).");
+  declare_alignment<true>("RoIAlignRotated", "RoIAlign for regions that are turned.");
+}
 
 }  // namespace
-}  // namespace opreg
+}  // namespace opreg::detection

@@ -100,6 +100,42 @@ void declare_scaled(const std::string& name, std::string_view doc, Planner forwa
   declare_gradient(name).with(scale_args).plan(gradient).gradient(name, {"ddX", "scales"}, {"ddY"});
 }
 
+// Detectron's operator, whose gradient takes X first.
+Resizing plan_repeated(PlanContext& c) {
+  const Shape& shape = c.expect_min_rank(0, 3).shape;
+  const auto scale = static_cast<double>(c.int_arg("scale", 1));
+  const int rows = shape.rank() - (is_channels_last(c) ? 3 : 2);
+  Resizing resizing{shape, shape, {}, Resizing::Mode::Nearest, Resizing::Transform::Asymmetric};
+  for (const int axis : {rows, rows + 1}) resizing.add({axis, scale}, scale * shape[axis]);
+  resizing.gradient_input = 1;
+  if (c.has_input(1)) c.expect_shape(1, resizing.output);
+  c.set_output(0, c.input(0).dtype, c.has_input(1) ? shape : resizing.output);
+  return resizing;
+}
+
+void declare_repeated(Schema& schema) {
+  schema.input("X", kFloats, "[..., C, H, W] or [..., H, W, C], by `order`.")
+      .arg("scale", 2, "How many times each row and each column appears.")
+      .with(order_arg)
+      .plan(plan_repeated);
+}
+
+OPREG_OPERATOR(UpsampleNearest)
+    .doc("Enlarges images by repeating their pixels.")
+    .with(declare_repeated)
+    .output("Y", "The enlarged images.")
+    .trait(traits::kOrdered)
+    .cpu(OPREG_SUMMING(run_resizing, gathered))
+    .gradient("UpsampleNearestGradient", {"X", "dY"}, {"dX"});
+
+OPREG_OPERATOR(UpsampleNearestGradient)
+    .doc("The gradient of UpsampleNearest.")
+    .with(declare_repeated)
+    .input("dY", like("X"), "The gradient of Y.")
+    .output("dX", "The gradient of X.")
+    .cpu(OPREG_SUMMING(run_resizing_gradient, scattered))
+    .gradient("UpsampleNearest", {"ddX"}, {"ddY"});
+
 std::vector<int> read_axes(const PlanContext& c, int rank) {
   std::vector<int> axes;
   for (const int64_t given : c.ints_arg("axes")) {

@@ -121,7 +121,7 @@ void run_resizing_gradient(RunContext& c, const Resizing& r) {
   if (r.output.size() == 0) return void(std::fill_n(c.output<T>(0), r.input.size(), T{0}));
   std::vector<AxisMap> maps = maps_of(r);
   for (AxisMap& map : maps) map = map.adjoint();
-  resample(r.output, maps, c.input<T>(0), c.output<T>(0));
+  resample(r.output, maps, c.input<T>(r.gradient_input), c.output<T>(0));
 }
 
 template void run_resizing<float>(RunContext&, const Resizing&);

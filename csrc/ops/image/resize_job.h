@@ -30,6 +30,7 @@ struct Resizing {
   Rounding rounding = Rounding::Floor;
   bool antialias = false, exclude_outside = false;
   double cubic_a = 0, extrapolation = 0;
+  int gradient_input = 0;  // Which input of a gradient operator is dY.
 
   // Checks and sets the output's size along an axis.
   void add(const Axis& axis, double size);
@@ -38,7 +39,7 @@ struct Resizing {
 // The values of a float input.
 std::vector<double> input_reals(PlanContext& c, int i);
 
-// From input 0 to output 0.
+// From input 0, or dY, to output 0.
 template <class T>
 void run_resizing(RunContext& c, const Resizing& resizing);
 template <class T>

@@ -32,15 +32,25 @@ OPREG_DECLARATIONS {
 
 void run_alias(RunContext& c) { c.set_output(0, c.input(0)); }
 
+void declare_alias(Schema& schema) {
+  schema.input("X", kTensors, "Any tensor.")
+      .output("Y", "Shares the elements of X.")
+      .allow_in_place("X", "Y")
+      .trait(traits::kKeepsValues)
+      .trait(traits::kAliases)
+      .plan(plan_like_input)
+      .cpu(run_alias);
+}
+
 OPREG_OPERATOR(Alias)
     .doc("Names the memory of X again, without a copy. An update in place of one changes both.")
-    .input("X", kTensors, "Any tensor.")
-    .output("Y", "Shares the elements of X.")
-    .allow_in_place("X", "Y")
-    .trait(traits::kKeepsValues)
-    .trait(traits::kAliases)
-    .plan(plan_like_input)
-    .cpu(run_alias);
+    .with(declare_alias);
+
+OPREG_OPERATOR(AliasWithName)
+    .doc("Alias, with a note for the tools that export Detectron2's models.")
+    .with(declare_alias)
+    .optional_arg("name", ArgType::String, "What they call the blob. It changes nothing here.")
+    .ignore_args({"is_backward"});
 
 void plan_nothing(PlanContext&) {}
 void run_nothing(RunContext&) {}

@@ -42,6 +42,18 @@ record("ResizeNearest", scalings, wrt=[0])(partial(_scaled, False))
 record("UpsampleBilinear", scalings, wrt=[0])(partial(_scaled, True))
 
 
+def enlargements(d: Draw) -> Case:
+    return Case(
+        d.tensor(d.shape(3, 5, high=3)), scale=d.integer(1, 3), order=d.choice("NCHW", "NHWC")
+    )
+
+
+@record("UpsampleNearest", enlargements)
+def upsample_nearest(x: Array, scale: int, order: str) -> Array:
+    rows = -2 if order == "NCHW" else -3
+    return x.repeat(scale, rows).repeat(scale, rows + 1)
+
+
 def resizings(d: Draw) -> Case:
     x = d.tensor(d.shape(1, 3, low=1, high=6))
     axes = d.maybe([int(axis) for axis in d.rng.permutation(x.ndim)[: d.integer(1, x.ndim)]])

@@ -17,6 +17,7 @@ from opreg.testing.reference.fill import FLOATS
 COPIED = ("float32", "float64", "object")
 
 
+@record("AliasWithName", dtypes=COPIED)
 @record(["Copy", "Alias", "StopGradient", "EnsureDense"], dtypes=(*COPIED, "float16", "uint8"))
 @record(["CopyFromCPUInput", "CopyCPUToGPU", "CopyGPUToCPU", "EnsureCPUOutput"], dtypes=COPIED)
 @record("CopyOnDeviceLike", lambda d: Case(d.tensor(), np.zeros(1, np.int32)), dtypes=COPIED)

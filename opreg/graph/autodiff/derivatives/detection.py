@@ -4,6 +4,12 @@ from opreg.graph.autodiff.builder import Builder
 from opreg.graph.autodiff.table import Gradients, Op, gradient
 
 
-@gradient("RoIAlignGradient")
-def roi_align_gradient(g: Builder, op: Op) -> Gradients:
-    return [None, None, g.RoIAlign(op.grad(), op.inputs[1], **op.args)]
+@gradient("RoIPool", "RoIPoolF")
+def roi_pool(g: Builder, op: Op) -> Gradients:
+    """A net that was built for inference has not kept the maxima's places."""
+    outputs = (
+        op.outputs
+        if op.outputs[1:] and op.outputs[1]
+        else g.RoIPool(*op.inputs, outputs=2, **op.args)
+    )
+    return [g.RoIPoolGradient(*op.inputs, outputs[1], op.grad(), **op.args)]

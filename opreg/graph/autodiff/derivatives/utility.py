@@ -3,7 +3,7 @@
 from opreg.graph.autodiff.builder import Builder, Slice
 from opreg.graph.autodiff.table import Gradients, Op, gradient
 
-gradient("Alias")(lambda g, op: [op.raw_grad()])
+gradient("Alias", "AliasWithName")(lambda g, op: [op.raw_grad()])
 # The rows that it changes are those of a parameter, which gets the gradient of its new self.
 gradient("GrowRows")(lambda g, op: [op.passed_on()])
 gradient("EnsureDense")(lambda g, op: [op.grad()])

@@ -8,7 +8,7 @@ from opreg.onnx.exporter.table import Call, indices, refuse, rule
 from opreg.proto.caffe2_pb2 import TensorProto
 
 
-@rule("Copy", "Alias", "StopGradient", "EnsureDense", "NegateGradient", "NanCheck")
+@rule("Copy", "Alias", "AliasWithName", "StopGradient", "EnsureDense", "NegateGradient", "NanCheck")
 @rule("CopyFromCPUInput", "CopyCPUToGPU", "CopyGPUToCPU", "CopyOnDeviceLike", "EnsureCPUOutput")
 def copy(g: Graph, op: Call, x: Value, *others: Value) -> Value:
     return x

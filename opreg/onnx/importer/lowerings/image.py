@@ -66,6 +66,12 @@ def grid_sample(g: Builder, n: Node) -> Value:
     return _in_floats(g, "GridSample", x, grid, **args)
 
 
+@lowering("MaxRoiPool")
+def max_roi_pool(g: Builder, n: Node) -> Value:
+    rows, columns = n["pooled_shape"]
+    return g.RoIPool(*n.inputs, pooled_h=rows, pooled_w=columns, spatial_scale=n["spatial_scale"])
+
+
 @lowering("RoiAlign")
 def roi_align(g: Builder, n: Node) -> Value:
     if n["mode"] != "avg":
