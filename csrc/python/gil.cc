@@ -10,7 +10,7 @@ namespace {
 
 std::atomic<int> threads_working{0};
 thread_local bool is_working = false;
-thread_local PyObject* thread_check = nullptr;
+thread_local const InterruptCheck* innermost_check = nullptr;
 
 }  // namespace
 
@@ -29,13 +29,14 @@ void make_forks_wait_for_work() {
 
 void check_interrupt() {
   if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
-  if (const pybind11::handle check = thread_check) check();
+  for (const InterruptCheck* each = innermost_check; each; each = each->outer) {
+    if (!each->check.is_none()) each->check();
+  }
 }
 
-InterruptCheck::InterruptCheck(pybind11::handle check) : outer_(thread_check) {
-  if (!check.is_none()) thread_check = check.ptr();
-}
+InterruptCheck::InterruptCheck(pybind11::handle function)
+    : check(function), outer(std::exchange(innermost_check, this)) {}
 
-InterruptCheck::~InterruptCheck() { thread_check = outer_; }
+InterruptCheck::~InterruptCheck() { innermost_check = outer; }
 
 }  // namespace opreg::python

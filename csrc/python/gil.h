@@ -67,14 +67,13 @@ void with_gil(const F& work) {
 void check_interrupt();
 
 // While one lives, `check_interrupt` on this thread also calls `check`, unless that is None.
-class InterruptCheck {
- public:
-  explicit InterruptCheck(pybind11::handle check);
+struct InterruptCheck {
+  explicit InterruptCheck(pybind11::handle function);
   ~InterruptCheck();
   InterruptCheck(const InterruptCheck&) = delete;
 
- private:
-  PyObject* outer_;
+  const pybind11::handle check;
+  const InterruptCheck* const outer;
 };
 
 }  // namespace opreg::python

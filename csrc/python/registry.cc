@@ -80,6 +80,10 @@ void call_python(const F& call) {
 class PythonProcedure : public Procedure {
  public:
   PythonProcedure(const OperatorContext& c, Workspace& workspace) {
+    if (c.schema()->effects & static_cast<uint8_t>(Effect::Random)) {
+      // A procedure is made by the bound operator that runs it.
+      random_ = &static_cast<RunContext&>(const_cast<OperatorContext&>(c));
+    }
     call_python([&] {
       py::dict args;
       for (const Argument& given : c.spec().args) args[py::str(given.name)] = from_argument(given);
@@ -90,11 +94,13 @@ class PythonProcedure : public Procedure {
   }
 
   void run() override {
-    call_python([&] { py::handle(static_cast<PyObject*>(run_.get()))(); });
+    const py::handle function = static_cast<PyObject*>(run_.get());
+    call_python([&] { random_ ? function(random_->random().key) : function(); });
   }
 
  private:
   std::shared_ptr<void> run_;
+  RunContext* random_ = nullptr;  // If it draws random numbers.
 };
 
 ArgType to_arg_type(const std::string& name) {

@@ -1,6 +1,7 @@
 // Workspaces and nets. Every entry point takes the workspace's lock.
 #include <chrono>
 #include <thread>
+#include <utility>
 
 #include "core/backend.h"
 #include "core/convert.h"
@@ -13,7 +14,7 @@ namespace {
 using Lock = std::unique_lock<std::recursive_timed_mutex>;
 
 // The holder of the lock may need the GIL, so nobody waits for the lock while holding the GIL.
-Lock lock(Workspace& workspace) {
+Lock lock(Workspace& workspace, bool interruptible = true) {
   Lock held(workspace.mutex(), std::try_to_lock);
   const auto wait = [&] {
     ++workspace.waiting;
@@ -23,9 +24,38 @@ Lock lock(Workspace& workspace) {
   };
   while (!held) {
     without_gil(wait, Doing::Nothing);
-    if (!held) check_interrupt();
+    if (!held && interruptible) check_interrupt();
   }
   return held;
+}
+
+// The nets that this thread is running, innermost first. Each holds its workspace's lock once.
+struct Running {
+  static inline thread_local const Running* innermost = nullptr;
+  Workspace& workspace;
+  const Running* const outer = std::exchange(innermost, this);
+
+  ~Running() { innermost = outer; }
+};
+
+// Gives up every hold that this thread has on the workspace, and takes them back even after Ctrl-C,
+// since the nets touch it as they unwind.
+void wait_until(Workspace& workspace, py::handle is_ready) {
+  int holds = 0;
+  for (const Running* each = Running::innermost; each; each = each->outer) {
+    holds += &each->workspace.mutex() == &workspace.mutex();
+  }
+  for (int i = 0; i < holds; ++i) workspace.mutex().unlock();
+  std::exception_ptr error;
+  try {
+    with_gil([&] {
+      while (!py::bool_(is_ready())) check_interrupt();
+    });
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  for (int i = 0; i < holds; ++i) lock(workspace, false).release();
+  if (error) std::rethrow_exception(error);
 }
 
 // Calls a method of Workspace under the lock.
@@ -95,6 +125,7 @@ void set_random_state(Workspace& workspace, uint64_t seed,
 
 void run_once(Workspace& workspace, py::handle spec) {
   Net net(to_net_spec(spec), workspace, true);
+  const Running running{workspace};
   try {
     without_gil([&] { net.run(); });
   } catch (const std::exception&) {
@@ -129,6 +160,7 @@ void run_net(BoundNet& bound, int64_t iterations, py::handle check) {
       }
       Lock held(mutex, std::try_to_lock);
       if (!held) with_gil([&] { held = lock(workspace); });
+      const Running running{workspace};
       bound.net->run();
     }
   });
@@ -136,6 +168,7 @@ void run_net(BoundNet& bound, int64_t iterations, py::handle check) {
 
 std::vector<double> run_timed(BoundNet& bound) {
   const Lock held = lock(*bound.workspace);
+  const Running running{*bound.workspace};
   std::vector<double> seconds;
   without_gil([&] { seconds = bound.net->run_timed(); });
   return seconds;
@@ -162,6 +195,7 @@ void bind_workspace(py::module_& module) {
       .def("freeze", locked(freeze))
       .def("random_state", locked(random_state))
       .def("set_random_state", locked(set_random_state))
+      .def("wait_until", wait_until)
       .def("run_once", locked(run_once))
       .def("create_net", locked(create_net));
 }

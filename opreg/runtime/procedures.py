@@ -18,7 +18,8 @@ class Call(NamedTuple):
     args: dict[str, Any]  # Every declared argument is there, as its default if not given.
 
 
-Factory = Callable[[Call], Callable[[], None]]
+Run = Callable[[], None]
+Factory = Callable[[Call], Callable[..., None]]
 F = TypeVar("F", bound=Factory)
 
 
@@ -44,6 +45,7 @@ def procedure(
     """Register `factory(call)` as an operator, documented by its docstring.
 
     The factory runs when the operator is created, and returns the function to call on each run.
+    With `Effect.RANDOM`, that is passed a 64-bit key to seed its numbers with.
     An `opreg.Error` from either gains the operator's name and place.
     """
     defaults = {parameter.name: parameter.default for parameter in parameters}
@@ -51,7 +53,7 @@ def procedure(
     def register(factory: F) -> F:
         def create(
             native: _native.Workspace, xs: list[str], ys: list[str], given: dict[str, Any]
-        ) -> Callable[[], None]:
+        ) -> Callable[..., None]:
             args = defaults | {key: decode(value) for key, value in given.items()}
             return factory(Call(Workspace.for_operator(native), xs, ys, args))
 

@@ -46,10 +46,23 @@ class CreatedNet:
         self.name = spec.name
         self.operator_types = [op.type for op in spec.ops]
         self._native = native
+        self._cancellations = 0
 
     def run(self, iterations: int = 1, *, check: Callable[[], None] | None = None) -> None:
         """Run the net. `check` is called now and then between operators, and raises to stop it."""
-        self._native.run(iterations, check)
+        earlier = self._cancellations
+
+        def go_on() -> None:
+            if self._cancellations != earlier:
+                raise Error(f"net '{self.name}' was cancelled")
+            if check:
+                check()
+
+        self._native.run(iterations, go_on)
+
+    def cancel(self) -> None:
+        """Make the runs that other threads have begun fail soon, even if they wait on a queue."""
+        self._cancellations += 1
 
     def profile(self) -> list[float]:
         """Run once, and return the seconds that each operator took."""
@@ -82,7 +95,7 @@ class Workspace(MutableMapping[Any, Any]):
         self._derived: dict[str, list[Iterable[str]]] = {}
         self._lent: WeakValueDictionary[str, Array] = WeakValueDictionary()
         self.nets: dict[str, CreatedNet] = {}
-        self.root_folder = "."  # Where relative database paths start.
+        self.root_folder = "."  # Where relative database paths start, and Print writes.
         self.warned_of_fallback = False  # Set it to have the CPU stand in without a warning.
         _owners[self._native] = self
         if seed is not None:
@@ -282,6 +295,13 @@ class Workspace(MutableMapping[Any, Any]):
         if spec.name:
             self.nets[spec.name] = created
         return created
+
+    def wait_until(self, is_ready: Callable[[], bool]) -> None:
+        """Let other threads use the workspace until `is_ready`, which should block for a moment.
+
+        An operator waits through this, since its net holds the workspace. Ctrl-C ends the wait.
+        """
+        self._native.wait_until(is_ready)
 
     def _lower(self, runnable: Runnable) -> NetSpec:
         lowering = Lowering(with_lowered_nets)
