@@ -18,7 +18,7 @@ from opreg.graph.tensors import proto_to_array
 from opreg.io.db.records import read_records
 from opreg.io.exported import Keys
 from opreg.io.files import printable
-from opreg.io.formats import Format, identify_file
+from opreg.io.formats import DATABASES, identify_file
 from opreg.io.models import holds_weights
 from opreg.io.summary import BlobSummary
 from opreg.io.weights import load_blobs
@@ -56,7 +56,7 @@ def _type_text(entry: Report) -> str:
 
 def _first_example(path: str) -> list[TensorProto]:
     """Return the tensors of a data set's first record, or none if it is another kind of file."""
-    if identify_file(path) not in (Format.MINIDB, Format.LMDB, Format.LMDB_FILE):
+    if identify_file(path) not in DATABASES:
         return []
     _, value = next(read_records(path), (b"", b""))
     is_only_tensors = all(field.number == 1 for field in wire.fields(value))

@@ -14,6 +14,7 @@ class Format(enum.Enum):
     MINIDB = "a minidb database"
     LMDB = "an LMDB database"
     LMDB_FILE = "an LMDB's data file"
+    LEVELDB = "a LevelDB database"
     FOLDER = "a folder"
     ZIP = "a zip archive or .npz file"
     NPY = "a .npy file"
@@ -42,6 +43,9 @@ _SIGNATURES = {
     Format.HDF5: rb"\x89HDF",
 }
 _HEAD_BYTES = 512
+_FOLDERS = {Format.LMDB: "data.mdb", Format.LEVELDB: "CURRENT"}  # By a file that each holds.
+
+DATABASES = Format.MINIDB, Format.LMDB, Format.LMDB_FILE, Format.LEVELDB
 
 
 def identify(data: bytes) -> Format | None:
@@ -52,7 +56,8 @@ def identify(data: bytes) -> Format | None:
 
 def identify_file(path: FilePath) -> Format | None:
     if os.path.isdir(path):
-        return Format.LMDB if os.path.isfile(os.path.join(path, "data.mdb")) else Format.FOLDER
+        found = (f for f, name in _FOLDERS.items() if os.path.isfile(os.path.join(path, name)))
+        return next(found, Format.FOLDER)
     os.stat(path)
     if not os.path.isfile(path):
         return None  # Looking into a pipe would consume it.

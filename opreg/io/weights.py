@@ -12,11 +12,11 @@ from opreg.graph.blobs import blob_name
 from opreg.graph.tensors import Array, as_tensor_array, data_type_of, numpy_dtype
 from opreg.io.checkpoint.format import Checkpoint, read_checkpoint, write_checkpoint
 from opreg.io.files import FilePath, about, atomic_write, replacing, require
-from opreg.io.formats import Format, identify_file
+from opreg.io.formats import DATABASES, Format, identify_file
 from opreg.proto.caffe2_pb2 import TensorProto
 from opreg.runtime.workspace import Workspace
 
-WEIGHT_FORMATS = (Format.ZIP, Format.SAFETENSORS, Format.MINIDB, Format.LMDB, Format.LMDB_FILE)
+WEIGHT_FORMATS = (Format.ZIP, Format.SAFETENSORS, *DATABASES)
 # By the name that `save_weights` takes, which is also a file suffix.
 WRITABLE_FORMATS = ("npz", "safetensors", "minidb", "lmdb")
 

@@ -67,8 +67,8 @@ def test_misuse_of_a_database():
     db.close()
     with pytest.raises(opreg.Error, match="closed"):
         transaction.put("key", b"value")
-    with pytest.raises(opreg.Error, match="'minidb' or 'lmdb', got 'leveldb'"):
-        C.create_db("leveldb", "data", C.Mode.read)
+    with pytest.raises(opreg.Error, match="'lmdb' or 'leveldb', got 'rocksdb'"):
+        C.create_db("rocksdb", "data", C.Mode.read)
     with pytest.raises(opreg.Error, match="no records"):
         batch(opened(), 1)
     with pytest.raises(opreg.Error, match="cannot read 'absent': No such file"):

@@ -156,5 +156,5 @@ def _as_bytes(text: str | bytes) -> bytes:
 
 
 def create_db(db_type: str, source: FilePath, mode: Mode) -> DB:
-    """Open a minidb file or an LMDB folder. `Mode.new` empties it."""
+    """Open a minidb file, or an LMDB or LevelDB folder. `Mode.new` empties it."""
     return DB(db_type, source, mode)

@@ -1,25 +1,27 @@
-"""A database of either type as a stream of records."""
+"""A database of any type as a stream of records."""
 
 import os
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 from opreg.errors import Error
-from opreg.io.db import lmdb, minidb
+from opreg.io.db import leveldb, lmdb, minidb
 from opreg.io.files import MAX_MESSAGE_BYTES, FilePath, about
 from opreg.io.formats import Format, identify_file
 from opreg.proto.wire import PiecedRecord, Record
 
-BACKENDS = {"lmdb": lmdb, "minidb": minidb}
+BACKENDS = {"leveldb": leveldb, "lmdb": lmdb, "minidb": minidb}
 
 
 def resolve_type(db_type: str, path: FilePath) -> str:
     """Return the type's own name. With none given, it is what is there, or else minidb."""
     found = identify_file(path) if not db_type and os.path.exists(path) else None
     is_lmdb = found in (Format.LMDB, Format.LMDB_FILE, Format.FOLDER)
-    name = db_type.lower() or ("lmdb" if is_lmdb else "minidb")
+    name = db_type.lower() or (
+        "leveldb" if found is Format.LEVELDB else "lmdb" if is_lmdb else "minidb"
+    )
     if name not in BACKENDS:
-        raise Error(f"db_type must be 'minidb' or 'lmdb', got {db_type!r}")
+        raise Error(f"db_type must be 'minidb', 'lmdb' or 'leveldb', got {db_type!r}")
     return name
 
 
@@ -33,7 +35,7 @@ def data_file(path: FilePath, db_type: str = "") -> str:
 
 
 def read_records(path: FilePath, db_type: str = "", skip: int = 0) -> Iterator[Record]:
-    """Yield the records after the first `skip`: a minidb's as written, an LMDB's by key."""
+    """Yield the records after the first `skip`: a minidb's as written, the others' by key."""
     with about(path):
         yield from _backend(db_type, path).read(os.fspath(path), skip)
 
