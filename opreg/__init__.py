@@ -6,7 +6,8 @@ from opreg.errors import Error, OpregWarning
 from opreg.graph.schema import load_library
 from opreg.inference.optimizing import optimize
 from opreg.inference.predictor import Predictor
-from opreg.io.checkpoint import operators as _io  # noqa: F401  (The three register operators.)
+from opreg.io import operators as _io  # noqa: F401  (The four register operators.)
+from opreg.runtime import queues as _queues  # noqa: F401
 from opreg.runtime.eager import vjp
 from opreg.runtime.numpy_operator import register_operator
 from opreg.runtime.settings import (

@@ -70,6 +70,7 @@ transpose = with_defaults(simple.transpose)
 add_weight_decay = with_defaults(clipping.add_weight_decay)
 cond = with_defaults(training.cond)
 db_input = with_defaults(training.db_input)
+image_input = with_defaults(training.image_input)
 iter = with_defaults(training.iter)
 loop = with_defaults(training.loop)
 

@@ -108,6 +108,9 @@ inline constexpr Trait kPackedLayer = {"packed_layer"};
 // size.
 inline constexpr Trait kAddedBy = {"added_by"};
 
+// It has Effect::External only if the argument that the value names is set.
+inline constexpr Trait kExternalWith = {"external_with"};
+
 // Its gradient rule runs although no gradient arrives.
 inline constexpr Trait kStartsGradient = {"starts_gradient"};
 

@@ -48,6 +48,8 @@ MODULES = {
     "caffe2.python.onnx.frontend": "opreg.onnx.frontend",
     "caffe2.python.optimizer_context": "opreg.train.optimizer_context",
     "caffe2.python.rnn.rnn_cell_test_util": "opreg.compat.testing.rnn_cell_test_util",
+    "caffe2.python.schema": "opreg.compat.schema",
+    "caffe2.python.text_file_reader": "opreg.compat.text_file_reader",
     "caffe2.python.serialized_test.serialized_test_util": (
         "opreg.compat.testing.serialized_test_util"
     ),

@@ -29,7 +29,7 @@ def infer_operator(op: OperatorDef, inputs: Sequence[Known | None]) -> list[Tens
         return [None] * len(op.output)
     inferred = _native.infer(Lowering().operator(op), list(inputs))
     if op.type in python_inference:
-        return list(python_inference[op.type](inputs, argument_values(op.arg)))
+        return list(python_inference[op.type](inputs, argument_values(op.arg))[: len(op.output)])
     return [None if shape is None else TensorType(t, tuple(shape)) for t, shape in inferred]
 
 

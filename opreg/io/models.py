@@ -26,6 +26,13 @@ _OUTSIDE = Effect.EXTERNAL | Effect.COLLECTIVE  # A collective may load MPI.
 _CHEAP_TO_COPY = 32 << 20
 
 
+def _reaches_outside(op: OperatorDef) -> bool:
+    schema = schema_of(op.type)
+    switch = schema.traits.get("external_with")
+    is_on = any(each.name == switch and (each.i or each.f) for each in op.arg)
+    return is_on or bool(schema.effects & _OUTSIDE)
+
+
 class Model(NamedTuple):
     """A net that makes the weights, and one that uses them."""
 
@@ -63,8 +70,8 @@ class Parts:
 
     def external_operators(self) -> list[str]:
         """Return the operator types that touch files, run Python or talk to other processes."""
-        known = filter(is_operator, self._types())
-        return [name for name in known if schema_of(name).effects & _OUTSIDE]
+        ops = all_operators([*self.init_net.op, *self.predict_net.op])
+        return sorted({op.type for op in ops if is_operator(op.type) and _reaches_outside(op)})
 
     def _types(self) -> list[str]:
         return sorted({op.type for op in all_operators([*self.init_net.op, *self.predict_net.op])})

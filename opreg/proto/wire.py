@@ -56,6 +56,11 @@ def _read_varint(data: memoryview, start: int) -> tuple[int, int]:
     return 0, len(data) + 1
 
 
+def int32(payload: memoryview) -> int:
+    """Return the value of a varint field."""
+    return (_read_varint(payload, 0)[0] + 2**31) % 2**32 - 2**31
+
+
 def fields(message: Buffer) -> Iterator[Field]:
     """Yield a message's fields, up to the first that is malformed or cut short."""
     data, end = memoryview(message), 0

@@ -11,10 +11,10 @@ from opreg.graph.tensors import OBJECT
 from opreg.io.checkpoint.blobs import DEFAULT_CHUNK, MAX_CHUNK, Layout
 from opreg.io.checkpoint.format import write_checkpoint
 from opreg.io.checkpoint.restoring import Loading
-from opreg.io.db.operators import ABSOLUTE_PATH, DB_TYPE, Run, in_root_folder, reader_in
+from opreg.io.db.operators import ABSOLUTE_PATH, DB_TYPE, in_root_folder, reader_in
 from opreg.io.db.records import resolve_type
 from opreg.proto.caffe2_pb2 import BlobSerializationOptions, SerializationOptions, TensorProto
-from opreg.runtime.procedures import Call, procedure
+from opreg.runtime.procedures import Call, Run, procedure
 
 _COUNTER_TYPES = TensorProto.INT64, TensorProto.INT32
 _STRIP_PREFIX = Parameter(

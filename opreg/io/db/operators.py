@@ -1,7 +1,6 @@
 """The operators that open databases and read data sets."""
 
 import os
-from collections.abc import Callable
 
 import numpy as np
 
@@ -12,14 +11,12 @@ from opreg.io.db.readers import DBReader
 from opreg.io.db.records import data_file, read_records
 from opreg.proto import wire
 from opreg.proto.caffe2_pb2 import TensorProtos
-from opreg.runtime.procedures import Call, procedure
-
-Run = Callable[[], None]
+from opreg.runtime.procedures import Call, Run, procedure
 
 MAX_BATCH = 2**24
 
 DB_TYPE = Parameter(
-    "db_type", "minidb or lmdb. By default, lmdb for a folder and minidb otherwise.", "string", ""
+    "db_type", "minidb, lmdb or leveldb. By default, what is there, or else minidb.", "string", ""
 )
 ABSOLUTE_PATH = Parameter(
     "absolute_path", "Whether the path is used as it is, outside the root folder.", "int", 0

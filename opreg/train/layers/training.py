@@ -17,6 +17,17 @@ def db_input(model: ModelHelper, blobs_out: Blobs, batch_size: int, db: str, db_
     return model.TensorProtosDBInput([], blobs_out, batch_size, db, db_type)
 
 
+def image_input(
+    model: ModelHelper, blob_in: Blobs, blob_out: Sequence[Blob], order: str = "NCHW", **kwargs: Any
+) -> Any:
+    """Read the next batch of images, in the given layout, and their labels from a reader."""
+    if order == "NHWC" or kwargs.get("use_gpu_transform"):
+        return model.net.ImageInput(blob_in, blob_out, **kwargs)
+    first, *others = blob_out
+    images, *labels = model.net.ImageInput(blob_in, [first + "_nhwc", *others], **kwargs)
+    return model.net.NHWC2NCHW(images, first), *labels
+
+
 def iter(model: ModelHelper, blob_out: Blob, **kwargs: Any) -> BlobReference:
     """Add an int64 counter, which starts at 0 and grows by 1 on each run."""
     out = output(model, blob_out)

@@ -1,0 +1,1 @@
+"""Batches of images from a database: ImageInput."""
