@@ -79,8 +79,10 @@ inline constexpr int64_t kBandElements = 1 << 14;
 
 // Integer layers.
 
-// What it costs a thread to fetch a byte of a window, and a weight, in products of bytes.
-inline constexpr double kIntegerWindowCost = 8, kIntegerWeightCost = 4;
+// A thread with fewer pixels spends its time waiting for the weights.
+inline constexpr int64_t kIntegerLeastRows = 20;
+// How much longer threads take if they share out channels, and so read each other's results.
+inline constexpr double kIntegerCrossingCost = 1.1;
 // A thread's share of a filter stays in the second-level cache if it is no larger.
 inline constexpr int64_t kIntegerCachedFilterBytes = 384 << 10;
 

@@ -17,7 +17,6 @@ struct Shares {
   int64_t pixels, panels;
 };
 
-// Every share of the pixels reads all its weights, and every share of the panels all its windows.
 Shares share_out(const IntegerFilter& f, int64_t pixels) {
   const int64_t panels = f.packed_groups() * f.panels(), depth = 4 * f.quads() + 32;
   const int64_t tasks = task_count(pixels * panels, grain_for(depth * kIntegerPanel / 16));
@@ -25,10 +24,9 @@ Shares share_out(const IntegerFilter& f, int64_t pixels) {
   double least = __builtin_inf();
   for (int64_t across = 1; across <= std::min(tasks, panels); ++across) {
     const int64_t down = std::min(tasks / across, pixels);
-    const double rows = ceil_div(pixels, down);
+    const double rows = std::max(ceil_div(pixels, down), tuning::kIntegerLeastRows);
     const double columns = ceil_div(panels, across) * std::min<int64_t>(f.width(), kIntegerPanel);
-    const double cost =
-        rows * columns + tuning::kIntegerWindowCost * rows + tuning::kIntegerWeightCost * columns;
+    const double cost = rows * columns * (across > 1 ? tuning::kIntegerCrossingCost : 1);
     if (cost < least) least = cost, best = {down, across};
   }
   return best;
