@@ -44,9 +44,11 @@ def residual_block(dtype, skip="pd"):
         c = Conv <pads = [1, 1, 1, 1]> (xd, w1d, b1d)
         r = Relu (c)
         {round_trip("r")}
+        twice = QuantizeLinear (r, s, z)
+        again = DequantizeLinear (twice, s, z)
         p = MaxPool <kernel_shape = [2, 2]> (rd)
         {round_trip("p")}
-        m = GlobalAveragePool (pd)
+        m = GlobalAveragePool (again)
         {round_trip("m")}
         w2d = DequantizeLinear <axis = 0> (w2, ws, wz)
         e = Conv <group = 20, pads = [1, 1, 1, 1]> (pd, w2d, float_bias)
@@ -76,7 +78,8 @@ def test_a_qdq_network_stays_in_codes_from_end_to_end(dtype):
 
 
 def test_a_fused_sum_of_codes_broadcasts():
-    assert "Add" not in optimized(residual_block(u8, skip="md"), normal(2, 3, 5, 5))
+    used = optimized(residual_block(u8, skip="md"), normal(2, 3, 5, 5))
+    assert (used["Add"], used["QuantizeLinear"]) == (0, 2)  # Of the image and of the means.
 
 
 def test_a_quantized_model_survives_import_and_export():
@@ -141,6 +144,22 @@ def test_a_table_is_dequantized_after_the_lookup():
     }"""
     model = model_of(text, table=codes(50, 6), s=f32(0.5))
     assert list(optimized(model, np.int64([3, 49]))) == ["Gather", "DequantizeLinear"]
+
+
+@pytest.mark.parametrize("dtype", [u8, i8])
+def test_activations_and_concat_work_on_codes(dtype):
+    text = f"""net (float[n, 300] x) => (float[n, 900] y) {{
+        {round_trip("x")}
+        t = Tanh (xd)
+        a = LeakyRelu (t)
+        {round_trip("a", "s2, z2")}
+        c = Concat <axis = 1> (xd, ad, xd)
+        cq = QuantizeLinear (c, s, z)
+        y = DequantizeLinear (cq, s, z)
+    }}"""
+    model = model_of(text, s=f32(0.03), z=dtype(90), s2=f32(0.007), z2=dtype(3))
+    used = optimized(model, normal(2, 300))
+    assert used == {"QuantizeLinear": 1, "Recode": 2, "Concat": 1, "DequantizeLinear": 1}
 
 
 def product_of(w, ws, axis=1, bias=None):

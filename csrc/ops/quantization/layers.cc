@@ -121,10 +121,10 @@ Plain plan_matmul(PlanContext& c) {
 
 Plain plan_conv(PlanContext& c) {
   const Shape& w = c.expect_min_rank(1, 3).shape;
-  const int64_t moved = is_channels_last(c) ? 1 : w[1];
+  const int axis = is_channels_last(c) ? 1 : 2;
   const Shape filter = is_channels_last(c) ? w : image_shape(w[0], w[1], w.from(2), true);
   return plan_plain(c, measure_integer_conv(c, c.input(0).shape, filter),
-                    transposition(DType::UInt8, w[0], moved, w.product_from(1) / (moved + !moved)));
+                    transposition(DType::UInt8, w[0], w.product(1, axis), w.product_from(axis)));
 }
 
 void run_plain(RunContext& c, const Plain& plan) {

@@ -1,5 +1,8 @@
 // From real numbers to codes and back, as ONNX defines it.
+#include <array>
+
 #include "core/operator.h"
+#include "core/traits.h"
 #include "ops/quantization/layers.h"
 
 namespace opreg {
@@ -169,6 +172,42 @@ OPREG_OPERATOR(DynamicQuantizeLinear)
     .output("zero_point", "A scalar.")
     .plan(plan_dynamic)
     .cpu(run_dynamic)
+    .zero_gradient();
+
+using Table = std::array<uint8_t, 256>;  // By a code's byte.
+
+Table plan_recode(PlanContext& c) {
+  const Ints& codes = c.ints_arg("table");
+  OPREG_CHECK(codes.size() == 256, "argument 'table' must have 256 codes, but has ", codes.size());
+  const int least = c.input(0).dtype == DType::Int8 ? -128 : 0;
+  Table table;
+  for (int i = 0; i < 256; ++i) {
+    OPREG_CHECK(codes[i] >= least && codes[i] <= least + 255, "argument 'table' has ", codes[i],
+                ", which is no ", c.input(0).dtype);
+    table[static_cast<uint8_t>(least + i)] = static_cast<uint8_t>(codes[i]);
+  }
+  c.set_output(0, c.input(0));
+  return table;
+}
+
+void run_recode(RunContext& c, const Table& table) {
+  parallel_for(c.input(0).size(), grain_for(2), [&](int64_t begin, int64_t end) {
+    const uint8_t *x = bytes_of(c.input(0)), *codes = table.data();
+    uint8_t* y = bytes_of(c.output(0));
+#pragma GCC unroll 8
+    for (int64_t i = begin; i < end; ++i) y[i] = codes[x[i]];
+  });
+}
+
+OPREG_OPERATOR(Recode)
+    .doc("Replaces each code by a table's. `opreg.optimize` makes these of quantized activations.")
+    .input("X", kBytes, "Codes.")
+    .output("Y", "Codes of the same type.")
+    .required_arg("table", ArgType::Ints, "The result for each code, from the least one up.")
+    .allow_in_place("X", "Y")
+    .trait(traits::kPointwise)
+    .plan(plan_recode)
+    .cpu(run_recode)
     .zero_gradient();
 
 }  // namespace

@@ -16,6 +16,7 @@ from opreg.inference.passes.fusion import (
 from opreg.inference.passes.graph import Graph
 from opreg.inference.passes.layout import move_channels_last
 from opreg.inference.passes.quantization import make_integer_layers
+from opreg.inference.passes.recoding import tabulate_codes
 from opreg.inference.passes.requantization import fuse_integer_epilogues
 from opreg.inference.passes.simplify import drop_copies, drop_dead, fold_constants
 
@@ -36,6 +37,7 @@ PASSES: tuple[Pass, ...] = (
     drop_dead,
     fold_affine,
     fuse_integer_epilogues,
+    tabulate_codes,
     move_channels_last,
     drop_dead,
     pack_weights,

@@ -30,6 +30,10 @@ class Coding(NamedTuple):
     scale: float
     zero: int
 
+    @property
+    def parameters(self) -> tuple[Array, Array]:
+        return np.array(self.scale, np.float32), np.array(self.zero, self.dtype)
+
 
 def coding_of(graph: Graph, node: Node | None, op_type: str) -> Coding | None:
     """Return that of a QuantizeLinear or a DequantizeLinear, if it is fixed, and of bytes."""
@@ -61,9 +65,10 @@ def _moved_axis(graph: Graph, source: Node, node: Node) -> int | None:
 
 
 def _keep_codes(graph: Graph) -> None:
-    """Move and pool codes before they are dequantized, and drop each round trip through floats."""
+    """Move and pool codes before they are dequantized, and quantize nothing a second time."""
     sources: dict[Value, Node] = {}
     originals: dict[Value, Value] = {}
+    quantized: dict[tuple[Value, Coding], Value] = {}
     nodes = []
     for node in graph.nodes:
         node.inputs = [originals.get(x, x) for x in node.inputs]
@@ -79,12 +84,13 @@ def _keep_codes(graph: Graph) -> None:
                 inputs = [node.outputs[0], *source.inputs[1:]]
                 sources[y] = Node(source.type, inputs, [y], {"axis": axis}, source.origin)
                 nodes.append(sources[y])
-        elif source and y not in graph.keep:
-            coding = coding_of(graph, node, "QuantizeLinear")
-            if coding and coding == coding_of(graph, source, "DequantizeLinear"):
+        elif y not in graph.keep and (coding := coding_of(graph, node, "QuantizeLinear")):
+            if source and coding == coding_of(graph, source, "DequantizeLinear"):
                 originals[y] = source.inputs[0]
-                nodes.pop()
+            elif (first := quantized.setdefault((node.inputs[0], coding), y)) is not y:
+                originals[y] = first
     graph.set_nodes(nodes)
+    drop_dead(graph)
 
 
 def _output_axis(node: Node, rank: int) -> int | None:

@@ -73,6 +73,11 @@ def dynamic_quantize_linear(x: Array) -> tuple[Array, ...]:
     return to_codes(x / scale, zero, np.uint8), np.asarray(scale), zero
 
 
+@record("Recode", lambda d: Case(draw_codes(d, d.shape()), table=draw_codes(d, (256,)).tolist()))
+def recode(x: Array, table: list[int]) -> Array:
+    return np.asarray(np.array(table, x.dtype)[x.astype(int) - np.iinfo(x.dtype.name).min])
+
+
 def _weights(d: Draw, shape: Shape, outputs: int) -> tuple[Array, Array | None]:
     """Narrow weights have kernels of their own."""
     w = draw_codes(d, shape, d.choice(*BYTES)) if d.flag() else d.tensor(shape, -64, 64, np.int8)
@@ -192,10 +197,11 @@ def _finish(sums: Array, trailing: int, operands: tuple[Any, ...], args: dict[st
         low, high = args.get(f"{prefix}min", -np.inf), args.get(f"{prefix}max", np.inf)
         return np.clip(x, f32(low) / unit, f32(high) / unit)
 
-    def along(x: Array) -> Array:
+    def along(x: Any) -> Array:
         return x.reshape(-1, *[1] * trailing)
 
-    x_scale, _, _, scale, bias, residual = (*operands, None, None)[:6]
+    x_scale, _, _, scale, *optional = operands
+    bias, residual = (*optional, None, None)[:2]
     dtype, is_whole = numpy_dtype(args["dtype"]), bias is not None and bias.dtype == np.int32
     sums = sums + along(bias) if is_whole else sums
     if dtype == np.int32:

@@ -15,7 +15,7 @@ from opreg.testing.records import records_of, scenario
 from opreg.testing.reference.quantization.codes import draw_codes
 
 Example = tuple[list[Any], dict[str, Any]]  # Inputs and arguments.
-_NHWC = {"order": "NHWC"}
+_NHWC: dict[str, Any] = {"order": "NHWC"}
 
 
 def _coded(d: Draw, *shape: int) -> Int8Tensor:
@@ -67,8 +67,15 @@ def _regions(d: Draw) -> Example:
 
 
 _POOL = _unary(kernel=3, pad=1, stride=2, **_NHWC)
-_WITH_RELU = {"Conv": _conv, "Add": _pair, "Sum": _pair, "MaxPool": _POOL, "AveragePool": _POOL}
-_EXAMPLES: dict[str, Callable[[Draw], Example]] = _WITH_RELU | {
+Examples = dict[str, Callable[[Draw], Example]]
+_WITH_RELU: Examples = {
+    "Conv": _conv,
+    "Add": _pair,
+    "Sum": _pair,
+    "MaxPool": _POOL,
+    "AveragePool": _POOL,
+}
+_EXAMPLES: Examples = _WITH_RELU | {
     "FC": _fc,
     "ConvTranspose": _transposed,
     "Relu": _unary(),
@@ -88,7 +95,7 @@ _EXAMPLES: dict[str, Callable[[Draw], Example]] = _WITH_RELU | {
 
 def _assert_nearest(y: Int8Tensor, real: Array) -> None:
     units = np.clip(real / y.scale + y.zero_point, 0, 255)
-    assert (y.data.dtype, y.data.shape) == (np.uint8, real.shape)
+    assert (y.data.dtype, y.data.shape) == (np.dtype(np.uint8), real.shape)
     np.testing.assert_allclose(y.data, units, rtol=0, atol=0.501)
 
 
@@ -123,7 +130,7 @@ def round_trip(d: Draw, workspace: Workspace) -> None:
 def _fill(op_type: str, d: Draw, workspace: Workspace) -> None:
     codes = draw_codes(d, d.shape(1, low=1))
     values = codes.tobytes() if d.dtype == np.uint8 else codes
-    args = {"shape": codes.shape, "Y_scale": 0.5, "Y_zero_point": 3}
+    args: dict[str, Any] = {"shape": codes.shape, "Y_scale": 0.5, "Y_zero_point": 3}
     workspace.run(CreateOperator(op_type, [], "y", values=values, **args))
     np.testing.assert_array_equal(workspace["y"].data, codes, strict=True)
     assert workspace["y"][1:] == (0.5, 3)
