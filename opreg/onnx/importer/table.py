@@ -125,8 +125,8 @@ def rename(
 def extension(name: str, inputs: str, outputs: str = "Y", /, **attributes: Any) -> Callable[[L], L]:
     """Declare and lower an operator that ONNX does not define, such as "com.microsoft.Gelu".
 
-    Ports are listed between spaces, with "?" after optional ones. An attribute is given by its
-    default, or else by its type, such as `list[int]`.
+    Ports are listed between spaces, with "?" after optional ones and "..." after a variadic one. An
+    attribute is given by its default, or else by its type, such as `list[int]`.
     """
     _extensions[name] = functools.cache(lambda: _declared(name, inputs, outputs, attributes))
     return lowering(name)
@@ -135,11 +135,12 @@ def extension(name: str, inputs: str, outputs: str = "Y", /, **attributes: Any) 
 def _declared(name: str, inputs: str, outputs: str, attributes: dict[str, Any]) -> OpSchema:
     def ports(listed: str) -> list[OpSchema.FormalParameter]:
         options = OpSchema.FormalParameterOption
+        by_mark = {"?": options.Optional, ".": options.Variadic}
         return [
             OpSchema.FormalParameter(
-                port.rstrip("?"),
+                port.rstrip("?."),
                 "tensor(float)",
-                param_option=options.Optional if "?" in port else options.Single,
+                param_option=by_mark.get(port[-1], options.Single),
             )
             for port in listed.split()
         ]

@@ -199,7 +199,7 @@ def _visible_keys(g: Builder, mask: Value, batch: Value, keys: Value) -> Value:
     return g.And(g.arange(keys) >= starts, g.arange(keys) < ends)
 
 
-def _attend(
+def attend(
     g: Builder, n: Node, operands: list[Value], past: list[Value], mask: Any, bias: Any
 ) -> tuple[Value, Value, Value]:
     """Return the result, and the keys and values that it came from.
@@ -238,7 +238,7 @@ def _part(g: Builder, weights: Value, sizes: list[int], i: int) -> Value:
     return g.slice(weights, sum(sizes[:i]), sum(sizes[: i + 1]), axis=-1)
 
 
-_ATTENTION = {"num_heads": int, "unidirectional": 0, "mask_filter_value": -1e4, "scale": float}
+ATTENTION = {"num_heads": int, "unidirectional": 0, "mask_filter_value": -1e4, "scale": float}
 
 
 @extension(
@@ -249,7 +249,7 @@ _ATTENTION = {"num_heads": int, "unidirectional": 0, "mask_filter_value": -1e4, 
     past_present_share_buffer=0,
     do_rotary=0,
     rotary_embedding_dim=int,
-    **_ATTENTION,
+    **ATTENTION,
 )
 def attention(g: Builder, n: Node) -> Results:
     x, weights, bias, mask, past, score_bias, _ = n.inputs
@@ -265,7 +265,7 @@ def attention(g: Builder, n: Node) -> Results:
         operands.append(y + _part(g, bias, sizes, i) if bias else y)
         operands[-1].shape = (None, None, size)
     earlier = [g.Gather(past, 0), g.Gather(past, 1)] if past else []
-    y, *present = _attend(g, n, operands, earlier, mask, score_bias)
+    y, *present = attend(g, n, operands, earlier, mask, score_bias)
     if not n.wants(1):
         return y
     both = g.Concat(*present, axis=0, add_axis=1)
@@ -278,7 +278,7 @@ def attention(g: Builder, n: Node) -> Results:
     "query key? value? bias? key_padding_mask? attention_bias? past_key? past_value? "
     "past_sequence_length? cache_indirection?",
     "output present_key? present_value? qk?",
-    **_ATTENTION,
+    **ATTENTION,
 )
 def multi_head_attention(g: Builder, n: Node) -> Results:
     q, k, v, bias, mask, score_bias, past_k, past_v, past_length, _ = n.inputs
@@ -290,4 +290,4 @@ def multi_head_attention(g: Builder, n: Node) -> Results:
         end = _width(g, q)
         bounds: list[Any] = [0, end, g.Add(end, end), END]
         q, k, v = (_plus(x, g.slice(bias, *bounds[i : i + 2])) for i, x in enumerate((q, k, v)))
-    return _attend(g, n, [q, k, v], [past_k, past_v] if past_k and past_v else [], mask, score_bias)
+    return attend(g, n, [q, k, v], [past_k, past_v] if past_k and past_v else [], mask, score_bias)

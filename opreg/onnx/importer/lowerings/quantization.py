@@ -69,7 +69,7 @@ def quantized(
 
 
 def dequantized(
-    g: Builder, x: Value, scale: Value, zero: Value | None, axis: int | None = None
+    g: Builder, x: Value, scale: Value, zero: Value | None, *, axis: int | None = None
 ) -> Value:
     """Return float32, given a scale as for `quantized`, or one of higher rank that broadcasts."""
     y: Value
@@ -104,7 +104,7 @@ def quantize_linear(g: Builder, n: Node) -> Value:
 def dequantize_linear(g: Builder, n: Node) -> Value:
     x, scale, zero = n.inputs
     if _is_usual(n) and x.dtype in (*_BYTES, np.int32):
-        y = dequantized(g, x, scale, zero, n["axis"])
+        y = dequantized(g, x, scale, zero, axis=n["axis"])
     else:
         y = _centred(g, x, zero and _spread(g, n, zero), np.float32)
         y = g.StopGradient(y) * g.cast(_spread(g, n, scale), np.float32)
