@@ -11,6 +11,7 @@ from opreg.cli import _models
 from opreg.errors import Error, warn
 from opreg.io.files import printable
 from opreg.io.weights import format_for, save_array, save_weights
+from opreg.runtime.int8 import Int8Tensor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +33,8 @@ def run(args: argparse.Namespace) -> None:
     if unfed:
         warn(f"without {flags}, the model runs on what its init net puts there")
     predictor = _models.open_predictor(model, args, inputs)
-    outputs = dict(zip(predictor.outputs, predictor.run(inputs), strict=True))
+    results = (y.dequantized() if isinstance(y, Int8Tensor) else y for y in predictor.run(inputs))
+    outputs = dict(zip(predictor.outputs, results, strict=True))
     if args.target is None:
         for name, value in outputs.items():
             array = np.asarray(value)

@@ -1,7 +1,7 @@
 """Caffe2's Int8 tensors, as Python sees them."""
 
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,8 @@ class Int8Tensor(NamedTuple):
         """Return a copy of what a blob holds, if that is an Int8 tensor."""
         if value.type_name != "an Int8 tensor":
             return None
-        _, codes, content = value.save_object()
+        saved: Any = value.save_object()
+        _, codes, content = saved
         return cls(codes.view().copy(), *_CODING.unpack(content))
 
     def to_native(self) -> _native.Tensor:

@@ -64,7 +64,7 @@ class Pullback:
         results, rng = forward.run(), np.random.default_rng(0)
         seeds = {}
         for name in forward.outputs:
-            if is_float((y := results[name]).dtype):
+            if isinstance(y := results[name], np.ndarray) and is_float(y.dtype):
                 weights = rng.uniform(0.5, 1.5, y.shape) * rng.choice([-1, 1], y.shape)
                 seeds[name] = np.asarray(weights).astype(y.dtype)
         return cls(forward, seeds, wrt)

@@ -6,6 +6,8 @@ from numpy.testing import assert_array_equal
 
 import opreg
 from opreg import core, ops, workspace
+from opreg.cli import main
+from opreg.io import save_net
 from opreg.testing.backends import all_backends
 from opreg.testing.reference.quantization.codes import conv_integer
 
@@ -88,6 +90,21 @@ def test_a_predictor_runs_an_int8_net_on_any_shape():
     for batch in 1, 3:
         x = np.tile(np.float32([[4, 2], [1, 6]]), (batch, 1, 1, 1))
         assert predictor.run([x])[0].ravel().tolist() == [4, 0] * batch
+
+
+def test_the_command_line_gives_the_real_values_of_an_int8_output(in_a_temporary_folder):
+    for net, name in zip(int8_model(), ["init.pb", "net.pb"], strict=True):
+        save_net(net.Proto(), name)
+    np.save("x.npy", np.float32([[[[4, 2]]]]))
+    main(["run", "init.pb", "net.pb", "--input", "x=x.npy", "--output", "q", "-o", "q.npy"])
+    assert np.load("q.npy").item() == 4
+
+
+def test_exporting_an_int8_net_names_its_operators():
+    exporting = pytest.importorskip("opreg.onnx")
+    init, net = (each.Proto() for each in int8_model())
+    with pytest.raises(opreg.Error, match="cannot be exported: Int8Conv, Int8Dequantize, Int8Q"):
+        exporting.export_model(init, net, {"x": np.ones((1, 1, 1, 2), np.float32)})
 
 
 def test_int8_tensors_are_fetched_fed_and_serialized():

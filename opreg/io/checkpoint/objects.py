@@ -13,7 +13,6 @@ from opreg.errors import Error
 from opreg.graph.tensors import (
     array_to_proto,
     as_tensor_array,
-    data_type_of,
     numpy_dtype,
     proto_to_array,
 )
@@ -40,11 +39,17 @@ class Foreign(NamedTuple):
 
 
 def _int8_to_proto(name: str, x: int8.Int8Tensor) -> BlobProto:
-    proto = BlobProto(name=name, type=int8.TYPE_NAME)
-    fields = {"precision": 8, "is_signed": False, "scale": x.scale, "bias": x.zero_point}
-    fields |= {"dims": x.data.shape, "data": x.data.ravel().tolist()}
-    proto.qtensor.CopyFrom(QTensorProto(name=name, data_type=data_type_of(x.data.dtype), **fields))
-    return proto
+    codes = QTensorProto(
+        name=name,
+        dims=x.data.shape,
+        data_type=TensorProto.UINT8 if x.data.dtype == np.uint8 else TensorProto.INT32,
+        data=x.data.ravel().tolist(),
+        precision=8,
+        is_signed=False,
+        scale=x.scale,
+        bias=x.zero_point,
+    )
+    return BlobProto(name=name, type=int8.TYPE_NAME, qtensor=codes)
 
 
 def _proto_to_int8(proto: QTensorProto) -> _native.Tensor:

@@ -139,6 +139,9 @@ class Trace:
                 self._problems[op.type] = None
             return
         results = self._examples(op, [x.example if x else None for x in inputs])
+        if not all(isinstance(y, np.ndarray) for y in results):
+            self._problems[op.type] = None
+            return
         call, g = Call(op, results), self.graph
         if all(x is None or x.constant for x in inputs) and (not schema.effects or call.is_test):
             self._blobs.update(zip(op.output, map(g.constant, results, op.output), strict=True))
