@@ -8,6 +8,7 @@ __all__ = ["Job", "bytes_sent", "merge", "parallelize", "rank", "size"]
 
 
 def rank() -> int:
+    """Return this process's number, from 0."""
     return world().rank
 
 

@@ -25,27 +25,33 @@ __all__ = [
 
 
 def MakeArgument(key: str, value: Any) -> Argument:
+    """Return an operator's argument named `key`, whose type follows from `value`."""
     return make_argument(key, value)
 
 
 def ArgsToDict(args: Iterable[Argument]) -> dict[str, Any]:
+    """Return an operator's arguments as Python values, by name."""
     values = {argument.name: raw_value(argument) for argument in args}
     return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in values.items()}
 
 
 def NumpyArrayToCaffe2Tensor(arr: Any, name: str | None = None) -> TensorProto:
+    """Return an array as a TensorProto."""
     return array_to_proto(arr, name)
 
 
 def Caffe2TensorToNumpyArray(tensor: TensorProto) -> Array:
+    """Return the array that a TensorProto holds."""
     return proto_to_array(tensor)
 
 
 def NHWC2NCHW(tensor: Array) -> Array:
+    """Return a view with the channels moved from the last axis to the second."""
     return np.moveaxis(tensor, -1, 1) if tensor.ndim > 1 else tensor
 
 
 def NCHW2NHWC(tensor: Array) -> Array:
+    """Return a view with the channels moved from the second axis to the last."""
     return np.moveaxis(tensor, 1, -1) if tensor.ndim > 1 else tensor
 
 
@@ -70,5 +76,6 @@ def ResetBlobs(blobs: Iterable[Blob]) -> None:
 
 
 def raiseIfNotEqual(a: object, b: object, msg: str) -> None:
+    """Raise a ValueError that starts with `msg`, unless `a` equals `b`."""
     if a != b:
         raise ValueError(f"{msg}: expected {b}, got {a}")

@@ -105,10 +105,12 @@ NumCudaDevices = NumGpuDevices = C.num_cuda_devices
 
 
 def GetCUDAVersion() -> int:
+    """Return the version of CUDA that opreg's library was built with."""
     return devices.cuda().version
 
 
 def GetCuDNNVersion() -> int:
+    """Return 0, since opreg does not use cuDNN."""
     return 0
 
 
@@ -144,6 +146,7 @@ blobs = _Blobs()
 
 
 def Workspaces() -> list[str]:
+    """Return the names that `SwitchWorkspace` can choose among."""
     return list(current.workspaces)
 
 
@@ -157,14 +160,17 @@ def ResetWorkspace(root_folder: FilePath | None = None) -> bool:
 
 
 def RootFolder() -> str:
+    """Return the folder where the current workspace's relative paths start."""
     return current_workspace().root_folder
 
 
 def Blobs() -> list[str]:
+    """Return the name of every blob in the current workspace."""
     return current_workspace().declared()
 
 
 def HasBlob(name: Blob) -> bool:
+    """Whether the current workspace has a blob of that name, with a value or without."""
     return current_workspace().is_declared(name)
 
 
@@ -190,6 +196,7 @@ def FetchBlob(name: Blob) -> Any:
 
 
 def FetchBlobs(names: Iterable[Blob]) -> list[Any]:
+    """Return a copy of each of the named blobs."""
     return [FetchBlob(name) for name in names]
 
 
@@ -233,20 +240,24 @@ def SerializeBlob(name: Blob) -> bytes:
 
 
 def DeserializeBlob(name: Blob, serialized: bytes) -> None:
+    """Store under `name` the value that `SerializeBlob` gave."""
     _handle(name).deserialize(serialized)
 
 
 def RunOperatorOnce(operator: OperatorDef | bytes) -> bool:
+    """Run an operator, or a serialized one, in the current workspace."""
     return RunOperatorsOnce([operator])
 
 
 def RunOperatorsOnce(operators: Iterable[OperatorDef | bytes]) -> bool:
+    """Run operators one after another in the current workspace."""
     for op in operators:
         current_workspace().run(load_operator(op) if isinstance(op, bytes) else op)
     return True
 
 
 def RunNetOnce(net: Net | NetDef | bytes) -> bool:
+    """Run a net, or a serialized one, without keeping it."""
     current_workspace().run(load_net(net))
     return True
 
@@ -263,10 +274,12 @@ def CreateNet(
 
 
 def Nets() -> list[str]:
+    """Return the names of the nets that were created in the current workspace."""
     return list(current_workspace().nets)
 
 
 def GetNetName(net: str | bytes | Net | NetDef) -> str:
+    """Return the name of a net, given the net or its name."""
     if isinstance(net, NetDef):
         return net.name
     if not isinstance(net, (str, bytes, Net)):
@@ -275,6 +288,7 @@ def GetNetName(net: str | bytes | Net | NetDef) -> str:
 
 
 def RunOperatorMultiple(operator: OperatorDef, num_runs: int) -> bool:
+    """Run one operator `num_runs` times."""
     current_workspace().create_net(operator).run(num_runs)
     return True
 
@@ -282,6 +296,7 @@ def RunOperatorMultiple(operator: OperatorDef, num_runs: int) -> bool:
 def BenchmarkNet(
     name: str | Net | NetDef, warmup_runs: int, main_runs: int, run_individual: bool
 ) -> list[float]:
+    """Return a created net's milliseconds a run, then with `run_individual` each operator's."""
     return C.benchmark_net(GetNetName(name), warmup_runs, main_runs, run_individual)
 
 
@@ -323,11 +338,13 @@ def _plan_def(source: Plan | ExecutionStep | PlanDef | bytes) -> PlanDef:
 
 
 def RunPlan(plan_or_step: Plan | ExecutionStep | PlanDef | bytes) -> bool:
+    """Run a plan or one of its steps to the end."""
     run_plan(current_workspace(), _plan_def(plan_or_step))
     return True
 
 
 def RunPlanInBackground(plan_or_step: Plan | ExecutionStep | PlanDef | bytes) -> BackgroundPlan:
+    """Start a plan on another thread, and return a handle that says when it is done."""
     return BackgroundPlan(current_workspace(), _plan_def(plan_or_step))
 
 

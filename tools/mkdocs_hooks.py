@@ -1,8 +1,17 @@
-"""The manual links to source files, which are beside it in a checkout and not in the site."""
+"""What the site needs beyond the plain files."""
 
 import re
+from typing import Any
+
+import griffe
 
 
-def on_page_markdown(markdown: str, page, **_) -> str:
+def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
+    """Unlink source files, which are beside the manual in a checkout and not in the site."""
     outside = re.escape("../" * len(page.file.src_uri.split("/")))
     return re.sub(rf"\[([^]]+)\]\({outside}[^)]+\)", r"\1", markdown)
+
+
+class PlainValues(griffe.Extension):
+    def on_attribute_instance(self, *, attr: griffe.Attribute, **_: Any) -> None:
+        attr.docstring = None  # Inspection would give it that of its type, such as `dict`.

@@ -32,6 +32,7 @@ has_hip_support = has_fbgemm = use_mkldnn = is_asan = False
 
 
 def num_cuda_devices() -> int:
+    """Return how many GPUs opreg can use."""
     return devices.cuda().device_count
 
 

@@ -49,6 +49,7 @@ def InjectCrossDeviceCopies(
 def InjectDeviceCopiesAmongNets(
     nets: Iterable[Net], blob_to_device_init: Placement | None = None
 ) -> tuple[list[Net], Placement]:
+    """Apply `InjectCrossDeviceCopies` to `nets` in turn. Return them, and each blob's device."""
     copies, placement = [], dict(blob_to_device_init or {})
     for net in nets:
         copy, placement = InjectCrossDeviceCopies(net, placement)
@@ -59,4 +60,5 @@ def InjectDeviceCopiesAmongNets(
 def InjectDeviceCopiesAmongNetsWithoutB2D(
     nets: Iterable[Net], blob_to_device_init: Placement | None = None
 ) -> list[Net]:
+    """`InjectDeviceCopiesAmongNets`, returning the nets alone."""
     return InjectDeviceCopiesAmongNets(nets, blob_to_device_init)[0]

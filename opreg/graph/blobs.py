@@ -93,10 +93,12 @@ def blob_names(blobs: Blobs) -> list[str]:
 
 
 def ScopedName(name: Blob) -> str:
+    """Return `name` with the current name scope before it."""
     return CurrentNameScope() + blob_name(name)
 
 
 def ScopedBlobReference(name: Blob, net: Net | None = None) -> BlobReference:
+    """Return a reference to `name` in the current name scope."""
     return BlobReference(ScopedName(name), net)
 
 

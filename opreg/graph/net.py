@@ -108,6 +108,7 @@ class Net:
         return blob_name(blob) in self._blobs().defined
 
     def UsedBlobNames(self) -> set[str]:
+        """Return every blob that the net declares, reads or writes."""
         access, known = in_order(map(access_of, self._net.op)), self._blobs()
         return {*known.defined, *known.outputs, *access.reads, *access.writes}
 
@@ -163,6 +164,7 @@ class Net:
         return [self.AddExternalInput(ScopedName(blob)) for blob in inputs]
 
     def AddExternalOutput(self, *outputs: Blob) -> None:
+        """Declare blobs as the net's outputs."""
         declared = self._blobs().outputs
         for name in map(blob_name, outputs):
             if not self.BlobIsDefined(name):
@@ -296,6 +298,7 @@ class Net:
     # Whole nets
 
     def AppendNet(self, net: Net, device_option: caffe2_pb2.DeviceOption | None = None) -> Net:
+        """Add the operators of `net`, on `device_option` if that is given."""
         other = NetDef()
         other.CopyFrom(net.Proto())
         if device_option is not None:

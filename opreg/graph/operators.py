@@ -43,6 +43,7 @@ def DeviceOption(
     extra_info: Iterable[str] | None = None,
     cuda_gpu_id: int | None = None,  # What `device_id` was called until late 2018.
 ) -> caffe2_pb2.DeviceOption:
+    """Return where operators run: a type such as `caffe2_pb2.CPU`, and that device's number."""
     return caffe2_pb2.DeviceOption(
         device_type=device_type,
         device_id=device_id if cuda_gpu_id is None else cuda_gpu_id,
@@ -54,10 +55,12 @@ def DeviceOption(
 
 
 def IsGPUDeviceType(device_type: int) -> bool:
+    """Whether `device_type` is CUDA or HIP."""
     return device_type in (caffe2_pb2.PROTO_CUDA, caffe2_pb2.PROTO_HIP)
 
 
 def IsOperatorWithEngine(op_type: str, engine: str) -> bool:
+    """Whether the operator exists, and has a kernel for `engine`."""
     if not is_operator(op_type):
         return False
     return engine in ("", "DEFAULT", *(each for _, each in schema_of(op_type).kernels))

@@ -218,6 +218,7 @@ def scoped_execution_step(name: str, *args: Any, **kwargs: Any) -> ExecutionStep
 
 
 def to_execution_step(step_or_nets: Steps, default_name: str | None = None) -> ExecutionStep:
+    """Return a step as it is, or one named `default_name` that runs the given nets or steps."""
     if isinstance(step_or_nets, ExecutionStep):
         return step_or_nets
     if isinstance(step_or_nets, StepBuilder):

@@ -137,6 +137,7 @@ def _load_plug_ins() -> None:
 
 
 def is_operator(name: str) -> bool:
+    """Whether an operator of that name is registered, by opreg or by a plug-in."""
     if name in _schemas or _native.has_operator(name):
         return True
     _load_plug_ins()
@@ -144,6 +145,7 @@ def is_operator(name: str) -> bool:
 
 
 def operator_names() -> list[str]:
+    """Return the name of every registered operator."""
     _load_plug_ins()
     return _native.operator_names()
 

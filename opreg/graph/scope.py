@@ -31,10 +31,12 @@ def _entered(field: str, value: Any) -> Iterator[None]:
 
 
 def CurrentNameScope() -> str:
+    """Return the prefix that new blobs get, which is empty or ends in a slash."""
     return _scopes.name
 
 
 def CurrentDeviceScope() -> DeviceOption | None:
+    """Return the device that new operators get, or None."""
     return _scopes.device
 
 
@@ -67,8 +69,10 @@ def DeviceScope(scope: DeviceOption | None, node_name: str | None = None) -> Ite
 
 
 def EmptyNameScope() -> AbstractContextManager[None]:
+    """Within this block, new blobs get no prefix."""
     return _entered("name", "")
 
 
 def EmptyDeviceScope() -> AbstractContextManager[None]:
+    """Within this block, new operators get no device."""
     return _entered("device", None)

@@ -78,6 +78,7 @@ class InferenceSession:
         return [_described(each) for each in inputs if each.name in self._model.defaults]
 
     def get_outputs(self) -> list[NodeArg]:
+        """Return each output's name, type and symbolic shape."""
         declared = {each.name: each for each in self._model.header.graph.output}
         return [
             _described(declared.get(name) or onnx.ValueInfoProto(name=name))

@@ -17,6 +17,7 @@ _choice = _Choice()
 
 
 def current_name() -> str:
+    """Return the name of this thread's current workspace."""
     return _choice.name
 
 

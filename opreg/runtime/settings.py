@@ -9,6 +9,7 @@ USABLE_CPUS = _native.num_threads()  # The default number of threads.
 
 
 def get_num_threads() -> int:
+    """Return how many threads an operator may use."""
     return _native.num_threads()
 
 
@@ -23,6 +24,7 @@ def instruction_sets() -> list[str]:
 
 
 def get_instruction_set() -> str:
+    """Return which of `instruction_sets()` the kernels use."""
     return _native.instruction_set()
 
 

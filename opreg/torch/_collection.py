@@ -23,6 +23,8 @@ _JOINED = {EmbeddingBag, GrowingEmbeddingBag, QuantizedEmbeddingBag, QuantizedGr
 
 
 class PoolingType(enum.Enum):
+    """How a table of a collection pools its bags."""
+
     SUM = "SUM"
     MEAN = "MEAN"
 
@@ -84,15 +86,19 @@ class KeyedTensor:
     _parts: dict[str, Any] | None = None
 
     def keys(self) -> list[str]:
+        """Return the features, in the order of their columns."""
         return self._keys
 
     def length_per_key(self) -> list[int]:
+        """Return each feature's number of columns."""
         return self._widths
 
     def values(self) -> Any:
+        """Return all the columns, as one tensor with a row for each sample."""
         return self._values
 
     def to_dict(self) -> dict[str, Any]:
+        """Return each feature's columns."""
         # One split has one gradient, where each slice would make a whole one of its own.
         if self._parts is None:
             self._parts = dict(zip(self._keys, self._values.split(self._widths, 1), strict=True))

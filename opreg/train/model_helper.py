@@ -149,12 +149,15 @@ class ModelHelper:
         return _in_scope(self.params, namescope)
 
     def GetComputedParams(self, namescope: str | None = None) -> list[Any]:
+        """Return the parameters under `namescope` that are saved but not trained."""
         return _in_scope(self._computed_params, namescope)
 
     def GetAllParams(self, namescope: str | None = None) -> list[Any]:
+        """Return the trained and the computed parameters under `namescope`."""
         return _in_scope([*self.params, *self._computed_params], namescope)
 
     def Validate(self) -> None:
+        """Refuse a model that lists a parameter twice."""
         repeated = [name for name, count in Counter(map(str, self.params)).items() if count > 1]
         if repeated:
             raise Error(f"the model lists these parameters more than once: {repeated}")
@@ -193,6 +196,7 @@ class ModelHelper:
         return self.grad_map
 
     def get_param_to_grad(self, params: Iterable[Blob]) -> dict[Any, Gradient]:
+        """Return the gradient of each of `params` that has one."""
         self._expect_gradients()
         return {param: self.grad_map[param] for param in params if param in self.grad_map}
 

@@ -16,6 +16,8 @@ def fresh_rows_key(table: BlobReference) -> str:
 
 
 class ParameterTags:
+    """The tags that `create_param` takes. Weight decay goes to each WEIGHT."""
+
     BIAS = "BIAS"
     WEIGHT = "WEIGHT"
     COMPUTED_PARAM = "COMPUTED_PARAM"  # Saved with the model but not trained: a running mean, say.

@@ -31,6 +31,8 @@ def gradient_map(backward: Backward) -> GradientMap:
 
 
 class GradientRegistry:
+    """Caffe2's way to give an operator a gradient, by a function that returns OperatorDefs."""
+
     @classmethod
     def RegisterGradient(cls, op_type: str) -> Callable[[M], M]:
         """Register `maker(op, output_gradients)`, which returns `(ops, input_gradients)`."""

@@ -48,15 +48,18 @@ class RNNCell:
         raise NotImplementedError(f"{type(self).__name__} must define apply_override")
 
     def get_state_names_override(self) -> Sequence[str]:
+        """Return the names of the cell's states. A subclass defines this."""
         raise NotImplementedError(f"{type(self).__name__} must define get_state_names_override")
 
     def get_output_dim(self) -> int:
+        """Return the width of the cell's output. A subclass defines this."""
         raise NotImplementedError(f"{type(self).__name__} must define get_output_dim")
 
     def get_state_names(self) -> Sequence[str]:
         return list(map(self.scope, self.get_state_names_override()))
 
     def get_output_state_index(self) -> int:
+        """Return which of the states is the output."""
         return 0
 
     def prepare_input(self, model: ModelHelper, input_blob: Blob) -> Blob:
