@@ -21,7 +21,7 @@ plugins:
             # The builders, layers and optimizers' signatures are made as their modules load.
             force_inspection: true
             docstring_style: null
-            filters: ["!^_"]
+            filters: public
             extensions: [tools/mkdocs_hooks.py]
             show_bases: false
             show_if_no_docstring: true

@@ -36,6 +36,7 @@ from opreg.train.optimizers.classes import (
     WngradOptimizer,
 )
 from opreg.train.optimizers.clipping import add_weight_decay, clip_gradients
+from opreg.train.optimizers.updates import RuleOptimizer
 
 __all__ = [
     "AdadeltaOptimizer",
@@ -48,6 +49,7 @@ __all__ = [
     "LarsOptimizer",
     "Optimizer",
     "RmsPropOptimizer",
+    "RuleOptimizer",
     "SgdOptimizer",
     "StormOptimizer",
     "WngradOptimizer",

@@ -12,6 +12,10 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     return re.sub(rf"\[([^]]+)\]\({outside}[^)]+\)", r"\1", markdown)
 
 
-class PlainValues(griffe.Extension):
+class WhatUsersSee(griffe.Extension):
     def on_attribute_instance(self, *, attr: griffe.Attribute, **_: Any) -> None:
         attr.docstring = None  # Inspection would give it that of its type, such as `dict`.
+
+    def on_class_members(self, *, cls: griffe.Class, **_: Any) -> None:
+        for name in [name for name in cls.members if name[0] == "_" and name != "__init__"]:
+            cls.del_member(name)
