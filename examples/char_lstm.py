@@ -5,7 +5,6 @@ that comes with Python. It takes under a minute, and downloads nothing.
 """
 
 import argparse
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -69,9 +68,11 @@ def main(text: bytes, steps: int, size: int) -> tuple[float, str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", nargs="?", type=Path, help="the text to learn from")
+    parser.add_argument(
+        "file", nargs="?", type=argparse.FileType("rb"), help="the text to learn from"
+    )
     parser.add_argument("--steps", type=int, default=1000, help="batches to train on")
     parser.add_argument("--size", type=int, default=256, help="the size of the LSTM's states")
     options = parser.parse_args()
-    text = options.file.read_bytes() if options.file else "\n".join(topics.values()).encode()
+    text = options.file.read() if options.file else "\n".join(topics.values()).encode()
     print(main(text, options.steps, options.size)[1])

@@ -36,9 +36,9 @@ def run(net, inputs, blobs):
 def test_fused_layers_equal_the_loop(monkeypatch, layer, states, drop_states, steps):
     model, rng = ModelHelper("layers", dtype="float64"), np.random.default_rng(steps)
     options = {"drop_states": drop_states, "return_last_layer_only": False}
-    ys = layer(model, "x", "lengths", states, 3, [4, 17], "cell", **options)
+    ys = layer(model, "x", "lengths", states, 3, [4, 131], "cell", **options)
     found = model.AddGradientOperators([model.Sum([model.SumSqrElements(y) for y in ys], "loss")])
-    shapes = {"x": (steps, 14, 3), "h": (1, 14, 4), "row": (17,), "rows": (14, 17)}
+    shapes = {"x": (steps, 14, 3), "h": (1, 14, 4), "row": (131,), "rows": (14, 131)}
     shapes |= {str(each): model.get_param_info(each).shape for each in model.params}
     inputs = {name: rng.uniform(-1, 1, shape) for name, shape in shapes.items()}
     inputs["lengths"] = rng.integers(-1, steps + 2, 14)
