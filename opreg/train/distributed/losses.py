@@ -127,8 +127,9 @@ class BatchJoiner:
     ) -> list[Value]:
         after_total = facts.after_total and bool(facts.sources & self._fed)
         options = {"actions": todo, "after_total": after_total, "subject": subject}
-        options |= {"labels": len(inputs) - 1, "shifts": len(facts.shifts)}
-        others = *facts.shifts, *self._sources_of(facts.sources)
+        shifts = facts.shifts if len(set(todo)) > 1 else ()  # Else no axis makes a difference.
+        options |= {"labels": len(inputs) - 1, "shifts": len(shifts)}
+        others = *shifts, *self._sources_of(facts.sources)
         return self._g.WeighBatch(*inputs, *others, outputs=3, **options)
 
     def seed(self, loss: Value, seed: Value) -> None:
