@@ -24,7 +24,7 @@ class Request(NamedTuple):
 
 Use = tuple[Request, Any]  # With the float32 gradient of the result.
 
-_lock = _threads.new_lock()
+gradient_lock = _threads.new_lock()
 _MOST_USES = 64  # More are summed, so that a gradient that nobody clears stays bounded.
 _aten = torch.ops.aten
 
@@ -70,7 +70,7 @@ class PendingGradient(torch.Tensor):  # type: ignore[misc]
     @staticmethod
     def add_to(table: Any, uses: list[Use]) -> bool:
         """Accumulate into `table.grad`, unless that holds a gradient of another kind."""
-        with _lock:
+        with gradient_lock:
             grad = table.grad
             if grad is None:
                 grad = torch.Tensor._make_subclass(PendingGradient, _no_rows(table.shape))
@@ -92,7 +92,7 @@ class PendingGradient(torch.Tensor):  # type: ignore[misc]
         self.uses = uses
 
     def _fill(self) -> None:
-        with _lock, torch.inference_mode(False):
+        with gradient_lock, torch.inference_mode(False):
             if self.uses:
                 self._become(summed([(self.shape, self.uses)])[0])
             elif self.uses is not None:

@@ -171,10 +171,12 @@ class Growing(Indexed, Table):
             raise Error(f"a growing table is float32, float16 or bfloat16 on the CPU, got {got}")
         self._refuse_tracing(ids)
         host.clear_blank_row(weight)
-        if not (self.training and weight.requires_grad):
-            return slots.find(ids)[0], None
-        _refuse_replicas(weight)
         slots.serve(weight)
+        # Activation checkpointing repeats a lookup within the backward pass.
+        repeats = torch._C._current_graph_task_id() >= 0
+        if repeats or not (self.training and weight.requires_grad):
+            return slots.read(ids)
+        _refuse_replicas(weight)
         return slots.admit(ids, self._sample, self.seed, self.folder or "")
 
 

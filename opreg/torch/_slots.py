@@ -13,10 +13,11 @@ from torch.optim import optimizer as torch_optimizer
 from opreg import _native
 from opreg.errors import Error
 from opreg.torch import _memory
-from opreg.torch._gradients import PendingGradient, sparse_rows
+from opreg.torch._gradients import PendingGradient, gradient_lock, sparse_rows
 from opreg.torch._host import host
 
 _NEVER = 2**64 - 1
+_EVICTED = "this lookup's rows were evicted before its backward pass: raise max_rows"
 _by_weight: weakref.WeakValueDictionary[int, Slots] = weakref.WeakValueDictionary()
 
 
@@ -29,19 +30,38 @@ def slots_of(param: Any) -> Slots | None:
 class _Lease:
     """A hook on a lookup's result, which keeps its rows from eviction while its graph lives."""
 
-    def __init__(self, slots: Slots, outgrew_earlier: bool) -> None:
-        self._slots, self._stamp, self._outgrew_earlier = slots, slots.index.clock, outgrew_earlier
+    def __init__(self, slots: Slots, stamp: int, outgrew_earlier: bool = False) -> None:
+        self._slots, self._stamp, self._outgrew_earlier = slots, stamp, outgrew_earlier
+        slots.leases.add(self)
 
     def __call__(self, _: Any) -> None:
         slots = self._slots
         if slots.index.newest_evicted >= self._stamp:
-            raise Error("this lookup's rows were evicted before its backward pass: raise max_rows")
+            raise Error(_EVICTED)
         if self._outgrew_earlier and not torch.autograd._is_checkpoint_valid():
             raise Error("a table that grew between two lookups needs a plain backward()")
         slots.awaited = min(slots.awaited if slots.has_gradient() else _NEVER, self._stamp)
 
     def __del__(self) -> None:
         self._slots.released = max(self._slots.released, self._stamp)
+
+
+class _LateLease(_Lease):
+    """For a lookup that left the index as it was. Its rows count as used once a gradient comes."""
+
+    def __init__(self, slots: Slots, ids: Any, found: Any) -> None:
+        super().__init__(slots, 0)
+        self._ids, self._found = ids.clone(), found
+
+    def __call__(self, grad: Any) -> None:
+        slots, known = self._slots, self._found != 0
+        ids = self._ids[known]
+        with gradient_lock:
+            if not torch.equal(slots.find(ids)[0], self._found[known]):
+                raise Error(_EVICTED)
+            slots.find(ids, needed=0)
+            self._stamp = slots.index.clock
+        super().__call__(grad)
 
 
 class _UnlessNone(functools.partial[Any]):
@@ -67,6 +87,7 @@ class Slots:
         self.weight: Any = None
         self.released = 0  # The stamp of the latest lookup that no backward pass can follow.
         self.awaited = _NEVER  # That of the first one whose gradient waits for a step.
+        self.leases: weakref.WeakSet[_Lease] = weakref.WeakSet()  # Since the last step.
         self._has_stepped = False
         self._reused: list[Any] = []  # Slots for which optimizers still have another id's state.
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -88,6 +109,11 @@ class Slots:
         slots = torch.empty(ids.shape, dtype=torch.int32, device="cpu")
         threads = torch.get_num_threads()
         return slots, host.find_slots(self.index, ids.contiguous(), slots, needed, threads)
+
+    def read(self, ids: Any) -> tuple[Any, _Lease | None]:
+        """As `admit`, but no id is counted or added."""
+        slots, trains = self.find(ids)[0], torch.is_grad_enabled() and self.weight.requires_grad
+        return slots, _LateLease(self, ids, slots) if trains else None
 
     def admit(self, ids: Any, sample: Any, seed: int, folder: str) -> tuple[Any, _Lease]:
         """Return the slots of `ids` in training, and the hook for the lookup's result."""
@@ -113,12 +139,12 @@ class Slots:
             if fresh[0, 0] < had:  # Free slots are given first.
                 self._reused.append(fresh[:, 0][fresh[:, 0] < had])
                 self._reused = self._reused if len(self._reused) < 64 else [self._all_reused()]
-        outgrew_earlier = follows_another and len(weight) > had
+        outgrew_earlier = len(weight) > had and bool(self.leases)
         if outgrew_earlier and (hooks := weight._backward_hooks):
             hooks.update(
                 {k: _UnlessNone(f) for k, f in hooks.items() if type(f) is not _UnlessNone}
             )
-        return slots, _Lease(self, outgrew_earlier)
+        return slots, _Lease(self, index.clock, outgrew_earlier)
 
     def evict(self, idle_steps: int) -> int:
         return self.index.evict(idle_steps, self._needed())
@@ -164,6 +190,7 @@ class Slots:
 
     def after_step(self) -> None:
         self.released, self.awaited, self._has_stepped = self.index.clock, _NEVER, True
+        self.leases.clear()
         self.index.end_step()
 
     # Saving

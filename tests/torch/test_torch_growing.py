@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import opreg.torch as ours
 from opreg import Error
@@ -214,12 +215,40 @@ def test_gradients_accumulate_while_it_grows(hooked, together):
     assert table.weight.grad.to_dense()[:, 0].tolist() == [0, 3, 2, 1, 1]
 
 
-def test_autograd_grad_is_right_or_refused():
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputed_lookup_is_not_counted_again(reentrant):
+    plain, table = (ours.GrowingEmbedding(3, admit_after=2, max_rows=12) for _ in range(2))
+    zero = torch.zeros(1, requires_grad=True)
+
+    def recomputed(batch):
+        return checkpoint(lambda x: (table(batch) + x).exp(), zero, use_reentrant=reentrant)
+
+    train(lambda batch: plain(batch).exp(), ours.Adam(plain.parameters()), *batches(9))
+    train(recomputed, ours.Adam(table.parameters()), *batches(9))
+    assert torch.equal(table.ids(), plain.ids()) and torch.equal(table.weight, plain.weight)
+
+
+def test_a_gradient_from_eval_mode_never_trains_another_ids_row():
+    table = ours.GrowingEmbedding(2, max_rows=2)
+    optimizer = ours.SGD(table.parameters())
+    train(table, optimizer, ids(1, 2))
+    optimizer.zero_grad()
+    used, late = table.eval()(ids(1, 9)), table(ids(2))
+    used.sum().backward()
+    table.train()(ids(3))
+    assert held(table) == [1, 3]
+    with pytest.raises(Error, match="evicted before its backward pass"):
+        late.sum().backward()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_autograd_grad_is_right_or_refused(training):
     table = ours.GrowingEmbedding(2)
     (grad,) = torch.autograd.grad(table(ids(7, 7)).sum(), table.weight)
     assert grad.to_dense()[1].tolist() == [2, 2]
+    loss = table.train(training)(ids(7)).sum() + table.train()(ids(2)).sum()
     with pytest.raises(Error, match="grew between two lookups"):
-        torch.autograd.grad(table(ids(1)).sum() + table(ids(2)).sum(), table.weight)
+        torch.autograd.grad(loss, table.weight)
 
 
 def through_state_dicts(table, optimizer):
