@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from opreg.errors import Error
 from opreg.io.files import FilePath
 from opreg.torch import _memory
+from opreg.torch._gradients import gradient_lock
 from opreg.torch._host import host
 from opreg.torch._slots import Slots
 from opreg.torch._tables import STORED, Bags, Table, check_storage, hold
@@ -124,7 +125,8 @@ class Growing(Indexed, Table):
         """Drop the rows that none of the last `idle_steps` steps read, and return their number."""
         if idle_steps < 0:
             raise ValueError(f"idle_steps must not be negative, got {idle_steps}")
-        return self._slots.evict(idle_steps)
+        with gradient_lock:
+            return self._slots.evict(idle_steps)
 
     def extra_repr(self) -> str:
         names = "admit_after", "max_rows", "seed", "storage", "folder"
@@ -177,7 +179,8 @@ class Growing(Indexed, Table):
         if repeats or not (self.training and weight.requires_grad):
             return slots.read(ids)
         _refuse_replicas(weight)
-        return slots.admit(ids, self._sample, self.seed, self.folder or "")
+        with gradient_lock:  # No other thread may find an id before its row is there.
+            return slots.admit(ids, self._sample, self.seed, self.folder or "")
 
 
 def _refuse_replicas(weight: Any) -> None:

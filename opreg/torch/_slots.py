@@ -167,8 +167,11 @@ class Slots:
         weight = self.weight
         weight.grad = None
         with torch.inference_mode(False):
-            try:  # Only a change of type makes autograd forget the shape that it expects.
-                weight.data = torch.empty(0, dtype=torch.float64, device="cpu")
+            # Only a change of type makes autograd forget the shape that it expects. While both
+            # tensors are held, nothing in between lets another thread run.
+            _held = weight.data, torch.empty(0, dtype=torch.float64, device="cpu")
+            try:
+                weight.data = _held[1]
             finally:
                 weight.data = rows
             if type(grad) is PendingGradient and grad.uses is not None:

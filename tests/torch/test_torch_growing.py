@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -239,6 +240,19 @@ def test_a_gradient_from_eval_mode_never_trains_another_ids_row():
     assert held(table) == [1, 3]
     with pytest.raises(Error, match="evicted before its backward pass"):
         late.sum().backward()
+
+
+def test_threads_grow_it_together():
+    table, keys = ours.GrowingEmbedding(4), torch.arange(30_000)
+    expected = ours.GrowingEmbedding(4)(keys)
+
+    def use(batch):
+        (rows := table(batch)).sum().backward()
+        return torch.equal(rows, expected[batch])
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(use, keys.unfold(0, 300, 100)))
+    assert table.weight.grad.sum() == keys.unfold(0, 300, 100).numel() * 4
 
 
 @pytest.mark.parametrize("training", [False, True])
