@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from opreg.io.files import FilePath
 from opreg.torch import _memory
 from opreg.torch._gradients import gradient_lock
 from opreg.torch._host import host
-from opreg.torch._slots import Slots
+from opreg.torch._slots import Slots, slots_of
 from opreg.torch._tables import STORED, Bags, Table, check_storage, hold
 
 _SAMPLE_SIZE = 1 << 16
@@ -173,20 +174,23 @@ class Growing(Indexed, Table):
             raise Error(f"a growing table is float32, float16 or bfloat16 on the CPU, got {got}")
         self._refuse_tracing(ids)
         host.clear_blank_row(weight)
+        if slots_of(weight) not in (None, slots):
+            raise Error("growing tables cannot have tied weights: use one module in both places")
         slots.serve(weight)
         # Activation checkpointing repeats a lookup within the backward pass.
         repeats = torch._C._current_graph_task_id() >= 0
         if repeats or not (self.training and weight.requires_grad):
             return slots.read(ids)
-        _refuse_replicas(weight)
+        _refuse_replicas(weight, forked=slots.process != os.getpid())
         with gradient_lock:  # No other thread may find an id before its row is there.
             return slots.admit(ids, self._sample, self.seed, self.folder or "")
 
 
-def _refuse_replicas(weight: Any) -> None:
+def _refuse_replicas(weight: Any, forked: bool) -> None:
     """Each process would give the same slot to another id."""
     ddp = DistributedDataParallel._get_active_ddp_module()
-    if weight.is_shared() or (ddp and any(p is weight for p in ddp._module_parameters)):
+    shared = weight.is_shared() or (forked and _memory.folder_of(weight))
+    if shared or (ddp and any(p is weight for p in ddp._module_parameters)):
         raise Error("processes cannot share a growing table, except through opreg.torch.shard")
 
 

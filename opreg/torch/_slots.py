@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -85,9 +86,11 @@ class Slots:
         self._limits = admit_after, max_rows
         self.index = _native.GrowingIndex(admit_after, max_rows or _native.GrowingIndex.most_rows)
         self.weight: Any = None
+        self.process = os.getpid()  # The one whose rows these are.
         self.released = 0  # The stamp of the latest lookup that no backward pass can follow.
         self.awaited = _NEVER  # That of the first one whose gradient waits for a step.
         self.leases: weakref.WeakSet[_Lease] = weakref.WeakSet()  # Since the last step.
+        self._rows = 1  # Of the weight. After a failure to grow, the index has free slots beyond.
         self._has_stepped = False
         self._reused: list[Any] = []  # Slots for which optimizers still have another id's state.
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -117,11 +120,12 @@ class Slots:
 
     def admit(self, ids: Any, sample: Any, seed: int, folder: str) -> tuple[Any, _Lease]:
         """Return the slots of `ids` in training, and the hook for the lookup's result."""
-        index, weight = self.index, self.weight
+        index, weight, had = self.index, self.weight, self._rows
+        if len(weight) != had:
+            raise Error("a growing table's weight cannot be resized: use load_state_dict")
         follows_another = self.released < index.clock and index.in_step
         if not self._has_stepped and index.in_step:
             index.end_step()
-        had = len(weight)
         try:
             slots, fresh = self.find(ids, self._needed())
         except Error:
@@ -130,8 +134,8 @@ class Slots:
         if fresh is not None:
             fresh = torch.from_dlpack(fresh)
             try:
-                if index.end > had:
-                    self._grow(index.end, folder)
+                if (rows := int(fresh[-1, 0]) + 1) > had:
+                    self._grow(rows, folder)
                 host.start_rows(weight, fresh, sample, seed, torch.get_num_threads())
             except BaseException:
                 index.forget(_native.Tensor.from_array(fresh.numpy()))
@@ -164,7 +168,7 @@ class Slots:
         self.replace_rows(_memory.grown(data, rows), self.weight.grad)
 
     def replace_rows(self, rows: Any, grad: Any = None) -> None:
-        weight = self.weight
+        weight, count = self.weight, len(rows)
         weight.grad = None
         with torch.inference_mode(False):
             # Only a change of type makes autograd forget the shape that it expects. While both
@@ -173,11 +177,11 @@ class Slots:
             try:
                 weight.data = _held[1]
             finally:
-                weight.data = rows
+                weight.data, self._rows = rows, count
             if type(grad) is PendingGradient and grad.uses is not None:
                 PendingGradient.add_to(weight, grad.uses)
             elif grad is not None:
-                weight.grad = _resized(grad, len(rows))
+                weight.grad = _resized(grad, count)
 
     # Optimizers
 
@@ -199,9 +203,10 @@ class Slots:
     # Saving
 
     def state(self) -> dict[str, Any]:
-        *tensors, clock = self.index.save()
-        clock = torch.tensor([clock, self._has_stepped], dtype=torch.int64, device="cpu")
-        values = *map(torch.from_dlpack, tensors), self._all_reused(), clock
+        *saved, stamp = self.index.save()
+        ids, stamps, counts = map(torch.from_dlpack, saved)
+        clock = torch.tensor([stamp, self._has_stepped], dtype=torch.int64, device="cpu")
+        values = ids[: self._rows], stamps[: self._rows], counts, self._all_reused(), clock
         return dict(zip(self.KEYS, values, strict=True))
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -213,8 +218,10 @@ class Slots:
         in_range = (reused > 0) & (reused < tensors[0].numel())
         if clock.shape != (2,) or clock[0] < 0 or reused.ndim != 1 or not in_range.all():
             raise Error("the index is damaged")
-        self.index.load(*(_native.Tensor.from_array(x.numpy()) for x in tensors), int(clock[0]))
-        self.released, self.awaited = self.index.clock, _NEVER
+        ids, stamps, counts = (_native.Tensor.from_array(x.numpy()) for x in tensors)
+        self.index.load(ids, stamps, counts, int(clock[0]))
+        self.released, self.awaited, self._rows = self.index.clock, _NEVER, self.index.end
+        self.process = os.getpid()
         self._has_stepped, self._reused = bool(clock[1]), [reused.clone()] * (len(reused) > 0)
 
     def __reduce__(self) -> tuple[Any, ...]:

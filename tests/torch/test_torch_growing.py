@@ -336,6 +336,11 @@ def test_it_trains_between_compiled_graphs():
     assert torch.equal(model[0].weight, twin[0].weight)
 
 
+def with_weight(table, weight):
+    table.weight = weight
+    return table
+
+
 @pytest.mark.parametrize(
     ("use", "message"),
     [
@@ -344,6 +349,8 @@ def test_it_trains_between_compiled_graphs():
         (lambda table: table.share_memory()(ids(1)), "cannot share"),
         (lambda table: torch.jit.trace(table, ids(1)), "cannot be traced"),
         (lambda table: torch.export.export(table, (ids(1),)), "cannot be traced"),
+        (lambda table: with_weight(table, nn.Parameter(torch.ones(9, 2)))(ids(1)), "resized"),
+        (lambda table: with_weight(ours.GrowingEmbedding(2), table.weight)(ids(1)), "tied"),
         (lambda table: table.evict(-1), "must not be negative"),
         (lambda _: ours.GrowingEmbedding(2, admit_after=0), "admit_after must be"),
         (lambda _: ours.GrowingEmbedding(2, max_rows=0), "max_rows must be"),

@@ -87,11 +87,25 @@ def test_a_full_disk_is_an_error_that_loses_nothing(tmp_path):
     try:
         with pytest.raises(Error, match="cannot make room"):
             table(torch.arange(5000))
+        table(torch.arange(10))  # For this there is room.
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert len(table) == 9
+    ours.GrowingEmbedding(64).load_state_dict(table.state_dict())
+    assert len(table) == 10
     assert torch.equal(table(torch.arange(5000)), ours.GrowingEmbedding(64)(torch.arange(5000)))
     assert torch.equal(table(torch.arange(9)), rows)
+
+
+def test_a_forked_process_cannot_grow_its_parents_file(tmp_path):
+    table = ours.GrowingEmbedding(2, folder=tmp_path)
+    if not (child := os.fork()):
+        try:
+            table(torch.tensor([1]))
+        except Error as error:
+            os._exit("cannot share" not in str(error))
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_folder_that_cannot_be_made_is_named(tmp_path):
