@@ -54,25 +54,27 @@ class Indexed(nn.Module):  # type: ignore[misc]
         state = self._slots.state() | self._more_state()
         destination.update({prefix + key: value for key, value in state.items()})
 
-    def _load_from_state_dict(self, saved: Any, prefix: str, *args: Any) -> None:
-        _, _, missing, unexpected, errors = args
-        for hook in self._load_state_dict_pre_hooks.values():
-            hook(saved, prefix, *args)
+    def _load_from_state_dict(self, *args: Any) -> None:
+        # After the user's hooks. PyTorch then loads whatever else a subclass has.
+        with self._register_load_state_dict_pre_hook(self._load_index):
+            nn.Module._load_from_state_dict(self, *args)
+
+    def _load_index(self, saved: Any, prefix: str, *args: Any) -> None:
+        _, _, missing, _, errors = args
         keys = ["weight", *Slots.KEYS, *self._more_state()]
-        given = {key.removeprefix(prefix): saved[key] for key in saved if key.startswith(prefix)}
-        unexpected += [prefix + key for key in given if key not in keys]
+        given = {key: saved.pop(prefix + key) for key in keys if prefix + key in saved}
         missing += (absent := [prefix + key for key in keys if key not in given])
-        if absent:
-            if len(absent) < len(keys):
-                errors.append(f"a growing table is loaded whole, and '{absent[0]}' is missing")
-            return
         try:
-            shape = given["row_ids"].numel(), self.weight.shape[1]
-            if given["weight"].shape != shape:
-                raise Error(f"'weight' must have shape {shape}, got {tuple(given['weight'].shape)}")
-            self._take_state(given)
+            if given and absent:
+                raise Error(f"it is loaded whole, and '{absent[0]}' is missing")
+            if given:
+                shape, got = (given["row_ids"].numel(), self.weight.shape[1]), given["weight"].shape
+                if got != shape:
+                    raise Error(f"'weight' must have shape {shape}, got {tuple(got)}")
+                self._take_state(given)
         except (Error, ValueError) as error:
             errors.append(f"cannot load the growing table '{prefix.removesuffix('.')}': {error}")
+        saved[prefix + "weight"] = self.weight  # A copy onto itself does nothing.
 
 
 def _sample_of(init: Callable[[Any], Any] | None, width: int, seed: int) -> Any:

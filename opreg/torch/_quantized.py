@@ -15,10 +15,12 @@ from opreg.runtime.workspace import Workspace
 from opreg.torch import _lookups, _memory
 from opreg.torch._convert import tables_in
 from opreg.torch._gradients import Request
-from opreg.torch._growing import Growing, Indexed
+from opreg.torch._growing import Growing, GrowingEmbedding, GrowingEmbeddingBag, Indexed
 from opreg.torch._host import on_huge_pages
 from opreg.torch._slots import Slots
 from opreg.torch._tables import Bags, Table
+
+_PLAIN = GrowingEmbedding.forward, GrowingEmbeddingBag.forward
 
 
 def _codes(table: Any, bits: int) -> Any:
@@ -140,6 +142,8 @@ def quantize(model: Any, bits: int = 8) -> Any:
     for name, table in tables_in(model):
         if not table.weight.is_floating_point() or not table.weight.shape[1]:
             continue
+        if isinstance(table, Growing) and getattr(table.forward, "__func__", None) not in _PLAIN:
+            continue  # Its own `forward` would be lost.
         key = id(table.weight), table.max_norm, table.max_norm and table.norm_type
         try:
             codes[key] = codes[key] if key in codes else _codes(table, bits)

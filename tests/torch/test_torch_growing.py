@@ -312,6 +312,24 @@ def test_a_bad_state_is_refused_and_changes_nothing(key, spoil, message):
     assert held(table) == [9] and torch.equal(table(ids(9)), row)
 
 
+class Scaled(ours.GrowingEmbedding):
+    def __init__(self):
+        super().__init__(4)
+        self.gain, self.norm = nn.Parameter(torch.rand(4)), nn.LayerNorm(4)
+
+    def forward(self, keys):
+        return self.norm(super().forward(keys)) * self.gain
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_subclass_keeps_its_own_state_and_forward(assign):
+    table, other = Scaled(), Scaled()
+    rows, state = table(ids(1, 2)), table.state_dict()
+    assert other.load_state_dict(state | {"x": 0}, False, assign) == ([], ["x"])
+    assert Scaled().load_state_dict({}, strict=False).missing_keys.count("weight") == 1
+    assert torch.equal(ours.quantize(other.eval())(ids(1, 2)), rows)
+
+
 def test_a_collection_mixes_growing_and_fixed_tables():
     configs = [
         ours.EmbeddingBagConfig(None, 3, "users", ["user", "friend"], "mean", admit_after=2),
