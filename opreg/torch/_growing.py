@@ -77,6 +77,13 @@ class Indexed(nn.Module):  # type: ignore[misc]
         saved[prefix + "weight"] = self.weight  # A copy onto itself does nothing.
 
 
+def _check_count(name: str, value: Any, least: int) -> None:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not least <= value < 2**63:
+        raise ValueError(f"{name} must be at least {least} and below 2**63, got {value}")
+
+
 def _sample_of(init: Callable[[Any], Any] | None, width: int, seed: int) -> Any:
     """Return the rows from which first values are drawn."""
     sample = torch.zeros(max(_SAMPLE_SIZE // width, 64), width, dtype=torch.float32, device="cpu")
@@ -107,11 +114,10 @@ class Growing(Indexed, Table):
         folder: FilePath | None = None,
     ) -> None:
         nn.Module.__init__(self)
-        for name, value in ("embedding_dim", embedding_dim), ("max_rows", max_rows):
-            if value is not None and value < 1:
-                raise ValueError(f"{name} must be at least 1, got {value}")
-        if not 0 <= seed < 2**63:
-            raise ValueError(f"seed must be from 0 to 2**63 - 1, got {seed}")
+        _check_count("embedding_dim", embedding_dim, 1)
+        _check_count("admit_after", admit_after, 1)
+        _check_count("max_rows", 1 if max_rows is None else max_rows, 1)
+        _check_count("seed", seed, 0)
         try:
             self._slots = Slots(admit_after, max_rows)
         except Error as error:
@@ -126,8 +132,7 @@ class Growing(Indexed, Table):
 
     def evict(self, idle_steps: int) -> int:
         """Drop the rows that none of the last `idle_steps` steps read, and return their number."""
-        if idle_steps < 0:
-            raise ValueError(f"idle_steps must not be negative, got {idle_steps}")
+        _check_count("idle_steps", idle_steps, 0)
         with gradient_lock:
             return self._slots.evict(idle_steps)
 

@@ -57,7 +57,7 @@ class Index:
     dtypes=[np.int32, np.int64],
 )
 def index_follows_its_rules(d: Draw, workspace: Workspace) -> None:
-    def run(name: str, inputs: list[str], *outputs: str, **args: int) -> list[Any]:
+    def run(name: str, inputs: list[str], *outputs: str, **args: Any) -> list[Any]:
         workspace.run(CreateOperator(f"GrowingIndex{name}", inputs, outputs, **args))
         return [workspace[output].tolist() for output in outputs if output != "index"]
 
@@ -115,7 +115,7 @@ def grow_rows(x: Array, fresh: Array, sample: Array | None = None, seed: int = 0
 def zeros_last_as_long_as_their_blob(d: Draw, workspace: Workspace) -> None:
     workspace["like"], extra = np.ones(d.shape(max_rank=2)), d.shape(max_rank=1)
     with tempfile.TemporaryDirectory() as folder:
-        args = {
+        args: dict[str, Any] = {
             "folder": folder,
             "extra_shape": list(extra) or None,
             "dtype": data_type_of(d.dtype),
