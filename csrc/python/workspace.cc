@@ -100,6 +100,12 @@ void erase(Workspace& workspace, Name name) { workspace.erase(name); }
 bool contains(Workspace& workspace, Name name) { return workspace.contains(name); }
 std::vector<std::string> names(Workspace& workspace) { return workspace.names(); }
 
+std::vector<Ints> shapes(Workspace& workspace, const std::vector<std::string>& names) {
+  std::vector<Ints> found;
+  for (const std::string& name : names) found.push_back(workspace.get(name).shape().to_vector());
+  return found;
+}
+
 bool has_value(Workspace& workspace, Name name) {
   return workspace.contains(name) && workspace.blob(name)->tensor.defined();
 }
@@ -192,6 +198,7 @@ void bind_workspace(py::module_& module) {
       .def("has_value", locked(has_value))
       .def("is_exposed", locked(is_exposed))
       .def("names", locked(names))
+      .def("shapes", locked(shapes))
       .def("freeze", locked(freeze))
       .def("random_state", locked(random_state))
       .def("set_random_state", locked(set_random_state))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from opreg import _native
 from opreg.errors import Error
 from opreg.graph.schema import Effect, Parameter, Port
 from opreg.graph.tensors import Array
@@ -38,6 +39,27 @@ def _greatest_shift(call: Call, names: Sequence[str]) -> int:
     return max(_shapes(call, names), default=[0])[0]
 
 
+def _by_shapes(call: Call, work: Callable[[], tuple[list[Array], bool]]) -> Callable[[], None]:
+    """Return a run that repeats its outputs while the inputs' shapes stay, if `work` allows.
+
+    `work` gives the outputs, and whether they follow from those shapes alone. Between kernels that
+    empty the caches, running it each time would add a tenth to a small model's step.
+    """
+    native = call.workspace._native
+    known, outputs = None, list[_native.Tensor]()
+
+    def run() -> None:
+        nonlocal known, outputs
+        if (shapes := native.shapes(call.inputs)) != known:
+            arrays, is_settled = work()
+            known = shapes if is_settled else None
+            outputs = [_native.Tensor.from_array(each).clone() for each in arrays]
+        for name, tensor in zip(call.outputs, outputs, strict=True):
+            native.set(name, tensor)
+
+    return run
+
+
 @procedure(
     "FollowBatch",
     family="distributed",
@@ -68,7 +90,7 @@ def _follow_batch(call: Call) -> Callable[[], None]:
         )
     ]
 
-    def run() -> None:
+    def work() -> tuple[list[Array], bool]:
         result, widest, placed = call.workspace.tensor(call.inputs[0]).shape, (0, 0), []
         for x, others, shifts, axis in operands:
             shape, shift = call.workspace.tensor(x).shape, _greatest_shift(call, others[:shifts])
@@ -86,9 +108,9 @@ def _follow_batch(call: Call) -> Callable[[], None]:
                     f"cannot distribute {args['subject']}: it broadcasts a batch against itself, "
                     f"and so would mix the samples. {_ADVICE}"
                 )
-        call.workspace[call.outputs[0]] = np.zeros(widest[1] if widest[0] else ())
+        return [np.zeros(widest[1] if widest[0] else ())], True
 
-    return run
+    return _by_shapes(call, work)
 
 
 @procedure(
@@ -135,12 +157,14 @@ def _weigh_batch(call: Call) -> Callable[[], None]:
     if len(todo) < MAX_RANK:
         raise Error(f"actions must have one for each of {MAX_RANK} ranks, got {len(todo)}")
 
-    def run() -> None:
+    def work() -> tuple[list[Array], bool]:
         shape = workspace.tensor(x).shape
         size, shift = math.prod(shape), _greatest_shift(call, shifts)
         sources = _shapes(call, names)
         table = todo[min(shift * MAX_RANK, len(todo) - MAX_RANK) :]
         action = table[max(len(shape), 1) - 1] if len(shape) <= MAX_RANK else "refuse"
+        # Labels are read, and the other two cases ask the other ranks.
+        is_settled = not (labels or call.args["after_total"] or (action == "seed" and not sources))
         if sources and call.args["after_total"]:
             single = all(math.prod(each) == 1 for each in sources)
             sources = [] if all(world().meet(subject, single)) else sources
@@ -160,18 +184,18 @@ def _weigh_batch(call: Call) -> Callable[[], None]:
             weight = np.array(float(bool(sources) or world().rank == 0))
             if not sources:
                 losses = _floats_of_all(subject, workspace.view(x).sum(dtype=float))
-                if not np.allclose(losses, losses[0], rtol=1e-3, equal_nan=True):
+                differ = len(set(losses.tolist())) > 1
+                if differ and not np.allclose(losses, losses[0], rtol=1e-3, equal_nan=True):
                     raise Error(
                         f"{subject} must be the same on all ranks, but is {losses}. Feed them the "
                         "same scalars, and name in `batch_axes` a batch that the init net fills"
                     )
         elif sources and action != "keep":
             weight, sources = np.array(float(_count(size, *map(workspace.view, labels)))), []
-        workspace[call.outputs[0]] = weight
-        workspace[call.outputs[1]] = np.zeros((rows, 0) if sources else ())
-        workspace[call.outputs[2]] = np.zeros(shift if sources else ())
+        source, moved = (np.zeros(each if sources else ()) for each in ((rows, 0), shift))
+        return [weight, source, moved], is_settled
 
-    return run
+    return _by_shapes(call, work)
 
 
 @collective(
