@@ -3,10 +3,12 @@
 python -m benchmarks.sharded [--bag N] [--batch N] [--width N] [--tables N] [--rounds N]
 
 The limit is two ranks that exchange nothing, and only wait for each other after each step. The
-bytes for more ranks are what the router would send for the same ids.
+bytes for more ranks are what the router would send for the same ids. TorchRec runs too, if it is
+installed.
 """
 
 import argparse
+import importlib.util
 import itertools
 import os
 import statistics
@@ -23,15 +25,15 @@ from opreg import _native
 from opreg.torch._gradients import Request
 from opreg.torch._host import host
 
-ROWS, FEATURES, BATCHES = 500_000, 13, 16
+ROWS, FEATURES, BATCHES, RATE = 500_000, 13, 16, 0.05
 
 
 class Ranker(nn.Module):
-    def __init__(self, job: Any) -> None:
+    def __init__(self, job: Any, library: Any = opreg.torch, device: Any = None) -> None:
         super().__init__()
-        config, width = opreg.torch.EmbeddingBagConfig, job.width
-        configs = [config(ROWS, width, f"t{k}") for k in range(job.tables)]
-        self.tables = opreg.torch.EmbeddingBagCollection(configs)
+        config, width = library.EmbeddingBagConfig, job.width
+        configs = [config(ROWS, width, f"t{k}", feature_names=[f"t{k}"]) for k in range(job.tables)]
+        self.tables = library.EmbeddingBagCollection(configs, device=device)
         self.bottom = nn.Sequential(
             nn.Linear(FEATURES, 64), nn.ReLU(), nn.Linear(64, width), nn.ReLU()
         )
@@ -63,12 +65,37 @@ def draw_batches(job: Any) -> list[Any]:
     ]
 
 
-def trainer(model: Any, batches: list[Any]) -> Step:
-    layers = [*model.bottom.parameters(), *model.top.parameters()]
-    optimizers = [
-        opreg.torch.RowWiseAdagrad(model.tables.parameters(), 0.05),
-        torch.optim.Adagrad(layers, 1e-3, fused=True),
-    ]
+def with_opreg(model: Any, batches: list[Any]) -> Step:
+    return trainer(model, batches, opreg.torch.RowWiseAdagrad(model.tables.parameters(), RATE))
+
+
+def with_torchrec(job: Any, batches: list[Any]) -> Step:
+    """On CPUs it cannot split a pooled table by row, so each rank has every other table."""
+    import torchrec
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+    from torchrec.distributed import DistributedModelParallel, ShardingPlan, sharding_plan
+    from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+
+    def jagged(bags: Any) -> Any:
+        ids, offsets = zip(*bags.values(), strict=True)
+        lengths = [x.diff(append=torch.tensor([len(y)])) for x, y in zip(offsets, ids, strict=True)]
+        return torchrec.KeyedJaggedTensor(list(bags), torch.cat(ids), lengths=torch.cat(lengths))
+
+    model = Ranker(job, torchrec, torch.device("meta"))
+    rule = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": RATE}
+    sharder = EmbeddingBagCollectionSharder(fused_params=rule)
+    places = {f"t{k}": sharding_plan.table_wise(k % 2) for k in range(job.tables)}
+    plan = sharding_plan.construct_module_sharding_plan(model.tables, places, sharder, 2, 2, "cpu")
+    model = DistributedModelParallel(model, plan=ShardingPlan({"tables": plan}), sharders=[sharder])
+    return trainer(model, [(dense, jagged(bags), labels) for dense, bags, labels in batches])
+
+
+def layers_of(model: Any) -> list[Any]:
+    return [param for name, param in model.named_parameters() if not name.startswith("tables")]
+
+
+def trainer(model: Any, batches: list[Any], *others: Any) -> Step:
+    optimizers = [*others, torch.optim.Adagrad(layers_of(model), 1e-3, fused=True)]
     turns = itertools.cycle(batches)
 
     def step() -> None:
@@ -96,12 +123,14 @@ def work(rank: int, job: Any, folder: str) -> None:
     torch.manual_seed(rank)
     distributed.init_process_group("gloo", f"file://{folder}/meet", rank=rank, world_size=2)
     batches, model = draw_batches(job), Ranker(job)
-    alone = trainer(model, batches)
+    alone = with_opreg(model, batches)
     steps = {
         "one rank": alone if rank == 0 else lambda: None,
-        "two ranks": trainer(opreg.torch.shard(Ranker(job)), batches),
+        "two ranks": with_opreg(opreg.torch.shard(Ranker(job, device="meta")), batches),
         "the limit": lambda: (alone(), distributed.barrier()),
     }
+    if importlib.util.find_spec("torchrec"):
+        steps["TorchRec on two ranks"] = with_torchrec(job, batches)
     seconds: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(job.rounds + 1):
         for name, step in steps.items():
@@ -118,7 +147,7 @@ def work(rank: int, job: Any, folder: str) -> None:
         ratios = [ranks * a / b for a, b in zip(seconds["one rank"], times, strict=True)]
         rate, ratio = ranks * job.batch / median, statistics.median(ratios[1:])
         print(f"{name}: {1e3 * median:.1f} ms, {rate:.0f} samples/s, {ratio:.2f}x")
-    weights = sum(x.numel() for layers in (model.bottom, model.top) for x in layers.parameters())
+    weights = sum(x.numel() for x in layers_of(model))
     for ranks in (2, 16, 64):
         sent = bytes_sent(job, batches[0][1], weights, ranks)
         print(f"{ranks} ranks: {sent / job.batch:.0f} bytes sent for each sample")

@@ -127,7 +127,7 @@ void look_up_each(const Host& host, const py::list& given, int threads) {
         each.cast<std::tuple<py::handle, py::tuple, py::handle>>();
     int64_t count = 0, table_rows = 0;
     const Rows sums = reader.rows(result, "a result", DType::Float32, count);
-    const Rows table = reader.rows(tensor, "a table", kHalves | DType::Float32, table_rows);
+    const Rows table = reader.table(tensor, table_rows);
     lookups.push_back({reader.columns(sums, request, table.width), table,
                        reader.bags(request, count, table_rows)});
   }

@@ -7,6 +7,7 @@ import operator
 import os
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,11 @@ import torch
 from opreg.errors import Error
 from opreg.io.files import FilePath, about, locked, make_folders
 from opreg.torch import _memory
+from opreg.torch._distributed.checkpoints import Parts, Reading
+from opreg.torch._distributed.modules import own_rows
+from opreg.torch._distributed.ranks import Alone, Ranks, ranks_of
 from opreg.torch._growing import Indexed
-from opreg.torch._saves import Manifest, Saves, dtype_named
+from opreg.torch._saves import Manifest, Saves, dtype_named, stored_name
 from opreg.torch._tables import Table
 
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
@@ -74,15 +78,12 @@ def _rebuilt(value: Any, tensor: Callable[[str], Any]) -> Any:
     return dtype_named(contents) if kind == "dtype" else tensor(contents)
 
 
-def _stored_name(value: Any) -> str | None:
-    return value.get("tensor") if isinstance(value, dict) else None
-
-
 class Checkpoints:
     """A folder of checkpoints of `model`, in which each save holds only the rows that changed.
 
     `optimizer` and `others`, such as a scheduler, are anything with a `state_dict`. The last `keep`
-    saves stay loadable. Files that none of them needs are removed.
+    saves stay loadable. Files that none of them needs are removed. With a sharded model, every rank
+    makes the same calls.
     """
 
     def __init__(
@@ -95,6 +96,7 @@ class Checkpoints:
             if not hasattr(each, "state_dict"):
                 raise TypeError(f"a {type(each).__name__} has no state_dict to save")
         self._saves, self._model, self._keep = Saves(Path(os.path.abspath(folder))), model, keep
+        self._parts = Parts(self._saves, model, self._others)
 
     def steps(self) -> list[int]:
         """Return the steps that the folder has, in the order in which they were saved."""
@@ -102,8 +104,18 @@ class Checkpoints:
 
     def save(self, step: int) -> None:
         """Add a checkpoint. If that fails or is killed, the earlier ones stay whole."""
-        if (step := operator.index(step)) < 0:
-            raise ValueError(f"step must not be negative, got {step}")
+        ranks, folder = ranks_of(self._model), self._saves.folder
+        with ranks.sharing_errors(), own_rows():
+            if (step := operator.index(step)) < 0:
+                raise ValueError(f"step must not be negative, got {step}")
+            state, tensors = self._flattened()
+            with about(folder, "save in"):
+                make_folders(folder)
+                with locked(folder) if ranks.rank == 0 else nullcontext():
+                    self._parts.write(ranks, step, state, tensors)
+                    self._parts.prune(ranks, self._keep)
+
+    def _flattened(self) -> tuple[dict[str, Any], dict[str, Any]]:
         flatten, weights = _Flattener(), self._model.state_dict()
         state = {
             "model": flatten(weights, "model"),
@@ -113,12 +125,7 @@ class Checkpoints:
                 for k, each in enumerate(self._others)
             ],
         }
-        folder = self._saves.folder
-        with about(folder, "save in"):
-            make_folders(folder)
-            with locked(folder):
-                self._saves.write(step, state, flatten.tensors)
-                self._saves.prune(self._keep)
+        return state, flatten.tensors
 
     def load(self, step: int | None = None) -> int | None:
         """Restore the last save, or the last of that `step`, and return its step.
@@ -126,24 +133,27 @@ class Checkpoints:
         Returns None if the folder has no saves. One that is damaged, or that does not fit, raises
         an Error that names the cause. Without an optimizer, only the model is loaded.
         """
-        with locked(self._saves.folder, fcntl.LOCK_SH):
+        ranks = ranks_of(self._model)
+        with ranks.sharing_errors(), own_rows(), locked(self._saves.folder, fcntl.LOCK_SH):
             saves = [save for save in self._saves.listed() if step in (None, save.step)]
+            ranks.meet(f"loading {saves[-1].path.name if saves else 'from an empty folder'}")
             if not saves and step is None:
                 return None
             if not saves:
                 raise Error(f"'{self._saves.folder}' has no step {step}, only {self.steps()}")
-            chain = self._saves.verified(saves[-1])
+            reading = Reading(self._parts, ranks, saves[-1])
             with about(saves[-1].path, "load"), torch.inference_mode(False):
-                self._restore(chain)
-        return chain[saves[-1].path]["step"]
+                self._restore(reading, ranks)
+            ranks.meet("the end of loading")
+        return reading.step
 
-    def _restore(self, chain: dict[Path, Manifest]) -> None:
-        manifest = list(chain.values())[-1]
-        state, entries = manifest["state"], manifest["tensors"]
+    def _restore(self, reading: Reading, ranks: Ranks | Alone) -> None:
+        state, entries = reading.state, reading.entries
         saved, ours = [each["class"] for each in state["others"]], self._others
         if saved[: len(ours)] != [type(each).__name__ for each in ours]:
-            names = [type(each).__name__ for each in ours]
-            raise Error(f"it has the state of {saved}, which is not that of {names}")
+            given = [type(each).__name__ for each in ours]
+            raise Error(f"it has the state of {saved}, which is not that of {given}")
+        reading.place()
         in_place, folders = self._places_for(dict(state["model"]["dict"]), entries)
         for each, other in zip(ours, state["others"], strict=False):
             folders |= _folders_of_state(each, other["state"])
@@ -159,7 +169,7 @@ class Checkpoints:
             [state["model"], *(each["state"] for each in state["others"][: len(ours)])]
         )
         tensors = {name: allocate(name) for name in names - in_place.keys()}
-        self._saves.read(chain, tensors)
+        reading.read(tensors)
         tensors |= in_place
         weights = OrderedDict(_rebuilt(state["model"], tensors.__getitem__))
         vars(weights)["_metadata"] = _rebuilt(state["versions"], tensors.__getitem__)
@@ -170,11 +180,12 @@ class Checkpoints:
                     table._check_loadable(weights, name + "." * bool(name))
             for each, other in zip(ours, state["others"], strict=False):
                 each.load_state_dict(_rebuilt(other["state"], tensors.__getitem__))
-        except ValueError as error:
+            ranks.meet("the start of filling the model")
+        except (Error, ValueError) as error:
             for each, old in zip(ours, before, strict=True):
                 each.load_state_dict(old)
             raise Error(str(error)) from None
-        self._saves.read(chain, in_place)
+        reading.read(in_place)
         self._model.load_state_dict(weights)
 
     def _places_for(
@@ -188,7 +199,7 @@ class Checkpoints:
         growing = {name: each for name, each in modules if isinstance(each, Indexed)}
         in_place, folders = {}, {}
         for key, tensor in live.items():
-            if (name := _stored_name(saved[key])) is None or not torch.is_tensor(tensor):
+            if (name := stored_name(saved[key])) is None or not torch.is_tensor(tensor):
                 continue
             shape, dtype = tuple(entries[name]["shape"]), dtype_named(entries[name]["dtype"])
             first = int(key.rpartition(".")[0] in growing)
@@ -203,7 +214,7 @@ class Checkpoints:
 
 
 def _names_in(value: Any) -> set[str]:
-    if name := _stored_name(value):
+    if name := stored_name(value):
         return {name}
     inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return set().union(*map(_names_in, inside))

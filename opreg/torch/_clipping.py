@@ -28,7 +28,7 @@ def _wide(x: Any) -> Any:
 
 def _across_ranks(params: list[Any], rows: list[Any], order: float) -> list[Any]:
     """Put the whole table's norm in place of each shard's rows."""
-    whole, parts = [], defaultdict(list)
+    whole, parts = list[Any](), defaultdict[Any, list[Any]](list)
     for param, each in zip(params, rows, strict=True):
         (parts[param._shard.ranks] if hasattr(param, "_shard") else whole).append(each)
     return whole + [norm for ranks, own in parts.items() for norm in ranks.join_norms(own, order)]

@@ -7,6 +7,7 @@ from torch import nn
 
 from opreg.errors import warn
 from opreg.io.files import FilePath
+from opreg.torch._distributed.modules import ShardedTable
 from opreg.torch._growing import Growing
 from opreg.torch._tables import Embedding, EmbeddingBag, check_storage
 
@@ -42,8 +43,8 @@ def _is_convertible(module: Any) -> bool:
 
 def tables_in(model: Any) -> list[tuple[str, Any]]:
     """Return, with their names, the tables whose lookups are known to be plain ones."""
-    modules = model.named_modules()
-    return [(name, x) for name, x in modules if _is_convertible(x) or isinstance(x, Growing)]
+    modules, own = model.named_modules(), (Growing, ShardedTable)
+    return [(name, x) for name, x in modules if _is_convertible(x) or isinstance(x, own)]
 
 
 def convert(model: Any, storage: Any = None, folder: FilePath | None = None) -> Any:

@@ -75,6 +75,7 @@ class PendingGradient(torch.Tensor):  # type: ignore[misc]
             if grad is None:
                 grad = torch.Tensor._make_subclass(PendingGradient, _no_rows(table.shape))
                 grad.uses = uses
+                grad.ranks = table._shard.ranks if hasattr(table, "_shard") else None
                 table.grad = grad
                 return True
             if type(grad) is not PendingGradient or grad.requires_grad:

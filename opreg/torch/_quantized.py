@@ -137,6 +137,8 @@ def quantize(model: Any, bits: int = 8) -> Any:
     """
     if bits not in (8, 4, 2):
         raise ValueError(f"bits must be 8, 4 or 2, got {bits!r}")
+    if any(hasattr(param, "_shard") for param in model.parameters()):
+        raise Error("a sharded model cannot be quantized: load its checkpoint in one process")
     copies: dict[int, Any] = {}
     codes: dict[tuple[Any, ...], Any] = {}  # Tied tables stay tied.
     for name, table in tables_in(model):

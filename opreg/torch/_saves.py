@@ -10,7 +10,7 @@ import math
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -38,6 +38,12 @@ class Save(NamedTuple):
     number: int  # In the order of writing.
     step: int
     path: Path
+
+
+class Written(NamedTuple):
+    file: str
+    id: str
+    is_whole: bool
 
 
 class _Known(NamedTuple):
@@ -95,6 +101,35 @@ def _chosen_rows(archive: zipfile.ZipFile, entry: Manifest) -> Any:
         return None
     gaps = np.frombuffer(archive.read(entry["member"] + ".gaps"), f"<u{entry['gaps']}")
     return gaps.cumsum(dtype=np.int64)
+
+
+def _last_whole(chain: Mapping[Path, Manifest]) -> dict[str, int]:
+    """Return the place in the chain of the last file that has each tensor whole."""
+    return {
+        name: number
+        for number, manifest in enumerate(chain.values())
+        for name, entry in manifest["tensors"].items()
+        if "member" in entry and "gaps" not in entry
+    }
+
+
+def _members(
+    chain: Mapping[Path, Manifest], names: Iterable[str]
+) -> Iterator[tuple[str, Manifest, IO[bytes], Any]]:
+    """Go through all that makes up these tensors, as (name, entry, stream, chosen rows)."""
+    first = _last_whole(chain)
+    for number, (path, manifest) in enumerate(chain.items()):
+        with _opened(path) as archive:
+            for name in names:
+                entry = manifest["tensors"].get(name, {})
+                if number >= first.get(name, 0) and "member" in entry:
+                    with archive.open(entry["member"]) as stream:
+                        yield name, entry, stream, _chosen_rows(archive, entry)
+
+
+def stored_name(value: Any) -> str | None:
+    """Return the name of the tensor that a value of a save's state stands for, if it does."""
+    return value.get("tensor") if isinstance(value, dict) else None
 
 
 def dtype_named(name: str) -> Any:
@@ -170,8 +205,10 @@ class Saves:
         found = filter(None, map(_NAME.fullmatch, names))
         return sorted(Save(int(m[1]), int(m[2]), self.folder / m[0]) for m in found)
 
-    def write(self, step: int, state: Any, tensors: Mapping[str, Any]) -> None:
-        """Add a save of `state`, which is fit for JSON, and of `tensors`."""
+    def write(
+        self, step: int, state: Any, tensors: Mapping[str, Any], whole: bool = False
+    ) -> Written:
+        """Add a save of `state`, which is fit for JSON, and `tensors`. `whole` starts a chain."""
         saves = self.listed()
         for partial in self.folder.glob(".*-step-*.partial"):
             partial.unlink(missing_ok=True)
@@ -181,7 +218,7 @@ class Saves:
         size = sum(
             len(x if changed[k] is None else changed[k]) * x.shape[1] for k, x in rows.items()
         )
-        follows = self._can_follow(saves, size)
+        follows = not whole and self._can_follow(saves, size)
         manifest: Manifest = {"format": FORMAT, "version": VERSION, "id": os.urandom(8).hex()}
         manifest["parent"] = {"file": saves[-1].path.name, "id": self._id} if follows else None
         manifest |= {"step": step, "state": state, "tensors": {}}
@@ -205,6 +242,7 @@ class Saves:
             archive.writestr(_MANIFEST, json.dumps(manifest, separators=(",", ":")))
         self._chain = (self._chain if follows else {}) | {path: _stamp(path)}
         self._id, self._known = manifest["id"], known
+        return Written(path.name, self._id, not follows)
 
     def _can_follow(self, saves: Sequence[Save], size: int) -> bool:
         chain = self._chain
@@ -214,6 +252,10 @@ class Saves:
             return False
         first, *changes = (stamp[0] for stamp in chain.values())
         return sum(changes) + size <= _MOST_CHANGES * first
+
+    def manifest_of(self, save: Save) -> Manifest:
+        with _opened(save.path) as archive:
+            return _manifest_in(archive)
 
     def chain_of(self, save: Save) -> dict[Path, Manifest]:
         """Return the manifests of the files that a save needs, from the whole one on."""
@@ -243,27 +285,34 @@ class Saves:
     def read(self, chain: Mapping[Path, Manifest], targets: Mapping[str, Any]) -> None:
         """Fill tensors, which are contiguous and on the CPU, with their values in the last save."""
         manifests = list(chain.values())
-        first = dict.fromkeys(targets, 0)  # The last file that has each whole.
-        for number, manifest in enumerate(manifests):
-            entries = manifest["tensors"].items()
-            first |= {name: number for name, e in entries if "member" in e and "gaps" not in e}
-        for number, (path, manifest) in enumerate(chain.items()):
-            with _opened(path) as archive:
-                for name, target in targets.items():
-                    entry = manifest["tensors"].get(name, {})
-                    if number >= first[name] and "member" in entry:
-                        rows = _as_rows(target)[: math.prod(entry["shape"][:1])]
-                        with archive.open(entry["member"]) as stream:
-                            _fill(stream, rows, _chosen_rows(archive, entry))
+        for name, entry, stream, chosen in _members(chain, targets):
+            _fill(stream, _as_rows(targets[name])[: math.prod(entry["shape"][:1])], chosen)
         known = self._known if self._id == manifests[-1]["id"] else {}
         self._known = known | {name: _know(x, _as_rows(x)) for name, x in targets.items()}
         self._chain, self._id = {path: _stamp(path) for path in chain}, manifests[-1]["id"]
 
-    def prune(self, keep: int) -> None:
-        """Remove the files that none of the last `keep` saves needs."""
-        saves = self.listed()
+    def scatter(self, chain: Mapping[Path, Manifest], targets: Mapping[str, Any]) -> None:
+        """Fill some rows of tensors, a block at a time. Each target is (tensor, places).
+
+        `places` maps the numbers of saved rows to the tensor's. Those out of range are left out.
+        """
+        for name, entry, stream, chosen in _members(chain, targets):
+            rows, places = _as_rows(targets[name][0]).numpy(), targets[name][1]
+            count = entry["shape"][0] if chosen is None else len(chosen)
+            most = _BLOCK // (rows.shape[1] + 64) + 1  # A row's number takes memory too.
+            for first in range(0, count, most):
+                numbers = np.arange(first, min(first + most, count))
+                data = np.frombuffer(stream.read(len(numbers) * rows.shape[1]), np.uint8)
+                found = places(numbers if chosen is None else chosen[numbers])
+                kept = (found >= 0) & (found < len(rows))
+                rows[found[kept]] = data.reshape(len(numbers), rows.shape[1])[kept]
+
+    def retain(self, kept: Sequence[Save]) -> None:
+        """Remove the files that none of these saves needs."""
+        saves, needed = self.listed(), set[Path]()
         try:
-            needed = {path for save in saves[-keep:] for path in self._files_of(save)}
+            for save in reversed(kept):
+                needed.update(() if save.path in needed else self._files_of(save))
         except Error:  # What a damaged save needs is unknown. It will be pruned in its turn.
             return
         for save in reversed(saves):  # If this is cut short, the saves that are left still load.

@@ -28,8 +28,9 @@ class Placement {
   bool is_narrow() const { return 0 <= rows_ && rows_ <= INT32_MAX; }
 
   OPREG_INLINE Place operator()(int64_t id) const {
-    // The salt keeps a rank's ids from crowding one part of its own hash table.
-    if (rows_ == kAnyId) return {high_half(mix_bits(id ^ 0x5851f42d4c957f2d), ranks_), id};
+    // tables::Sightings keeps these bits, so an id's count can follow it to another rank, and it
+    // chooses buckets by higher ones, so a rank's ids fill them evenly.
+    if (rows_ == kAnyId) return {int64_t(mix_bits(id) >> 16 & 0xffffff) * ranks_ >> 24, id};
     const int64_t row = inverse_ ? high_half(id, inverse_) : id / ranks_;
     const int64_t owner = id - row * ranks_ + first_;
     return {owner - (ranks_ & -int64_t{owner >= ranks_}), row};

@@ -66,14 +66,15 @@ class Gradients:
         intent = f"the end of a backward pass through lookups {[x.number for x in deliveries]}"
         own = [_kind(param.grad) for param in self._replicas]
         kinds = ranks.meet(intent, [own] * ranks.size).max(0).tolist()
-        started = [each.send() for each in deliveries]
         pairs = list(zip(self._replicas, kinds, strict=True))
-        self._average(*([p for p, k in pairs if k == kind] for kind in (_DENSE, _SPARSE)))
-        ranks.wait(*started)
+        with ranks.exchanging():
+            started = [each.send() for each in deliveries]
+            self._average(*([p for p, k in pairs if k == kind] for kind in (_DENSE, _SPARSE)))
+            ranks.wait(*started)
+            # Through `data`, since a graph that is kept may have saved them.
+            ranks.broadcast([getattr(module, name).data for module, name in self._buffers])
         for each in deliveries:
             each.accumulate()
-        # Through `data`, since a graph that is kept may have saved them.
-        ranks.broadcast([getattr(module, name).data for module, name in self._buffers])
 
     def _average(self, dense: list[Any], sparse: list[Any]) -> None:
         for param in dense:

@@ -4,6 +4,10 @@ Each rank sends the owners its ids, gets back vectors, and pools them. The gradi
 goes the same way as the ids, and is then that of an ordinary lookup in the owner's rows.
 """
 
+from __future__ import annotations
+
+import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +39,14 @@ class Order(NamedTuple):
     extras: Any
 
 
+class Service(NamedTuple):
+    """Every rank's order for one lookup, as lookups in the owner's rows."""
+
+    requests: list[Request]
+    for_gradient: list[Request]
+    lease: Any = None  # On the rows of a growing table.
+
+
 def _words(count: int) -> Any:
     return torch.from_dlpack(_native.recycled_words(count))
 
@@ -45,15 +57,13 @@ class _Vectors:
     What this rank asked for is then one piece, and so is what it serves, and its own is not copied.
     """
 
-    def __init__(self, exchange: "_Exchange") -> None:
-        asked, served, own = map(sum, exchange.floats), exchange.floats[1], exchange.ranks.rank
-        middle, length = asked
-        memory = _words(middle + length - served[own]).view(torch.float32)
-        self.asked, self.for_others = memory[:middle], memory[middle:]
-        pieces = memory[middle - served[own] :].split([r * w for r, w in exchange.shapes])
+    def __init__(self, exchange: _Exchange) -> None:
+        end, own = sum(exchange.asked), exchange.asked[exchange.ranks.rank]
+        memory = _words(end - own + sum(exchange.served)).view(torch.float32)
+        self.asked, self.for_others = memory[:end], memory[end:]
+        pieces = memory[end - own :].split([rows * width for rows, width in exchange.shapes])
         matrices = [x.view(shape) for x, shape in zip(pieces, exchange.shapes, strict=True)]
-        count = len(exchange.tables)
-        self.served = [matrices[k::count] for k in range(count)]  # By lookup, then by source.
+        self.served = exchange.by_lookup(matrices)
 
 
 class _Exchange:
@@ -65,50 +75,59 @@ class _Exchange:
         self._places = [(q.result, Request(None, column=q.request.column)) for q in questions]
         self._routes = _native.Routes(host, self.ranks.rank, self.ranks.size)
         for table, request, bags, _, feature in questions:
-            given = [x.contiguous() if torch.is_tensor(x) else x for x in request]
+            given = [x.contiguous() if hasattr(x, "contiguous") else x for x in request]
             try:
                 self._routes.add(tuple(given), bags, *table._routing())
             except IndexError as error:
                 raise IndexError(f"feature '{feature}': " * bool(feature) + str(error)) from None
-        self._send_ids(self.ranks)
+        self._ask(self.ranks)
 
-    def _send_ids(self, ranks: Ranks) -> None:
-        capsule, sent, asked = self._routes.write(torch.get_num_threads())
+    def _ask(self, ranks: Ranks) -> None:
+        capsule, sent, self.asked = self._routes.write(torch.get_num_threads())
         names = ", ".join(table.weight._shard.name for table in self.tables)
         received = ranks.meet(f"a lookup in {names}", sent).tolist()
         self.number = self.gradients.lookups_made = self.gradients.lookups_made + 1
-        sent_words, words = list(map(sum, sent)), list(map(sum, received))
-        outgoing, incoming = torch.from_dlpack(capsule), _words(sum(words) - words[ranks.rank])
-        started = ranks.exchange(outgoing, sent_words, incoming, words)
+        with ranks.exchanging():
+            orders = self.by_lookup(self._swap_ids(torch.from_dlpack(capsule), sent, received))
+        # A table that grows may have no room, and the others then hear of that.
+        grows = any(table._blank_row for table in self.tables)
+        with contextlib.nullcontext() if grows else ranks.exchanging():
+            self.services = [t._serve(x) for t, x in zip(self.tables, orders, strict=True)]
+        if grows:
+            ranks.meet("the admission of new ids")
 
+    def by_lookup(self, pieces: list[Any]) -> list[list[Any]]:
+        """Regroup what is in the order of its sources, this rank first, and then of the lookups."""
+        return [pieces[k :: len(self.tables)] for k in range(len(self.tables))]
+
+    def _swap_ids(self, outgoing: Any, sent: Any, received: Any) -> list[Order]:
+        """`sent` and `received` have, for each rank, the lengths of the arrays in its message."""
+        ranks, words = self.ranks, list(map(sum, received))
+        incoming = _words(sum(words) - words[ranks.rank])
+        started = ranks.exchange(outgoing, list(map(sum, sent)), incoming, words)
+
+        self.shapes: list[tuple[int, int]] = []  # Of the replies.
+        self.served = [0] * ranks.size  # Floats, as `asked` is.
+        for rank in (ranks.rank, *ranks.others):
+            sizes = received[rank]
+            for table, ids, bags in zip(self.tables, sizes[::3], sizes[1::3], strict=True):
+                self.shapes.append((bags or ids // table._id_words, table.embedding_dim))
+                self.served[rank] += self.shapes[-1][0] * table.embedding_dim
         arrays = outgoing[len(outgoing) - words[ranks.rank] :].split(sent[ranks.rank])
         arrays += incoming.split([size for rank in ranks.others for size in received[rank]])
-        orders = list(map(Order, arrays[::3], arrays[1::3], arrays[2::3]))
-        count, served = len(self.tables), [0] * ranks.size
-        self.shapes: list[tuple[int, int]] = []  # Of the replies, by source and then by lookup.
-        for rank in (ranks.rank, *ranks.others):
-            for table, ids, bags in zip(
-                self.tables, received[rank][::3], received[rank][1::3], strict=True
-            ):
-                self.shapes.append((bags or ids // table._id_words, table.embedding_dim))
-                served[rank] += self.shapes[-1][0] * table.embedding_dim
-        self.floats = asked, served
         ranks.wait(started)
-        self._orders = [orders[k::count] for k in range(count)]
+        return list(map(Order, arrays[::3], arrays[1::3], arrays[2::3]))
 
     def fetch(self, shapes: Sequence[Any]) -> list[Any]:
         vectors, threads = _Vectors(self), torch.get_num_threads()
-        self._requests = [t._serve(x) for t, x in zip(self.tables, self._orders, strict=True)]
-        lookups = [
-            (weight, request, rows)
-            for weight, requests, replies in zip(
-                [table.weight for table in self.tables], self._requests, vectors.served, strict=True
-            )
-            for request, rows in zip(requests, replies, strict=True)
-        ]
-        host.look_up_each(lookups, threads)
-        asked, served = self.floats
-        started = self.ranks.exchange(vectors.for_others, served, vectors.asked, asked)
+        own, others = list[Any](), list[Any]()
+        for table, service, replies in zip(self.tables, self.services, vectors.served, strict=True):
+            first, *rest = zip(itertools.repeat(table.weight), service.requests, replies)
+            own.append(first)
+            others += rest
+        host.look_up_each(others, threads)
+        started = self.ranks.exchange(vectors.for_others, self.served, vectors.asked, self.asked)
+        host.look_up_each(own, threads)
         results = [torch.empty(shape, dtype=torch.float32, device="cpu") for shape in shapes]
         self.ranks.wait(started)
         self._routes.pool(vectors.asked, self._columns(results), threads)
@@ -122,10 +141,6 @@ class _Exchange:
         self._routes.spread(vectors.asked, columns, 1 / self.ranks.size, torch.get_num_threads())
         return vectors
 
-    def uses(self, k: int, vectors: _Vectors) -> list[Use]:
-        requests = self.tables[k]._for_gradient(self._requests[k], self._orders[k])
-        return list(zip(requests, vectors.served[k], strict=True))
-
 
 def _with_whole_rows(grad: Any) -> Any:
     return grad if grad.ndim == 2 and grad.stride(1) == 1 else grad.contiguous()
@@ -137,20 +152,21 @@ class _Delivery:
         self._vectors = exchange.spread(grads)
 
     def send(self) -> Any:
-        (asked, served), vectors = self._exchange.floats, self._vectors
-        return self._exchange.ranks.exchange(vectors.asked, asked, vectors.for_others, served)
+        exchange, vectors = self._exchange, self._vectors
+        sent, received = (vectors.asked, exchange.asked), (vectors.for_others, exchange.served)
+        return exchange.ranks.exchange(*sent, *received)
 
     def accumulate(self) -> None:
-        for k, table in enumerate(self._exchange.tables):
-            if self._wanted[k]:
-                _accumulate(table.weight, self._exchange.uses(k, self._vectors))
+        exchange = self._exchange
+        for k in itertools.compress(itertools.count(), self._wanted):
+            uses = zip(exchange.services[k].for_gradient, self._vectors.served[k], strict=True)
+            _accumulate(exchange.tables[k].weight, list(uses))
 
 
 def _accumulate(weight: Any, uses: list[Use]) -> None:
     if weight.grad_dtype is not torch.float32 or not PendingGradient.add_to(weight, uses):
         grad = summed([(weight.shape, uses)])[0].to(weight.grad_dtype)
         weight.grad = grad if weight.grad is None else weight.grad + grad
-    weight.grad.ranks = weight._shard.ranks
 
 
 def _is_wanted(weight: Any, node: Any) -> bool:
@@ -171,7 +187,8 @@ class _Fetch(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, exchange: _Exchange, shapes: Any, *weights: Any) -> tuple[Any, ...]:
         ctx.exchange = exchange
-        return tuple(exchange.fetch(shapes))
+        with exchange.ranks.exchanging():
+            return tuple(exchange.fetch(shapes))
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
@@ -179,6 +196,9 @@ class _Fetch(torch.autograd.Function):  # type: ignore[misc]
         with exchange.ranks.sharing_errors():
             pairs = zip(exchange.tables, ctx.next_functions, strict=True)
             wanted = [_is_wanted(table.weight, node) for table, (node, _) in pairs]
+            for service in reversed(exchange.services):
+                if service.lease:
+                    service.lease(None)
             exchange.gradients.current_pass().append(_Delivery(exchange, grads, wanted))
         return (None,) * (2 + len(wanted))
 

@@ -1,33 +1,34 @@
 """What `shard` mixes into the classes of tables and collections."""
 
+import contextlib
+import contextvars
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from opreg.errors import Error, warn
 from opreg.torch._distributed.gradients import Gradients
-from opreg.torch._distributed.lookups import Order, Question, fetch
-from opreg.torch._distributed.ranks import Ranks
+from opreg.torch._distributed.lookups import Order, Question, Service, fetch
+from opreg.torch._distributed.placement import INDEX, regrouped
 from opreg.torch._gradients import Request
-from opreg.torch._tables import EmbeddingBag
-from opreg.train.distributed.tables import Table as Layout
+from opreg.torch._growing import Growing
+from opreg.torch._tables import Table
+
+_is_local = contextvars.ContextVar("is_local", default=False)
 
 
-class Shard(NamedTuple):
-    """What the weight of a sharded table has as `_shard`."""
-
-    name: str
-    layout: Layout
-    ranks: Ranks
-
-    @property
-    def ids(self) -> range:
-        """Those of this rank's rows."""
-        return self.layout.share(self.ranks.rank, self.ranks.size)
+@contextlib.contextmanager
+def own_rows() -> Iterator[None]:
+    """Within this, a shard saves and loads its state as if it were a whole table."""
+    token = _is_local.set(True)
+    try:
+        yield
+    finally:
+        _is_local.reset(token)
 
 
 @functools.cache
@@ -47,98 +48,145 @@ class OnRanks(nn.Module):  # type: ignore[misc]
 
 
 class ShardedTable(OnRanks):
-    """Its `weight` has this rank's rows, and `num_embeddings` is still the whole table's."""
+    """A table whose `weight` has this rank's rows. It asks their owners, and serves the others."""
 
-    # Asking
+    _id_words = 2
 
     def _is_plain(self, ids: Any) -> bool:
-        if super()._is_plain(ids) or not (ids.is_nested or self._has_kernels(ids)):
+        if Table._is_plain(self, ids) or not (ids.is_nested or self._has_kernels(ids)):
             raise Error(
                 f"{self.weight._shard.name} is sharded, so it stays on the CPU, takes a tensor of "
                 "ids there, and cannot be traced or transformed"
             )
         return False
 
+    def _translate(self, ids: Any) -> tuple[Any, Any]:
+        self._is_plain(ids)
+        return ids, None  # The owners find the rows,
+
     def _prepare(self, ids: Any) -> Any:
-        return self.weight  # The owners prepare their rows.
+        return self.weight  # and prepare them.
 
     def _padding(self) -> int:
         return -1 if self.padding_idx is None else self.padding_idx % self.num_embeddings
 
-    def _routing(self) -> tuple[int, int, int, bool]:
-        return *self.weight._shard.layout, self.embedding_dim, self.scale_grad_by_freq
-
     def _pooled(self, weight: Any, request: Request, bags: int) -> Any:
-        return fetch([Question(self, request, bags)], [(bags, weight.shape[1])])[0]
+        return fetch([Question(self, request, bags)], [(bags, self.embedding_dim)])[0]
 
     def _rows(self, weight: Any, ids: Any) -> Any:
-        return fetch([Question(self, Request(ids), ids.numel())], [(*ids.shape, weight.shape[1])])[
-            0
-        ]
+        shape = *ids.shape, self.embedding_dim
+        return fetch([Question(self, Request(ids), ids.numel())], [shape])[0]
 
-    # Serving
+    def _joined_ids(self, orders: Sequence[Order]) -> tuple[Any, list[int]]:
+        """Return the ids of all the orders, and how many each has."""
+        ids = torch.cat([order.ids for order in orders])
+        counts = [len(order.ids) // self._id_words for order in orders]
+        return ids if self._id_words == 1 else ids.view(torch.int64), counts
+
+    # State
+
+    def _share_of(self, whole: dict[str, Any]) -> dict[str, Any]:
+        """Return this rank's part of a whole table's state."""
+        raise NotImplementedError
+
+    def _mark(self) -> Any:
+        _, layout, ranks, _ = self.weight._shard
+        return torch.tensor([ranks.rank, ranks.size, layout.first], device="cpu")
+
+    def _save_to_state_dict(self, saved: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(saved, prefix, keep_vars)
+        if not _is_local.get():
+            warn("a sharded model's state_dict has only this rank's rows: save it with Checkpoints")
+            saved[prefix + "shard"] = self._mark()
+
+    def _load_from_state_dict(self, saved: Any, prefix: str, metadata: Any, *args: Any) -> None:
+        name, mark = self.weight._shard.name, saved.pop(prefix + "shard", None)
+        if metadata.get("assign_to_params_buffers"):
+            raise Error(f"{name} is sharded, so it cannot be loaded with assign=True")
+        if mark is not None and not torch.equal(mark, self._mark()):
+            raise Error(f"the rows of {name} were saved by another rank, or another number of them")
+        if mark is None and not _is_local.get() and prefix + "weight" in saved:
+            whole = {key.removeprefix(prefix): x for key, x in saved.items()}
+            saved = saved | {prefix + key: x for key, x in self._share_of(whole).items()}
+        super()._load_from_state_dict(saved, prefix, metadata, *args)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, sharded over {self._sharding.ranks.size} ranks"
+
+
+def _requests(rows: Sequence[Any], orders: Sequence[Order], **padding: Any) -> list[Request]:
+    requests = []
+    for ids, (_, starts, extras) in zip(rows, orders, strict=True):
+        weights = extras.view(torch.float32) if starts.numel() and extras.numel() else None
+        requests.append(Request(ids, starts if starts.numel() else None, weights, **padding))
+    return requests
+
+
+class ShardedFixedTable(ShardedTable):
+    """Its `num_embeddings` is still the whole table's."""
 
     @property
-    def _id_words(self) -> int:
+    def _id_words(self) -> int:  # type: ignore[override]
         return 1 if self.num_embeddings < 2**31 else 2
+
+    def _routing(self) -> tuple[int, int, int, bool]:
+        return *self.weight._shard.layout, self.embedding_dim, self.scale_grad_by_freq
 
     def _own_padding(self) -> int:
         ids, padding = self.weight._shard.ids, self._padding()
         return ids.index(padding) if padding in ids else -1
 
-    def _serve(self, orders: Sequence[Order]) -> list[Request]:
-        """Return each rank's order as a lookup in this one's rows."""
-        ids = [order.ids for order in orders]
-        if self._id_words == 2:
-            ids = torch.cat(ids).view(torch.int64).split([len(each) // 2 for each in ids])
-        super()._prepare(None if self.max_norm is None else torch.cat(ids))
-        padding, requests = self._own_padding(), []
-        for rows, (_, starts, extras) in zip(ids, orders, strict=True):
-            if starts.numel():
-                weights = extras.view(torch.float32) if extras.numel() else None
-                requests.append(Request(rows, starts, weights))
-            else:
-                requests.append(Request(rows, padding=padding))
-        return requests
-
-    def _for_gradient(self, requests: list[Request], orders: Sequence[Order]) -> list[Request]:
+    def _serve(self, orders: Sequence[Order]) -> Service:
+        joined, rows = None, [order.ids for order in orders]
+        if self._id_words == 2 or self.max_norm is not None or self.scale_grad_by_freq:
+            joined, counts = self._joined_ids(orders)
+            rows = joined.split(counts)
+        Table._prepare(self, joined)
+        requests = _requests(rows, orders, padding=self._own_padding())
         if not self.scale_grad_by_freq:
-            return requests
-        distinct, which = torch.cat([each.ids for each in requests]).unique(return_inverse=True)
-        repeats = torch.cat([order.extras for order in orders]).long()
-        counts = repeats.new_zeros(len(distinct)).index_add_(0, which, repeats)
-        shares = counts[which].float().reciprocal().split([len(each.ids) for each in requests])
-        return [x._replace(weights=share) for x, share in zip(requests, shares, strict=True)]
-
-    # State
+            return Service(requests, requests)
+        which = torch.unique(joined, return_inverse=True)[1]
+        totals = which.bincount(torch.cat([order.extras for order in orders]).double())
+        shares = zip(requests, totals[which].reciprocal().float().split(counts), strict=True)
+        return Service(requests, [request._replace(weights=share) for request, share in shares])
 
     def _fill_padding_idx_with_zero(self) -> None:
         if (row := self._own_padding()) >= 0:
             self.weight.data[row] = 0
 
-    def _share(self) -> list[int]:
-        return [self.weight._shard.ids.start, self._sharding.ranks.size]
+    def _share_of(self, whole: dict[str, Any]) -> dict[str, Any]:
+        rows, shard = whole["weight"], self.weight._shard
+        if len(rows) != self.num_embeddings:
+            raise Error(f"{shard.name} has {self.num_embeddings} rows, but {len(rows)} were saved")
+        return {"weight": rows[shard.ids.start :: shard.ids.step]}
 
-    def _save_to_state_dict(self, saved: Any, prefix: str, keep_vars: bool) -> None:
-        warn("a sharded model's state_dict has only this rank's rows: save it with Checkpoints")
-        super()._save_to_state_dict(saved, prefix, keep_vars)
-        saved[prefix + "share"] = torch.tensor(self._share(), device="cpu")
 
-    def _load_from_state_dict(self, saved: Any, prefix: str, metadata: Any, *args: Any) -> None:
-        name, (start, step) = self.weight._shard.name, self._share()
-        rows, share = saved.get(prefix + "weight"), saved.pop(prefix + "share", None)
-        if metadata.get("assign_to_params_buffers"):
-            raise Error(f"{name} is sharded, so it cannot be loaded with assign=True")
-        if share is not None and share.tolist() != [start, step]:
-            raise Error(f"the rows of {name} were saved by another rank, or another number of them")
-        if share is None and rows is not None:
-            if len(rows) != self.num_embeddings:
-                raise Error(f"{name} has {self.num_embeddings} rows, but {len(rows)} were saved")
-            saved[prefix + "weight"] = rows[start::step]
-        super()._load_from_state_dict(saved, prefix, metadata, *args)
+class ShardedGrowingTable(ShardedTable):
+    """Its `len`, `ids`, `evict` and `max_rows` are those of this rank's rows."""
 
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, sharded over {self._sharding.ranks.size} ranks"
+    def _routing(self) -> tuple[int, int, int, bool]:
+        return *self.weight._shard.layout, self.embedding_dim, self.admit_after > 1
+
+    def _serve(self, orders: Sequence[Order]) -> Service:
+        ids, counts = self._joined_ids(orders)
+        if self.admit_after > 1 and self.training:
+            # An id that was sent once still counts for each time that it came.
+            again = [
+                some.repeat_interleave(order.extras.clamp(max=self.admit_after) - 1)
+                for some, order in zip(ids.split(counts), orders, strict=True)
+                if not order.starts.numel()
+            ]
+            ids = torch.cat([ids, *again])
+        slots, lease = Growing._translate(self, ids)
+        Table._prepare(self, slots)
+        requests = _requests(slots[: sum(counts)].split(counts), orders, padding=0, blank=True)
+        return Service(requests, requests, lease)
+
+    def _share_of(self, whole: dict[str, Any]) -> dict[str, Any]:
+        if not whole.keys() >= {*INDEX}:
+            return {}  # Loading then names what is missing.
+        index, (slots,) = regrouped([whole], self.weight._shard)
+        return index | {"weight": whole["weight"][slots]}
 
 
 class ShardedCollection(OnRanks):
@@ -175,12 +223,11 @@ class ShardedCollection(OnRanks):
         """Return the number of bags, and by their places the lookups that `fetch` can pool."""
         batch, questions = None, {}
         for k, (key, (table, ids, *arguments)) in enumerate(zip(self._keys, calls, strict=True)):
-            bags, request = EmbeddingBag._request(table, ids, *arguments)
+            bags, request = table._request(ids, *arguments)
             if batch not in (None, bags):
                 raise ValueError(f"'{key}' has {bags} bags, but '{self._keys[0]}' has {batch}")
             batch = bags
-            if isinstance(table, ShardedTable) and not table._is_plain(ids):
-                is_wide = table.storage is not None or table.weight.dtype is torch.float32
-                if is_wide and table._is_one_call(request):
-                    questions[k] = Question(table, request, bags, feature=key)
+            is_split = isinstance(table, ShardedTable) and not table._is_plain(ids)
+            if is_split and table._gives_float32() and table._is_one_call(request):
+                questions[k] = Question(table, request, bags, feature=key)
         return batch or 0, questions

@@ -33,6 +33,7 @@ class Ranks:
             raise Error("this process is not in the group")
         self.others = [rank for rank in range(self.size) if rank != self.rank]
         self._lost = ""  # Why no more collectives are possible.
+        self._failures = 0  # That every rank has heard of.
 
     def __reduce__(self) -> Any:
         raise TypeError("a sharded model cannot be copied or pickled: save it with Checkpoints")
@@ -53,7 +54,8 @@ class Ranks:
         code = zlib.crc32(f"{intent} {numbers.shape}".encode()) >> 1
         codes, heard = self._open(code, numbers[:, :_MOST_NUMBERS])
         if codes != {code}:
-            raise _shared(_explained(self.gather(intent)))
+            self._failures += 1
+            raise _explained(self.gather(intent))
         return heard if heard.shape == numbers.shape else self._swap(numbers)
 
     def stack(self, intent: str, values: Any) -> Any:
@@ -71,21 +73,25 @@ class Ranks:
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:
         """Make an error within raise on the other ranks too, when they next meet."""
+        heard = self._failures
         try:
             yield
         except Exception as error:
-            if not hasattr(error, "_is_shared"):
+            if self._failures == heard:
+                self._failures += 1
                 with contextlib.suppress(Error):
                     self._open(_FAILED, np.zeros((self.size, 0)))
-                    self.gather(_failure(_shared(error)))
+                    self.gather(_failure(error))
             raise
 
     @contextlib.contextmanager
-    def together(self, intent: str) -> Iterator[None]:
-        """Leave the block on all ranks at once, and with an error if any of them raises."""
-        with self.sharing_errors():
+    def exchanging(self) -> Iterator[None]:
+        """Within this the other ranks expect data, and would take word of an error for that."""
+        try:
             yield
-        self.meet(intent)
+        except BaseException as error:
+            self._lost = self._lost or f"rank {self.rank} has left an exchange, with {error!r}"
+            raise
 
     def _open(self, code: int, numbers: Any) -> tuple[set[int], Any]:
         said, end = np.zeros((self.size, 1 + _MOST_NUMBERS), np.int32), 1 + numbers.shape[1]
@@ -128,9 +134,22 @@ class Ranks:
         return values
 
 
-def _shared(error: Exception) -> Exception:
-    error._is_shared = True  # type: ignore[attr-defined]
-    return error
+class Alone:
+    """Stands for the ranks of a model that is not sharded."""
+
+    rank, size = 0, 1
+    sharing_errors = contextlib.nullcontext
+
+    def meet(self, intent: str) -> None:
+        pass
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+
+def ranks_of(model: Any) -> Ranks | Alone:
+    modules = model.modules()
+    return next((each._sharding.ranks for each in modules if hasattr(each, "_sharding")), Alone())
 
 
 def _failure(error: Exception) -> _Failure:

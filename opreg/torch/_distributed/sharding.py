@@ -9,17 +9,27 @@ import torch
 from torch import distributed, nn
 
 from opreg.errors import Error
+from opreg.torch import _memory
 from opreg.torch._collection import EmbeddingBagCollection
 from opreg.torch._convert import convert
 from opreg.torch._distributed.gradients import Gradients, hookable
-from opreg.torch._distributed.modules import OnRanks, Shard, ShardedCollection, ShardedTable, mixed
+from opreg.torch._distributed.modules import (
+    OnRanks,
+    ShardedCollection,
+    ShardedFixedTable,
+    ShardedGrowingTable,
+    mixed,
+)
+from opreg.torch._distributed.placement import GROWING, Shard, regrouped
 from opreg.torch._distributed.ranks import Ranks
+from opreg.torch._growing import Growing, GrowingEmbedding, GrowingEmbeddingBag
 from opreg.torch._host import on_huge_pages
-from opreg.torch._tables import Embedding, EmbeddingBag, Table
+from opreg.torch._slots import Slots
+from opreg.torch._tables import STORED, Embedding, EmbeddingBag, Table
 from opreg.train.distributed.tables import Table as Layout
 
 _MESSAGE_BYTES = 1 << 25
-_STORED = (torch.float32, torch.float16, torch.bfloat16)
+_FORWARDS = {x.forward for x in (Embedding, EmbeddingBag, GrowingEmbedding, GrowingEmbeddingBag)}
 
 
 def shard(
@@ -36,8 +46,7 @@ def shard(
         raise Error("call torch.distributed.init_process_group before shard")
     ranks = Ranks(group)
     with ranks.sharing_errors():
-        split = _tables_to_split(model, min_rows, replicate)
-        split = split if ranks.size > 1 else {}
+        split = _tables_to_split(model, min_rows, replicate, ranks.size)
         is_new = _agree(model, split, ranks)
     buffers = [(m, name) for m in model.modules() for name, _ in m.named_buffers(recurse=False)]
     whole = [param for param in model.parameters() if param not in split]
@@ -52,14 +61,24 @@ def shard(
         trainable = [param for param in whole if param.is_floating_point() or param.is_complex()]
         gradients = Gradients(ranks, trainable, buffers)
         for first, (weight, name) in enumerate(split.items()):
-            _keep_share(weight, Shard(name, Layout(len(weight), first), ranks), is_new[first])
+            if isinstance(table := model.get_submodule(name), Growing):
+                shard = Shard(f"'{name}'", GROWING, ranks, table.max_rows)
+                _keep_growing_share(table, shard)
+            else:
+                shard = Shard(f"'{name}'", Layout(len(weight), first), ranks)
+                _keep_share(weight, shard, is_new[first])
+            weight._shard = shard
+            with hookable(weight):
+                weight.register_hook(functools.partial(_refuse_other_uses, shard.name))
         _change_modules(model, split, gradients)
-        for weight in itertools.compress(split, is_new):
-            _reset(model, split[weight].strip("'"))
+        for name in itertools.compress(split.values(), is_new):
+            _reset(model, name)
     return model
 
 
-def _tables_to_split(model: Any, min_rows: int, replicate: Iterable[str]) -> dict[Any, str]:
+def _tables_to_split(
+    model: Any, min_rows: int, replicate: Iterable[str], ranks: int
+) -> dict[Any, str]:
     """Convert the model, and return the weights to split, each with the name of a module of it."""
     if any(hasattr(module, "_sharding") for module in model.modules()):
         raise Error("the model is sharded already")
@@ -74,19 +93,30 @@ def _tables_to_split(model: Any, min_rows: int, replicate: Iterable[str]) -> dic
     for name, module in model.named_modules():
         if not _can_split(module):
             kept.update(module.parameters(recurse=False))
-        # Replicas would each limit the norms, and count the repeats, of their own rank's ids.
-        elif len(module.weight) >= min_rows or module.max_norm or module.scale_grad_by_freq:
-            split.setdefault(module.weight, f"'{name}'")
-    return {weight: name for weight, name in split.items() if weight not in kept}
+        elif _needs_splitting(module, min_rows):
+            split.setdefault(module.weight, name)
+    for name, module in model.named_modules():
+        if isinstance(module, Growing) and ranks > 1:
+            if module.weight in kept:
+                raise Error(f"'{name}' grows, so it must be split, and cannot be replicated")
+            if (module.max_rows or ranks) < ranks:
+                raise Error(f"'{name}' needs a max_rows of at least 1 for each of {ranks} ranks")
+    return {weight: name for weight, name in split.items() if weight not in kept and ranks > 1}
+
+
+def _needs_splitting(table: Any, min_rows: int) -> bool:
+    # Replicas would each admit, count or limit the norms of their own rank's ids.
+    sees_all_ids = isinstance(table, Growing) or table.scale_grad_by_freq or table.max_norm
+    return bool(sees_all_ids) or len(table.weight) >= min_rows
 
 
 def _can_split(module: Any) -> bool:
     return (
-        type(module).forward in (Embedding.forward, EmbeddingBag.forward)
+        type(module).forward in _FORWARDS
         and "weight" in module._parameters
         and "forward" not in vars(module)
         and module.sparse
-        and module.weight.dtype in _STORED
+        and module.weight.dtype in STORED
         and module.weight.device.type in ("cpu", "meta")
     )
 
@@ -96,10 +126,13 @@ def _agree(model: Any, split: dict[Any, str], ranks: Ranks) -> list[bool]:
     for name, module in model.named_modules():
         if any(x.is_meta for x in _own_tensors(module)) and not hasattr(module, "reset_parameters"):
             raise Error(f"'{name}' is on the meta device, and has no reset_parameters to fill it")
-    described = [
-        f"'{name}', {x.dtype}{list(x.shape)}" + ", to be split" * (x in split)
-        for name, x in (*model.named_parameters(), *model.named_buffers())
-    ]
+    growing = {x.weight: x for x in model.modules() if isinstance(x, Growing)}
+    described = []
+    for name, x in (*model.named_parameters(), *model.named_buffers()):
+        size = str(list(x.shape))
+        if table := growing.get(x):
+            size = f"[max_rows={table.max_rows}, {x.shape[1]}], admit_after={table.admit_after}"
+        described.append(f"'{name}', {x.dtype}{size}" + ", to be split" * (x in split))
     ranks.meet("shard")
     (first, is_new), *others = ranks.gather((described, [weight.is_meta for weight in split]))
     for rank, (theirs, _) in enumerate(others, 1):
@@ -147,13 +180,26 @@ def _reset(model: Any, name: str) -> None:
 
 def _keep_share(weight: Any, shard: Shard, is_new: bool) -> None:
     shape = len(shard.ids), weight.shape[1]
-    rows = on_huge_pages(torch.empty(shape, dtype=weight.dtype, device="cpu"))
+    if folder := _memory.folder_of(weight):
+        rows = _memory.zeros(shape, weight.dtype, folder)
+    else:
+        rows = on_huge_pages(torch.empty(shape, dtype=weight.dtype, device="cpu"))
     if not is_new:
         _scatter(weight, rows, shard)
     _put(weight, rows)
-    weight._shard = shard
-    with hookable(weight):
-        weight.register_hook(functools.partial(_refuse_other_uses, shard.name))
+
+
+def _keep_growing_share(table: Any, shard: Shard) -> None:
+    state, ranks = table.state_dict(), shard.ranks
+    shapes = ranks.gather({key: x.shape for key, x in state.items()})[0]
+    if ranks.rank > 0:
+        state = {key: x.new_empty(shapes[key]) for key, x in state.items()}
+    ranks.broadcast(list(state.values()))
+    index, (slots,) = regrouped([state], shard)
+    index["reused"] = torch.arange(1, len(slots), device="cpu")  # Any state is of the old slots.
+    table.max_rows = shard.own_max_rows
+    table._slots = Slots(table.admit_after, table.max_rows)
+    table._take_state(state | index | {"weight": state["weight"][slots]})
 
 
 def _scatter(whole: Any, rows: Any, shard: Shard) -> None:
@@ -190,13 +236,15 @@ def _change_modules(model: Any, split: dict[Any, str], gradients: Gradients) -> 
     for module in model.modules():
         module._sharding = gradients
         is_table, is_split = isinstance(module, Table), any(x in split for x in module.parameters())
-        if is_split and (is_table or module in collections):
-            mixin: type = ShardedTable if is_table else ShardedCollection
+        if is_split and is_table:
+            mixin: type = ShardedGrowingTable if isinstance(module, Growing) else ShardedFixedTable
+        elif is_split and module in collections:
+            mixin = ShardedCollection
         elif module in collections or (is_table and module not in collected):
             mixin, has_unheard_errors = OnRanks, True
         else:
             continue
-        module.__class__ = mixed(mixin, type(module))
+        module.__class__ = mixed(mixin, module.__class__)
     # A lookup in a whole table needs no other rank, so they hear of its error only if they meet.
     if has_unheard_errors:
         model.register_forward_hook(functools.partial(_end_forward, gradients.ranks))
