@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -42,21 +43,31 @@ def _report(line: str) -> None:
         stream.write(_encoded(line))
 
 
+class _Log:
+    """A file that operators add to. It is emptied only when none of them is using it."""
+
+    def __init__(self, path: str) -> None:
+        open(path, "wb").close()
+
+
+_logs = WeakValueDictionary[str, _Log]()
+
+
 def _file_writer(call: Call, suffix: str) -> Callable[[str], None]:
-    """Return a function that adds a line to the operator's file, and at first empties that."""
-    name, is_started = call.inputs[0] + suffix, False
+    """Return a function that adds a line to the operator's file."""
+    name, log = call.inputs[0] + suffix, None
 
     def write(line: str) -> None:
-        nonlocal is_started
+        nonlocal log
         root = call.workspace.root_folder
         with about(given := f"{root}/{name}", "write"):
             path, folder = os.path.realpath(given), os.path.realpath(root)
             if os.path.commonpath([path, folder]) != folder:
                 raise Error("it is outside the workspace's folder")
             os.makedirs(os.path.dirname(path), exist_ok=True)  # For the blob's name scope.
-            with open(path, "ab" if is_started else "wb") as stream:
+            log = _logs[path] = _logs.get(path) or _Log(path)
+            with open(path, "ab") as stream:
                 stream.write(_encoded(line))
-        is_started = True
 
     return write
 

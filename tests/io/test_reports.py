@@ -27,6 +27,17 @@ def test_files_are_in_the_root_folder_and_start_afresh_with_their_net(capfd):
     assert capfd.readouterr().err == ""
 
 
+def test_operators_that_print_one_blob_keep_each_others_lines():
+    train, test = core.Net("train"), core.Net("test")
+    train.Print("x", [], to_file=1)
+    train.Print(train.Scale("x", "x", scale=2.0), [], to_file=1)
+    test.Print("x", [], to_file=1)
+    ws = opreg.Workspace({"x": np.float32([1])})
+    ws.create_net(train).run(2)
+    ws.run(test)
+    assert [line[-1] for line in Path("x.log").read_text().splitlines()] == list("12244")
+
+
 @pytest.mark.parametrize("op_type", ["Print", "Summarize"])
 @pytest.mark.parametrize("name", ["../x", "a/../../logs2/x", "link/x"])
 def test_a_name_cannot_lead_out_of_the_folder(op_type, name):
