@@ -52,17 +52,16 @@ def _lines(path: str, skip: int) -> Iterator[Line]:
     with open(path, "rb") as stream:
         is_wide = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     # Bytes that are not UTF-8 pass through, since string tensors hold bytes.
-    with open(
-        path, encoding="utf-16" if is_wide else "utf-8-sig", errors="surrogateescape"
-    ) as text:
+    with open(path, encoding="utf-16" if is_wide else "utf-8", errors="surrogateescape") as text:
         lines = iter(lambda: text.readline(MAX_LINE + 1), "")
         for number, line in islice(enumerate(lines, 1), skip, None):
             if len(line) > MAX_LINE:
                 raise Error(f"line {number} has more than {MAX_LINE} characters")
             if "\0" in line:
                 raise Error(f"line {number} has a zero byte; UTF-16 text needs a byte-order mark")
-            if not line.isspace():
-                yield number, line.rstrip("\n")
+            row = line.lstrip("\ufeff").rstrip("\n")  # Joined files each bring a byte-order mark.
+            if row.strip():
+                yield number, row
 
 
 class TextFileReader:

@@ -46,8 +46,9 @@ def reading(data, batch_size=5, **args):
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         ("\n" + TEXT.replace("\n", "\n\n \n\t\t\n")).encode(),
+        b"".join(line.encode("utf-8-sig") for line in [*TEXT.splitlines(True), ""]),
     ],
-    ids=["plain", "no last newline", "CR", "BOM and CRLF", "UTF-16", "blank lines"],
+    ids=["plain", "no last newline", "CR", "BOM and CRLF", "UTF-16", "blank lines", "joined"],
 )
 def test_every_way_to_save_it_gives_the_same_rows(data):
     read = reading(data, num_passes=2)
