@@ -74,6 +74,11 @@ def in_a_branch(n, op_type):
     return mean(n)
 
 
+def sessions(n):
+    lengths = n.ConstantFill("label", value=3, dtype=core.DataType.INT32)
+    return n.AveragedLoss(n.PairWiseLoss([n.FlattenToVec("y"), n.FlattenToVec("target"), lengths]))
+
+
 def normalized(n):
     image = n.ExpandDims("y", dims=[2, 3])
     outputs = ["normal", "mean", "var", "saved_mean", "saved_rstd"]
@@ -143,6 +148,7 @@ LOSSES = {
     "steps first": lambda n: n.Sqr(n.ReduceFrontSum(n.ReduceFrontMean(over_steps(n)))),
     "recurrent": recurrent,
     "recurrent network": by_steps,
+    "sessions": sessions,
     "branch": lambda n: in_a_branch(n, "Cos"),
     "stacked": lambda n: n.AveragedLoss(
         n.Sqr(n.ReduceFrontMean(n.Concat(["y", "target"], 2, axis=0, add_axis=1)[0]))
@@ -198,6 +204,8 @@ REFUSED = {
     "SumToShape.*mix the samples": lambda n: n.Sqr(n.SumToShape(["y", "b"])),
     "GroupSum.*mix the samples": lambda n: n.Sqr(n.GroupSum("y", over="channel")),
     "Slice.*mix the samples": lambda n: n.Slice("y", starts=[0, 0], ends=[1, -1]),
+    "PairWiseLoss.*mix the samples": lambda n: n.PairWiseLoss([each(n), "weights"]),
+    "AddPadding.*mix the samples": lambda n: n.AveragedLoss(n.AddPadding("y", 2)[0]),
     "AveragedLoss inside If": lambda n: in_a_branch(n, "AveragedLoss"),
     "has become one number": lambda n: n.Div(
         [n.LpNorm("y"), n.Cast(n.Shape("y", axes=[0]), to=FLOAT)]

@@ -14,11 +14,15 @@ Axes = tuple[int | None, ...]  # By shift. There is only the first until a broad
 MAX_RANK = 16
 _MAX_SHIFT = 3
 _GROUPINGS = {"axes": "axis", "row": "from_axis", "channel": "batch"}
+_RAGGED = "loss", "sequences", "features"  # Without their `lengths`, all rows are one segment.
 
 
 def along_of(node: Node) -> str:
     """Return the trait. Losses and reductions without it give a result for each row."""
     family = node.schema.family
+    absent = {port.name for port in node.schema.inputs} - node.ports().keys()
+    if family in _RAGGED and "lengths" in absent:
+        return "first"
     by_row = family == "loss" or (family == "reduction" and len(node.inputs) == 1)
     return node.schema.traits.get("along", "tail" if by_row else "")
 
@@ -37,6 +41,8 @@ def _combined_axes(node: Node, along: str, rank: int, batch: int) -> set[int]:
         axes = []
     elif along == "tail":
         axes = range(1, rank)
+    elif along == "first":
+        axes = [0]
     elif along == "front":
         axes = range(count)
     elif along in ("back", "matrix"):
