@@ -7,6 +7,18 @@ if find_spec("onnx") is None:
 
 from opreg.onnx.exporter.model import export_model
 from opreg.onnx.importer.models import import_model
-from opreg.onnx.session import InferenceSession
+from opreg.onnx.session import (
+    GraphOptimizationLevel,
+    InferenceSession,
+    SessionOptions,
+    get_available_providers,
+)
 
-__all__ = ["InferenceSession", "export_model", "import_model"]
+__all__ = [
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "SessionOptions",
+    "export_model",
+    "get_available_providers",
+    "import_model",
+]

@@ -1,6 +1,8 @@
 """ONNX Runtime's interface for running a model."""
 
+import enum
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import onnx
@@ -11,6 +13,30 @@ from opreg.onnx.backend import BackendRep
 from opreg.onnx.importer.models import ModelSource
 
 _CPU = "CPUExecutionProvider"
+
+
+def get_available_providers() -> list[str]:
+    """Return where a session can run, which is on the CPU."""
+    return [_CPU]
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    """Every level but the first optimizes fully."""
+
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_ALL = 99
+
+
+@dataclass(slots=True)
+class SessionOptions:
+    """ONNX Runtime's usual options. The last two have no effect, and any other is refused."""
+
+    intra_op_num_threads: int = 0  # 0 is the default number.
+    graph_optimization_level: int = GraphOptimizationLevel.ORT_ENABLE_ALL
+    inter_op_num_threads: int = 0
+    log_severity_level: int = 2
 
 
 class NodeArg(NamedTuple):
@@ -49,18 +75,26 @@ def _described(info: onnx.ValueInfoProto) -> NodeArg:
 class InferenceSession:
     """An ONNX model, from its path or its bytes, ready to run from any number of threads.
 
-    `threads` is how many one call may use: by default, `opreg.get_num_threads()`. `providers` must
-    include the CPU's. The other options are Predictor's.
+    `threads` is how many one call may use: by default, `opreg.get_num_threads()`. `sess_options`
+    may stand in its place. `providers` must include the CPU's, which needs no `provider_options`.
+    The other options are Predictor's.
     """
 
     def __init__(
         self,
         path_or_bytes: ModelSource,
-        threads: int | None = None,
-        *,
+        threads: int | SessionOptions | None = None,
         providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Any] | None = None,
+        *,
+        sess_options: SessionOptions | None = None,
         **options: Any,
     ) -> None:
+        if isinstance(threads, SessionOptions):
+            threads, sess_options = None, threads
+        if sess_options is not None:
+            threads = threads or sess_options.intra_op_num_threads or None
+            options.setdefault("optimize", int(sess_options.graph_optimization_level) > 0)
         names = [each if isinstance(each, str) else each[0] for each in providers or [_CPU]]
         if _CPU not in names:
             raise Error(f"ONNX models run on the CPU: providers must list '{_CPU}', got {names}")
@@ -86,7 +120,7 @@ class InferenceSession:
         ]
 
     def get_providers(self) -> list[str]:
-        return [_CPU]
+        return get_available_providers()
 
     def get_modelmeta(self) -> ModelMetadata:
         model = self._model.header
@@ -99,8 +133,15 @@ class InferenceSession:
             {each.key: each.value for each in model.metadata_props},
         )
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Array]:
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: None = None,
+    ) -> list[Array]:
         """Return the named outputs, or with None all of them, for the inputs in `input_feed`."""
+        if run_options is not None:
+            raise Error(f"run_options must be None, got {run_options!r}")
         if isinstance(output_names, (str, Mapping)):
             raise Error("the first argument must be a list of outputs' names, or None for all")
         for name in output_names or ():

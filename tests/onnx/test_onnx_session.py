@@ -72,6 +72,22 @@ def test_a_wrong_option_is_refused(options):
         InferenceSession(model(), **options)
 
 
+def test_a_script_for_onnx_runtime_needs_only_another_import():
+    ort, source = opreg.onnx, model().SerializeToString()
+    options, providers = ort.SessionOptions(), ort.get_available_providers()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    for session in (
+        ort.InferenceSession(source, options, providers),
+        ort.InferenceSession(source, sess_options=options, provider_options=None),
+    ):
+        assert session.run(["a"], FEED, run_options=None)[0].tolist() == [[1, 2, 3]] * 2
+    options.intra_op_num_threads = -1
+    with pytest.raises(opreg.Error, match=r"threads must .* got -1"):
+        ort.InferenceSession(source, options)
+    with pytest.raises(AttributeError, match="optimized_model_filepath"):
+        options.optimized_model_filepath = "saved.onnx"
+
+
 def test_threads_are_set_for_the_sessions_calls_alone(monkeypatch):
     seen, feed, usual = [], Session.feed, opreg.get_num_threads()
     monkeypatch.setattr(
