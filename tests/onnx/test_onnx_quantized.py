@@ -88,6 +88,18 @@ def test_operator(op_type, inputs, attributes):
     assert has_product == any(op.type == "FusedIntegerFC" for op in prepared.predictor.net.op)
 
 
+@pytest.mark.parametrize(("rows", "outputs"), [((), 1), ((12,), 3)])
+def test_a_dynamically_quantized_lstm(rows, outputs):
+    scale = np.linspace(0.004, 0.008, 2 * max(rows, default=1), dtype=f32).reshape(2, *rows)
+    inputs = [normal(4, 2, 5), codes(2, 5, 12, dtype=i8), codes(2, 3, 12, dtype=i8), normal(2, 24)]
+    inputs += [np.int32([4, 2]), None, None, None, *[scale, np.zeros_like(scale, i8)] * 2]
+    attributes = {"direction": "bidirectional", "hidden_size": 3}
+    model = model_of("DynamicQuantizeLSTM", inputs, outputs, **attributes)
+    (expected,) = ort.InferenceSession(model.SerializeToString()).run(None, {"x0": inputs[0]})
+    (y,) = backend.prepare(model).run(inputs[0])
+    assert_allclose(y, expected, atol=0.01)  # ONNX Runtime rounds the input and states to 8 bits.
+
+
 def test_an_operand_without_its_zero_point_is_refused():
     model = model_of("QLinearConcat", [np.asarray(f32(1)), u8(0), *coded(2, 3)[:2]], axis=1)
     with pytest.raises(opreg.Error, match="its scale and its zero point"):

@@ -90,7 +90,13 @@ class Entry(NamedTuple):
 _table: dict[str, dict[int, Entry]] = {}
 _as_stored: set[str] = set()
 _extensions: dict[str, Callable[[], OpSchema]] = {}
-_KINDS = {int: "INT", float: "FLOAT", list[int]: "INTS", list[float]: "FLOATS"}
+_KINDS = {
+    int: "INT",
+    float: "FLOAT",
+    list[int]: "INTS",
+    list[float]: "FLOATS",
+    list[str]: "STRINGS",
+}
 
 
 def _qualified(domain: str, op_type: str) -> str:

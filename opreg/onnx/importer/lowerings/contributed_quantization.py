@@ -139,6 +139,36 @@ def attention(g: Builder, n: Node) -> Value:
     return attend(g, replace(n, inputs=[x]), operands, [], mask, None)[0]
 
 
+@extension(
+    "com.microsoft.DynamicQuantizeLSTM",
+    "X W R B? sequence_lens? initial_h? initial_c? P? W_scale W_zero_point R_scale R_zero_point",
+    "Y? Y_h? Y_c?",
+    activations=list[str],
+    clip=float,
+    direction="forward",
+    hidden_size=int,
+    input_forget=0,
+    **dict.fromkeys(("activation_alpha", "activation_beta"), list[float]),
+)
+def lstm(g: Builder, n: Node) -> Results:
+    """It runs in floats, so its input and states escape the rounding that ONNX Runtime adds."""
+
+    def restored(codes: Value, scale: Value, zero: Value) -> Value:
+        """The codes are transposed, and scaled for each direction or for each of its rows."""
+        scale, zero = (g.Reshape(x, shape=[0, -1, 1]) for x in (scale, zero))
+        return (
+            g.cast(g.Transpose(codes, axes=[0, 2, 1]), np.float32) - g.cast(zero, np.float32)
+        ) * scale
+
+    x, w, r, *others = n.inputs[:8]
+    inputs = [x, restored(w, *n.inputs[8:10]), restored(r, *n.inputs[10:]), *others]
+    results = lower_as(g, "LSTM", inputs, n.attributes, n.outputs)
+    results = results if isinstance(results, list) else [results]
+    for y, rank in zip(results, (4, 3, 3), strict=False):
+        y.dtype, y.shape = np.dtype(np.float32), (None,) * rank
+    return results
+
+
 _EMBEDDINGS = "word", "position", "segment?", "gamma", "beta"
 
 
