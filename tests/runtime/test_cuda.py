@@ -1,4 +1,10 @@
-"""The CUDA plug-in, built by the host compiler as a stand-in device, and life without it."""
+"""The CUDA plug-in, built by the host compiler as a stand-in device, and life without it.
+
+The stand-in is loaded through OPREG_CUDA_LIBRARY. It defers work until that is waited for, runs
+threads in a scrambled order, and crashes if host code touches its memory. It cannot test what it
+replaces: the CUDA calls and CUB's sort in runtime/cuda.cu, the warp operations in runtime/launch.h,
+the GPU's float16 conversions and math library, and the exchange with PyTorch.
+"""
 
 import os
 import subprocess

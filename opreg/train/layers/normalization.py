@@ -43,7 +43,11 @@ def spatial_bn(
     is_test: bool = False,
     **kwargs: Any,
 ) -> BlobReference:
-    """Add batch normalization. The running mean is `OUT_rm`, and the variance `OUT_riv`."""
+    """Add batch normalization, with the scale `OUT_s` and the shift `OUT_b`.
+
+    The running mean is `OUT_rm`, and the variance `OUT_riv`. With `axes` to reduce over, `dim_in`
+    is the product of the other sizes.
+    """
     out = output(model, blob_out)
     inputs = [
         blob_in,
@@ -68,7 +72,7 @@ def batch_renorm(
     is_test: bool = False,
     **kwargs: Any,
 ) -> BlobReference:
-    """Add batch renormalization. It has the blobs of `spatial_bn`, which it is in testing."""
+    """Add batch renormalization, within `rmax` and `dmax`. In testing it is `spatial_bn`."""
     if is_test:
         return spatial_bn(model, blob_in, blob_out, dim_in, is_test=True, **kwargs)
     out = output(model, blob_out)
@@ -94,7 +98,7 @@ def spatial_gn(
     BiasInitializer: InitializerClass = None,
     **kwargs: Any,
 ) -> BlobReference:
-    """Add group normalization."""
+    """Add normalization over `group` groups of channels, with `OUT_s` and `OUT_b`."""
     out = output(model, blob_out)
     scale = parameter(model, out + "_s", [dim_in], constant(init_scale), ScaleInitializer)
     shift = bias(model, out + "_b", [dim_in], constant(init_bias), BiasInitializer)
@@ -112,7 +116,7 @@ def instance_norm(
     is_test: bool = False,
     **kwargs: Any,
 ) -> BlobReference:
-    """Add instance normalization."""
+    """Add instance normalization, with the scale `OUT_s` and the shift `OUT_b`."""
     out = output(model, blob_out)
     scale = parameter(model, out + "_s", [dim_in], constant(1))
     shift = bias(model, out + "_b", [dim_in])

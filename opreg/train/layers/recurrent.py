@@ -88,6 +88,7 @@ def lstm(
 ) -> tuple[BlobReference, ...]:
     """Add LSTM layers, and return the last one's outputs and the final states, `(y, h, c)`.
 
+    Sequences are padded, as [steps, batch, dim_in]. Layer K has `OUT_K_w`, `OUT_K_r` and `OUT_K_b`.
     `lengths` gives each sequence's number of steps, `num_layers` stacks layers, `bidirectional`
     runs each both ways, and `dropout` is the ratio dropped between layers unless `is_test`.
     `weight_init` and `bias_init` are as in `fc`. Unless `is_test`, each layer also keeps its

@@ -77,7 +77,7 @@ def dropout(
     is_test: bool = False,
     **kwargs: Any,
 ) -> BlobReference:
-    """Add Dropout."""
+    """Add Dropout, which scales by 1 / (1 - `ratio`) in training, and copies with `is_test`."""
     out = output(model, blob_out)
     outputs = [out] if is_test else [out, hidden(out, "mask")]
     add(model, "Dropout", blob_in, outputs, is_test=is_test, **kwargs)

@@ -55,7 +55,7 @@ def cond(
     then_model: Branch,
     else_model: Branch | None = None,
 ) -> None:
-    """Run one model or the other. They share all blobs with `model`, and have no gradient."""
+    """Run one model or the other. They share all blobs with `model`."""
     _add_control(model, "If", cond_blob, external_blobs, then_net=then_model, else_net=else_model)
 
 

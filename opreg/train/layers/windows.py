@@ -56,6 +56,7 @@ def conv(
 ) -> BlobReference:
     """Add a convolution with the parameters `OUT_w` and `OUT_b`.
 
+    `kernel` is one size for 2-D, or a list with a size for each spatial axis.
     `transform_inputs(model, out, inputs)` may replace the operator's inputs in their list.
     """
     out, args = output(model, blob_out), {**kwargs, "group": None if group == 1 else group}
