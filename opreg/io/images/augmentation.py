@@ -53,7 +53,7 @@ class Augmentation:
                 f"crop must be from 1 to the scaled size, and that at most {MAX_SIDE}; "
                 f"got {self.crop} and {sides[self.crop <= sides[0]]}"
             )
-        self._sides = sides
+        self._sides = sides[0], sides[1]
         if args["scale_jitter_type"] not in (0, 1):
             raise Error(f"scale_jitter_type must be 0 or 1, got {args['scale_jitter_type']}")
 
@@ -66,7 +66,8 @@ class Augmentation:
         if image.mode != (mode := "RGB" if self.channels == 3 else "L"):
             image = image.convert(mode)
         jitters = self._trains and self._args["scale_jitter_type"]
-        box = (jitters and self._any_part(*image.size, rng)) or self._scaled_part(*image.size, rng)
+        size: tuple[int, int] = image.size
+        box = (jitters and self._any_part(*size, rng)) or self._scaled_part(*size, rng)
         # Only the part that is kept is scaled. At a scale of 1 this copies pixels.
         image = image.resize((self.crop, self.crop), pillow().Resampling.BILINEAR, box)
         pixels = np.asarray(image, np.float32).reshape(self.crop, self.crop, -1)

@@ -24,7 +24,8 @@ def image_input(
     if order == "NHWC" or kwargs.get("use_gpu_transform"):
         return model.net.ImageInput(blob_in, blob_out, **kwargs)
     first, *others = blob_out
-    images, *labels = model.net.ImageInput(blob_in, [first + "_nhwc", *others], **kwargs)
+    packed = first + b"_nhwc" if isinstance(first, bytes) else first + "_nhwc"
+    images, *labels = model.net.ImageInput(blob_in, [packed, *others], **kwargs)
     return model.net.NHWC2NCHW(images, first), *labels
 
 

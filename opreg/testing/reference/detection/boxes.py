@@ -121,7 +121,11 @@ def transforms(d: Draw) -> Case:
     if images > 1 or d.flag():
         rois = np.hstack([d.rng.integers(0, images, (count, 1)).astype(d.dtype), rois])
     deltas = d.tensor((count, d.size(0, 3) * (4 + rotated)), -2, d.choice(2, 5))
-    args = {"weights": d.maybe([10.0, 8.0, 5.0, 4.0]), "apply_scale": d.flag(), "rotated": rotated}
+    args: dict[str, Any] = {
+        "weights": d.maybe([10.0, 8.0, 5.0, 4.0]),
+        "apply_scale": d.flag(),
+        "rotated": rotated,
+    }
     return Case(rois, deltas, _image_info(d, images), **args | _decoder_args(d))
 
 
