@@ -68,9 +68,14 @@ void gather(const IntegerLayer& layer, const IntegerTask& task, Interval pixels,
   }
 }
 
-// Weights that are wanted soon, of which each step of a tile requests a cache line.
+// Memory that is wanted soon, of which each step of a tile requests a cache line. The last tile may
+// go past the end.
 struct Ahead {
-  const int32_t *next, *end;
+  uintptr_t next, end;
+
+  Ahead(const void* base, int64_t begin, int64_t bytes)
+      : next(reinterpret_cast<uintptr_t>(base) + begin), end(next + bytes) {}
+  bool is_done() const { return next >= end; }
 };
 
 struct Product {
@@ -86,10 +91,11 @@ void multiply_tile(const Product& p, Ahead& ahead) {
   tile.each([&](Sums& sum, int, int j) { sum = (Sums)load(p.starts + j); });
   const int64_t quads = p.quads, stride = p.stride;
   const uint8_t* x = p.rows;
-  const int32_t *w = p.weights, *wanted = ahead.next;
-  const int64_t step = ahead.end - wanted >= quads * kIntegerBlock ? kIntegerBlock : 0;
+  const int32_t* w = p.weights;
+  uintptr_t wanted = ahead.next;
+  const int64_t step = ahead.is_done() ? 0 : tuning::kCacheLine;
   for (int64_t left = quads; left > 0; --left, x += 4, w += kIntegerBlock, wanted += step) {
-    __builtin_prefetch(wanted, 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(wanted), 0, 2);
     decltype(Way::weights(Int32s{})) right[Vectors];
     OPREG_UNROLL for (int j = 0; j < Vectors; ++j) {
       const int column = j * kSumLanes, lane = column % kIntegerBlock;
@@ -177,6 +183,9 @@ void run(const IntegerLayer& layer, const IntegerTask& task) {
   };
   const bool stays_cached =
       f.depth() * task.panels.size() * kIntegerPanel <= tuning::kIntegerCachedFilterBytes;
+  const bool has_all = f.groups == 1 && task.panels.size() == f.panels();
+  const int64_t y_bytes =
+      has_all * f.outputs * (layer.result == IntegerLayer::Result::Codes ? 1 : 4);
   alignas(64) int32_t sums[kSumRows * kIntegerPanel];
 
   for (int64_t first = task.pixels.begin, count; first < task.pixels.end; first += count) {
@@ -187,15 +196,23 @@ void run(const IntegerLayer& layer, const IntegerTask& task) {
     for (int64_t i = 0; has_zeros && i < count; ++i) {
       task.row_sums[i] = sum_of_codes(rows + i * stride, f.depth());
     }
+    // The next band's part of X and of Y, where this task uses all that lies between their ends.
+    const int64_t after = first + count, coming = at_most(task.band, task.pixels.end - after);
+    Ahead x_ahead(layer.x, after * stride, in_place && f.groups == 1 ? coming * stride : 0);
+    Ahead y_ahead(layer.residual ? layer.residual : layer.y, after * y_bytes, coming * y_bytes);
     for (int64_t k = task.panels.begin; k < task.panels.end; ++k) {
       const Panel panel(layer, task, k);
       const bool is_last = k + 1 == task.panels.end;
       const int64_t next = is_last ? task.panels.begin : k + 1;
-      const bool is_cold = stays_cached ? first == task.pixels.begin && !is_last
-                                        : first + count < task.pixels.end || !is_last;
-      Ahead ahead = {weights_of(next), weights_of(next + is_cold)};
+      const bool is_cold =
+          stays_cached ? first == task.pixels.begin && !is_last : coming > 0 || !is_last;
+      Ahead w_ahead(weights_of(next), 0, 4 * (weights_of(next + is_cold) - weights_of(next)));
       for (int64_t i = 0, some; i < count; i += some) {
         some = first_piece(count - i, kSumRows);
+        Ahead& ahead = !w_ahead.is_done()   ? w_ahead
+                       : !x_ahead.is_done() ? x_ahead
+                       : !y_ahead.is_done() ? y_ahead
+                                            : w_ahead;
         multiply_all({rows + i * stride, stride, quads, weights_of(k), panel.starts, sums}, some,
                      panel.width, ahead);
         if (has_zeros) {
