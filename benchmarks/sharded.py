@@ -73,8 +73,9 @@ def with_torchrec(job: Any, batches: list[Any]) -> Step:
     """On CPUs it cannot split a pooled table by row, so each rank has every other table."""
     import torchrec
     from fbgemm_gpu.split_embedding_configs import EmbOptimType
-    from torchrec.distributed import DistributedModelParallel, ShardingPlan, sharding_plan
+    from torchrec.distributed import DistributedModelParallel, sharding_plan
     from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+    from torchrec.distributed.types import ShardingPlan
 
     def jagged(bags: Any) -> Any:
         ids, offsets = zip(*bags.values(), strict=True)
@@ -84,7 +85,7 @@ def with_torchrec(job: Any, batches: list[Any]) -> Step:
     model = Ranker(job, torchrec, torch.device("meta"))
     rule = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": RATE}
     sharder = EmbeddingBagCollectionSharder(fused_params=rule)
-    places = {f"t{k}": sharding_plan.table_wise(k % 2) for k in range(job.tables)}
+    places = {f"t{k}": sharding_plan.table_wise(k % 2, None, "fused") for k in range(job.tables)}
     plan = sharding_plan.construct_module_sharding_plan(model.tables, places, sharder, 2, 2, "cpu")
     model = DistributedModelParallel(model, plan=ShardingPlan({"tables": plan}), sharders=[sharder])
     return trainer(model, [(dense, jagged(bags), labels) for dense, bags, labels in batches])
@@ -142,10 +143,10 @@ def work(rank: int, job: Any, folder: str) -> None:
     distributed.destroy_process_group()
     if rank > 0:
         return
-    for name, times in seconds.items():
-        ranks, median = 1 if name == "one rank" else 2, statistics.median(times[1:])
-        ratios = [ranks * a / b for a, b in zip(seconds["one rank"], times, strict=True)]
-        rate, ratio = ranks * job.batch / median, statistics.median(ratios[1:])
+    medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
+    for name, median in medians.items():
+        rate = job.batch * (1 if name == "one rank" else 2) / median
+        ratio = rate * medians["one rank"] / job.batch
         print(f"{name}: {1e3 * median:.1f} ms, {rate:.0f} samples/s, {ratio:.2f}x")
     weights = sum(x.numel() for x in layers_of(model))
     for ranks in (2, 16, 64):
