@@ -70,6 +70,7 @@ HELPERS = {
         "nonlinearity": "prelu relu tanh",
         "normalization": "instance_norm layer_norm lrn softmax spatial_bn spatial_gn",
         "pooling": "average_pool max_pool max_pool_with_index",
+        "tools": "image_input",
         "train": "accuracy add_weight_decay iter",
     }.items()
 }
@@ -80,5 +81,4 @@ LEFT_OUT = {
     "caffe2.python.dataset": f"{_NO_RECORDS}; feed arrays, or read a database with brew.db_input",
     "caffe2.python.layer_model_helper": f"{_NO_RECORDS}; build the model with brew",
     "caffe2.python.layers": f"{_NO_RECORDS}; build the model with brew",
-    "caffe2.python.schema": f"{_NO_RECORDS}; give each field a blob of its own",
 }

@@ -13,6 +13,12 @@ from opreg.runtime.current import current_workspace
 __all__ = ["FetchRecord", "Scalar", "Struct", "from_blob_list"]
 
 
+def __getattr__(name: str) -> Any:
+    raise AttributeError(
+        f"schema.{name} is not supported yet; use Scalar and Struct, or give each field a blob"
+    )
+
+
 class Scalar:
     """One column. In a record it holds a blob, or a fetched array."""
 

@@ -63,3 +63,10 @@ def test_the_small_resnet_learns(order, shape):
     first = ws["loss"]
     ws.create_net(model.net).run(5)
     assert ws["loss"] < first
+
+
+def test_the_rest_of_schema_says_that_it_is_not_supported():
+    from caffe2.python import schema
+
+    with pytest.raises(AttributeError, match=r"schema\.List is not supported yet"):
+        schema.List(schema.Scalar())
