@@ -1,4 +1,7 @@
+#include <cctype>
+#include <cerrno>
 #include <charconv>
+#include <cstdlib>
 
 #include "kernels/elementwise/function.h"
 #include "ops/elementwise/program.h"
@@ -16,6 +19,24 @@ void print(std::string* to, const Tensor& from) {
   }
 }
 
+// Says whether all of a string, up to its terminator at `last`, is one number.
+template <class T>
+bool read_number(const char* first, const char* last, T& value) {
+#ifndef __cpp_lib_to_chars  // Where from_chars reads only integers, as on macOS.
+  if constexpr (std::is_floating_point_v<T>) {
+    char* end = nullptr;
+    errno = 0;
+    value = std::is_same_v<T, float> ? std::strtof(first, &end) : std::strtod(first, &end);
+    const bool fits = errno == 0 || std::fpclassify(value) == FP_SUBNORMAL;
+    return fits && end == last && end != first && !std::isspace(uint8_t(*first));
+  } else
+#endif
+  {
+    const std::from_chars_result result = std::from_chars(first, last, value);
+    return result.ec == std::errc{} && result.ptr == last;
+  }
+}
+
 template <class T>
 void parse(RunContext& c) {
   const Tensor& from = c.input(0);
@@ -23,9 +44,8 @@ void parse(RunContext& c) {
   for (int64_t i = 0; i < from.size(); ++i) {
     const std::string& text = from.data<std::string>()[i];
     const char *first = text.c_str() + (text[0] == '+'), *last = text.c_str() + text.size();
-    const std::from_chars_result result = std::from_chars(first, last, values[i]);
-    OPREG_CHECK(result.ec == std::errc{} && result.ptr == last, "element ", i, " of ",
-                c.input_name(0), " cannot be read as ", c.output(0).dtype());
+    OPREG_CHECK(read_number(first, last, values[i]), "element ", i, " of ", c.input_name(0),
+                " cannot be read as ", c.output(0).dtype());
   }
   convert_elements(c.output(0).dtype(), c.output(0).raw(), dtype_of<T>, values.data(), from.size());
 }
