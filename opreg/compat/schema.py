@@ -105,3 +105,7 @@ def FetchRecord(blob_record: Scalar | Struct) -> Scalar | Struct:
     """Return the record with each blob's value, from the current workspace, in its place."""
     workspace = current_workspace()
     return from_blob_list(blob_record, [workspace[blob] for blob in blob_record.field_blobs()])
+
+
+def __getattr__(name: str) -> Any:
+    raise AttributeError(f"schema.{name} is not supported yet; opreg has only {', '.join(__all__)}")
