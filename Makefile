@@ -10,7 +10,8 @@ QUICK_TESTS := tests/graph tests/inference tests/io tests/runtime/test_executor.
   tests/ops/test_defaults.py --ignore tests/io/test_reader_fuzzing.py \
   --ignore tests/graph/test_growth.py
 
-.PHONY: demo test quick build debug hooks lint format generated docs bench fuzz sanitize clean
+.PHONY: demo test quick build debug hooks lint format generated docs bench fuzz sanitize wheel \
+  check-wheel compatibility clean
 
 demo: build
 	$(BIN)/opreg demo
@@ -67,14 +68,36 @@ sanitize: $(VENV)/.dev build
 	PYTHON=$(BIN)/python tools/sanitize address
 	PYTHON=$(BIN)/python tools/sanitize thread
 
+DIST ?= dist
+# The wheel is built from the sdist, which shows that nothing is missing from that.
+wheel: $(VENV)/.packaging
+	rm -rf build/wheel
+	$(BIN)/pyproject-build --outdir build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir $(DIST) build/wheel/*.whl
+	mv build/wheel/*.tar.gz $(DIST)
+
+# It compiles only one file again, and links the other objects of `make build`.
+check-wheel: $(VENV)/.torch build
+	$(MAKE) wheel DIST=build/wheel/checked CMAKE_ARGS="$(CMAKE_ARGS) \
+	  -DOPREG_REUSE_BUILD='$(abspath $(BUILD_DIR))' -DOPREG_COMPILE_ONLY=^csrc/core/registry"
+	PYTHON=$(BIN)/python tools/check-wheel build/wheel/checked/*.whl
+
+compatibility: $(VENV)/.packaging build
+	PYTHON=$(BIN)/python tools/compatibility
+
 clean:
-	rm -rf build dist opreg/*.so opreg/include opreg/cmake compile_commands.json
+	rm -rf build dist opreg/*.so opreg/*.dylib opreg/include opreg/cmake compile_commands.json
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q $(BUILD_TOOLS)
 	@echo "Compiling opreg. The first build takes a few minutes."
 	$(BIN)/pip install -q --no-build-isolation -e .
+	touch $@
+
+$(VENV)/.packaging:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q build auditwheel patchelf
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed

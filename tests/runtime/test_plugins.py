@@ -26,6 +26,7 @@ def build(folder, name, extra="", flags=()):
     include, library = opreg.get_include(), folder / f"lib{name}.so"
     command = [
         os.environ.get("CXX", "c++"),
+        *os.environ.get("CXXFLAGS", "").split(),
         "-std=c++17",
         "-shared",
         "-fPIC",
