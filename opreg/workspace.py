@@ -86,6 +86,7 @@ __all__ = [
     "SerializeBlob",
     "StringifyProto",
     "SwitchWorkspace",
+    "Workspace",
     "WorkspaceGuard",
     "Workspaces",
     "blobs",
@@ -101,6 +102,7 @@ has_gpu_support, has_cuda_support = C.has_gpu_support, C.has_cuda_support
 has_hip_support = has_fbgemm = is_asan = False
 
 
+Workspace = C.Workspace
 NumCudaDevices = NumGpuDevices = C.num_cuda_devices
 
 

@@ -101,10 +101,17 @@ def from_blob_list(schema: Scalar | Struct, values: Iterable[Any]) -> Scalar | S
     return _filled(schema, iter(given))
 
 
+def _fetched(scalar: Scalar) -> Any:
+    value = current_workspace()[scalar.get()]
+    if scalar.dtype.kind != "U":
+        return value
+    texts = [each.decode(errors="surrogateescape") for each in value.flat]
+    return np.array(texts, str).reshape(value.shape)
+
+
 def FetchRecord(blob_record: Scalar | Struct) -> Scalar | Struct:
-    """Return the record with each blob's value, from the current workspace, in its place."""
-    workspace = current_workspace()
-    return from_blob_list(blob_record, [workspace[blob] for blob in blob_record.field_blobs()])
+    """Return the record with each blob's value in its place. A column of `str` is decoded."""
+    return from_blob_list(blob_record, map(_fetched, blob_record.all_scalars()))
 
 
 def __getattr__(name: str) -> Any:

@@ -15,7 +15,7 @@ from opreg.io import text_files
 pytestmark = pytest.mark.usefixtures("in_a_temporary_folder")
 
 TEXT = "café\t1.5\t7\n two words\t-2e3\t-8\n"
-COLUMNS = [["café".encode(), b" two words"], [1.5, -2000], [7, -8]]
+COLUMNS = [["café", " two words"], [1.5, -2000], [7, -8]]
 
 
 def reading(data, batch_size=5, **args):
@@ -57,7 +57,7 @@ def test_every_way_to_save_it_gives_the_same_rows(data):
 
 
 def test_other_encodings_pass_through_as_bytes():
-    assert reading(TEXT.encode("latin-1"))()[0][0] == b"caf\xe9"
+    assert reading(TEXT.encode("latin-1"))()[0][0].encode(errors="surrogateescape") == b"caf\xe9"
 
 
 @pytest.mark.parametrize(
