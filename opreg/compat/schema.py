@@ -112,7 +112,3 @@ def _fetched(scalar: Scalar) -> Any:
 def FetchRecord(blob_record: Scalar | Struct) -> Scalar | Struct:
     """Return the record with each blob's value in its place. A column of `str` is decoded."""
     return from_blob_list(blob_record, map(_fetched, blob_record.all_scalars()))
-
-
-def __getattr__(name: str) -> Any:
-    raise AttributeError(f"schema.{name} is not supported yet; opreg has only {', '.join(__all__)}")
