@@ -156,11 +156,12 @@ class EmbeddingBagCollection(nn.Module):  # type: ignore[misc]
         self.embedding_bags = nn.ModuleDict()
         self._features: list[tuple[str, str]] = []  # Each with the name of its table.
         for config in self._configs:
-            if not config.name or config.name in self.embedding_bags:
-                raise ValueError(f"each table needs a name of its own, got '{config.name}'")
+            if not config.name or "." in config.name or config.name in self.embedding_bags:
+                raise ValueError(f"each table needs a name of its own, and no dot: '{config.name}'")
             if isinstance(config.feature_names, str):
                 raise TypeError(f"the feature_names of '{config.name}' must be a list")
-            self.embedding_bags[config.name] = _table_for(config, device, storage, folder)
+            # Assigning would refuse the names of the dict's own methods, such as "items".
+            self.embedding_bags._modules[config.name] = _table_for(config, device, storage, folder)
             self._features += [
                 (each, config.name) for each in config.feature_names or [config.name]
             ]

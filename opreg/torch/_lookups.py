@@ -90,11 +90,11 @@ def _sum_now(ctx: Any, grad: Any) -> tuple[Any, ...]:
 
 
 def _kept(request: Request, keep: Any) -> Request:
-    ids, offsets, weights, *options = request
+    ids, offsets, weights, mean, padding, column, blank = request
     if offsets is not None and type(offsets) is not int:
         offsets = keep(offsets)
     weights = None if weights is None else keep(weights)
-    return Request(keep(ids), offsets, weights, *options)
+    return Request(keep(ids), offsets, weights, mean, padding, column, blank)
 
 
 def look_up(lookups: Sequence[Lookup], shape: Any) -> Any:

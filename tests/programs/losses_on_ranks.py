@@ -194,6 +194,9 @@ REFUSED = {
     "Mul.*against itself": lambda n: n.Mul([n.ExpandDims(each(n), dims=[1]), "weights"]),
     "UnsortedSegmentSum.*share an id": lambda n: n.Sqr(n.UnsortedSegmentSum(["y", "label"])),
     "SparseToDense.*share an id": lambda n: n.Sqr(n.SparseToDense(["label", "y", "w"])),
+    "GatherPadding.*mix the samples": lambda n: n.Sqr(
+        n.GatherPadding(["y", n.ConstantFill("label", value=1, dtype=2)])
+    ),
     "ReduceMax.*mix the samples": lambda n: n.ReduceMax("y"),
     "Moments.*mix the samples": lambda n: n.Moments("y", 2, axes=[0])[1],
     "Softmax.*mix the samples": lambda n: n.SumSqrElements(n.Softmax(each(n), axis=0)),

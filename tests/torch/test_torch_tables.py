@@ -458,3 +458,10 @@ def test_a_collection_names_the_feature_at_fault():
         collection()(FEATURES | {"z": (IDS, OFFSETS[:2])})
     with pytest.raises(ValueError, match="must pool by sum or mean"):
         collection("max")
+
+
+def test_a_table_may_be_named_items():
+    tables = ours.EmbeddingBagCollection([ours.EmbeddingBagConfig(ROWS, 2, "items")])
+    tables.load_state_dict({"embedding_bags.items.weight": torch.ones(ROWS, 2)})
+    for each in tables, ours.quantize(tables):
+        assert each({"items": (IDS, OFFSETS)})["items"][:, 0].tolist() == [3, 0, 4, 1]

@@ -1,4 +1,5 @@
 // Adding rows around each segment, and taking them away.
+#include "core/traits.h"
 #include "kernels/movement/gather_scatter.h"
 #include "ops/common/row_writer.h"
 #include "ops/embeddings/segments.h"
@@ -136,6 +137,7 @@ OPREG_OPERATOR(GatherPadding)
     .with(margins)
     .output("start_sum", "The sum of those at the start, or of all if it is the only output.")
     .optional_output("end_sum", "The sum of those at the end.")
+    .trait(traits::kAlong, "front")
     .plan(plan_gather)
     .cpu(run_gather);
 
