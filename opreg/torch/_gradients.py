@@ -50,7 +50,7 @@ def uses_of(grad: Any) -> list[Use]:
 
 
 @functools.lru_cache(1024)
-def _no_rows(shape: tuple[int, int]) -> Any:
+def no_rows(shape: tuple[int, int]) -> Any:
     with torch.inference_mode(False):
         rows = torch.empty(0, shape[1], dtype=torch.float32, device="cpu")
         return sparse_rows(rows.new_empty(1, 0, dtype=torch.int64), rows, shape)
@@ -73,7 +73,7 @@ class PendingGradient(torch.Tensor):  # type: ignore[misc]
         with gradient_lock:
             grad = table.grad
             if grad is None:
-                grad = torch.Tensor._make_subclass(PendingGradient, _no_rows(table.shape))
+                grad = torch.Tensor._make_subclass(PendingGradient, no_rows(table.shape))
                 grad.uses = uses
                 grad.ranks = table._shard.ranks if hasattr(table, "_shard") else None
                 table.grad = grad
@@ -97,7 +97,7 @@ class PendingGradient(torch.Tensor):  # type: ignore[misc]
             if self.uses:
                 self._become(summed([(self.shape, self.uses)])[0])
             elif self.uses is not None:
-                self._become(_no_rows(self.shape).clone())
+                self._become(no_rows(self.shape).clone())
 
     def _distinct_rows(self) -> Any:
         if not self.uses:
@@ -109,7 +109,7 @@ class PendingGradient(torch.Tensor):  # type: ignore[misc]
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if operator is _aten.zero_.default and args[0].dtype is torch.float32 and args[0].is_cpu:
-            args[0]._become(_no_rows(args[0].shape), [])
+            args[0]._become(no_rows(args[0].shape), [])
             return args[0]
         # Sparse tensors lack the two operators of PyTorch's clipping. Rows of zeros change neither.
         is_norm = operator is _aten.linalg_vector_norm.default and len(args) <= 2 and not kwargs

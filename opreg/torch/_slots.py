@@ -14,7 +14,7 @@ from torch.optim import optimizer as torch_optimizer
 from opreg import _native
 from opreg.errors import Error
 from opreg.torch import _memory
-from opreg.torch._gradients import PendingGradient, gradient_lock, sparse_rows
+from opreg.torch._gradients import PendingGradient, gradient_lock, no_rows, sparse_rows
 from opreg.torch._host import host
 
 _NEVER = 2**64 - 1
@@ -170,6 +170,7 @@ class Slots:
     def replace_rows(self, rows: Any, grad: Any = None) -> None:
         weight, count = self.weight, len(rows)
         weight.grad = None
+        no_rows.cache_clear()  # An entry for each past size would keep malloc from reusing batches.
         with torch.inference_mode(False):
             # Only a change of type makes autograd forget the shape that it expects. While both
             # tensors are held, nothing in between lets another thread run.

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import opreg.torch as ours
 from opreg import Error
+from opreg.torch._gradients import no_rows
 
 EXTREMES = [0, 1, -1, 2**63 - 1, -(2**63), 2**32, 2**32 + 1]
 OPTIMIZERS = {
@@ -73,6 +74,12 @@ def test_ids_in_strides_grow_the_table_in_place(stride):
     rows = torch.cat([table(part).detach() for part in keys.split(7_001)])
     assert table.weight.data_ptr() == address and torch.equal(table.ids(), keys)
     assert torch.equal(read(table, keys), rows)
+
+
+def test_growing_leaves_nothing_behind_for_each_size():
+    table = ours.GrowingEmbedding(2)
+    train(table, ours.SGD(table.parameters()), *torch.arange(9).split(1))
+    assert no_rows.cache_info().currsize == 1
 
 
 @pytest.mark.parametrize("init", [None, nn.init.xavier_uniform_, nn.init.trunc_normal_])
