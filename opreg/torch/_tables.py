@@ -88,7 +88,7 @@ class Table(nn.Module):  # type: ignore[misc]
             check_storage(weight, storage)
         storage = storage if weight.is_floating_point() else None  # It may be a table of ids.
         dtype, mapped = storage or weight.dtype, _memory.folder_of(weight)
-        if (mapped and dtype != weight.dtype) or (folder is not None and not mapped):
+        if (mapped is not None and dtype != weight.dtype) or (folder is not None and not mapped):
             if not weight.is_cpu:
                 raise ValueError(f"a table in a folder must be on the CPU, got {weight.device}")
             weight.data = _memory.copied(

@@ -69,7 +69,8 @@ def test_any_id_has_a_row_of_its_own():
 
 @pytest.mark.parametrize("stride", [1, 2**20, 2**32, 2**44, 1_000_003])
 def test_ids_in_strides_grow_the_table_in_place(stride):
-    table, keys = ours.GrowingEmbedding(4), torch.arange(-60_000, 60_000) * stride
+    table = ours.convert(ours.GrowingEmbedding(4), torch.float16 if stride == 1 else None)
+    keys = torch.arange(-60_000, 60_000) * stride
     address = table.weight.data_ptr()
     rows = torch.cat([table(part).detach() for part in keys.split(7_001)])
     assert table.weight.data_ptr() == address and torch.equal(table.ids(), keys)
