@@ -62,7 +62,8 @@ def _as_rows(tensor: Any) -> Any:
 
 
 def _know(tensor: Any, rows: Any) -> _Known:
-    if folder := _memory.folder_of(rows):
+    # Each mapped tensor keeps a file open, and a process may have only a thousand.
+    if len(rows) * 8 > _BLOCK and (folder := _memory.folder_of(rows)):
         digests = _memory.zeros([len(rows)], torch.int64, folder)
     else:
         digests = torch.empty(len(rows), dtype=torch.int64, device="cpu")

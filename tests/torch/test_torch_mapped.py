@@ -54,6 +54,13 @@ def test_it_trains_as_a_table_in_memory_does(tmp_path, make, monkeypatch):
     assert not os.listdir(tmp_path / "new")
 
 
+def test_saving_small_tables_opens_no_more_files(tmp_path):
+    table = ours.Embedding(9, 4, folder=tmp_path / "rows")
+    checkpoints = ours.Checkpoints(tmp_path / "saves", table)
+    checkpoints.save(0)
+    assert len(os.listdir(tmp_path / "rows")) == 1
+
+
 def test_a_collection_keeps_all_its_tables_there(tmp_path):
     configs = [ours.EmbeddingBagConfig(100, 4, "a"), ours.EmbeddingBagConfig(None, 4, "b")]
     tables = ours.EmbeddingBagCollection(configs, folder=tmp_path)
