@@ -181,12 +181,16 @@ class Growing(Indexed, Table):
             raise Error(f"a growing table is float32, float16 or bfloat16 on the CPU, got {got}")
         self._refuse_tracing(ids)
         host.clear_blank_row(weight)
+        # Activation checkpointing repeats a lookup within the backward pass.
+        adds = self.training and weight.requires_grad and torch._C._current_graph_task_id() < 0
+        if not isinstance(weight, nn.Parameter):  # As under `functional_call`.
+            if adds:
+                raise Error("a growing table can add rows only to its own weight: call eval()")
+            return slots.find(ids)[0], None
         if slots_of(weight) not in (None, slots):
             raise Error("growing tables cannot have tied weights: use one module in both places")
         slots.serve(weight)
-        # Activation checkpointing repeats a lookup within the backward pass.
-        repeats = torch._C._current_graph_task_id() >= 0
-        if repeats or not (self.training and weight.requires_grad):
+        if not adds:
             return slots.read(ids)
         _refuse_replicas(weight, forked=slots.process != os.getpid())
         with gradient_lock:  # No other thread may find an id before its row is there.

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 import opreg.torch as ours
@@ -377,6 +378,7 @@ def with_weight(table, weight):
         (lambda table: torch.export.export(table, (ids(1),)), "cannot be traced"),
         (lambda table: with_weight(table, nn.Parameter(torch.ones(9, 2)))(ids(1)), "resized"),
         (lambda table: with_weight(ours.GrowingEmbedding(2), table.weight)(ids(1)), "tied"),
+        (lambda table: functional_call(table, {"weight": table.weight * 1}, ids(1)), "own weight"),
         (lambda table: table.evict(-1), "idle_steps must be at least 0"),
         (lambda _: ours.GrowingEmbedding(2, max_rows=1e6), "max_rows must be an integer"),
         (lambda _: ours.GrowingEmbedding(2, admit_after=0), "admit_after must be"),
