@@ -187,6 +187,7 @@ class Checkpoints:
             raise Error(str(error)) from None
         reading.read(in_place)
         self._model.load_state_dict(weights)
+        _memory.take_back(tensors.values())
 
     def _places_for(
         self, saved: Mapping[str, Any], entries: Manifest

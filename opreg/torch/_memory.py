@@ -5,7 +5,7 @@ The native side finds a tensor's region by its address, so nothing here can go s
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -83,6 +83,12 @@ def give_away(tensor: Any) -> Any:
     """Mark a tensor that nothing else holds, so that `load_state_dict` takes it without a copy."""
     tensor._opreg_spare = True
     return tensor
+
+
+def take_back(tensors: Iterable[Any]) -> None:
+    """Remove the marks that are left, since whoever ignored one now holds its tensor."""
+    for tensor in tensors:
+        vars(tensor).pop("_opreg_spare", None)
 
 
 def take(tensor: Any, dtype: Any, folder: str | None) -> bool:

@@ -250,6 +250,18 @@ def test_plain_pytorch_with_tied_weights_and_sparse_state(tmp_path):
     assert_same(other[1].state_dict(), optimizer.state_dict())
 
 
+def test_loaded_state_is_copied_by_the_next_optimizer_to_take_it(tmp_path):
+    table = ours.GrowingEmbedding(2)
+    first, second = torch.optim.SparseAdam(table.parameters()), ours.SparseAdam(table.parameters())
+    table(torch.tensor([1])).sum().backward()
+    first.step()
+    checkpoints = ours.Checkpoints(tmp_path, table, first)
+    checkpoints.save(0)
+    checkpoints.load()
+    second.load_state_dict(first.state_dict())
+    assert len({each.state[table.weight]["exp_avg"].data_ptr() for each in (first, second)}) == 2
+
+
 def test_what_could_not_be_loaded_is_not_saved(tmp_path):
     model = nn.Linear(1, 1)
     optimizer = ours.SGD([{"params": model.parameters(), "owner": object()}])
