@@ -60,6 +60,11 @@ target_include_directories(_native SYSTEM PRIVATE ${PYBIND11_INCLUDE_DIR})
 target_link_libraries(_native PRIVATE opreg)
 set_target_properties(_native PROPERTIES CXX_VISIBILITY_PRESET hidden LINKER_LANGUAGE CXX
                       INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  # libc++ compares types by address, so a hidden copy of opreg::Error would not catch libopreg's.
+  # This leaves types visible, and all else hidden.
+  target_compile_options(_native PRIVATE -fvisibility-ms-compat)
+endif()
 
 install(TARGETS opreg _native LIBRARY DESTINATION .)
 install(CODE [[file(REMOVE_RECURSE "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/include/opreg")]])
