@@ -48,7 +48,8 @@ def test_fused_layers_equal_the_loop(monkeypatch, layer, states, drop_states, st
     fused = run(model.net, inputs, blobs)
     monkeypatch.setattr(lowering, "as_layers", lambda *_: None)
     for blob, a, b in zip(blobs, fused, run(model.net, inputs, blobs), strict=True):
-        assert_allclose(a, b, atol=1e-9, err_msg=str(blob), strict=True)
+        assert (a.shape, a.dtype) == (b.shape, b.dtype), blob
+        assert_allclose(a, b, atol=1e-9, err_msg=str(blob))
 
 
 def scan(net, *ops, x="x"):
