@@ -1,5 +1,6 @@
 import os
 import random
+import signal
 
 import hypothesis
 import numpy as np
@@ -20,6 +21,8 @@ hypothesis.settings.load_profile("opreg")
 # Hypothesis also draws the constants of whatever source has been imported, which would make one
 # test's cases depend on the tests that ran before it.
 providers._get_local_constants = lambda: providers._local_constants
+# A background job ignores Ctrl-C, and so would its children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -145,7 +145,6 @@ def test_feeding_while_another_thread_runs_is_safe():
 
 LONG_RUN = """
 import os, signal, threading
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 ws = opreg.Workspace({"x": np.ones(1 << 18, "f")})
 net = ws.create_net(core.CreateOperator("Relu", "x", "y"))
 net.run()

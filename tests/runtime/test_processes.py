@@ -12,7 +12,6 @@ import numpy as np
 import opreg
 from opreg import core, workspace
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 
 def start(function, *args):
     thread = threading.Thread(target=function, args=args, daemon=True)
