@@ -126,6 +126,8 @@ class _Worker:
         self._mutator, self._rng = Mutator(self._seed), random.Random(self._seed)
         self._backends = [*backends.all_backends()[:-1] * 3, backends.SEVERAL_THREADS]
         self._gradients = {each for each, of in gradient_operators().items() if of == name}
+        # Whether there are operators that only the second order reaches.
+        self._goes_deeper = not self._gradients.isdisjoint(gradient_operators().values())
         self._position = 0
         self._later: list[Call] = []
 
@@ -148,7 +150,7 @@ class _Worker:
         function = Function([trial.op], trial.feeds, trial.gradient_outputs)
         if trial.has_gradients and (pullback := trial.pullback()).seeds:
             function = pullback.function
-            if pick([True, False, False]):
+            if pick([True, False, False]) or self._goes_deeper:
                 with contextlib.suppress(Error):  # A plug-in may stop at the first order.
                     function = pullback.second_order().function
         _Recorder(self._visit, function.inputs).run(function.ops)

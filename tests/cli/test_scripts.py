@@ -30,7 +30,7 @@ def test_relu():
 
 if __name__ == "__main__":
     print(workspace.blobs["y"], sys.argv[1:])
-    from caffe2.python import rnn_cell
+    from caffe2.python import dataset
 """
 
 
@@ -55,7 +55,7 @@ def test_exec_runs_a_script_and_names_a_missing_module(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     result = command("exec", tmp_path / "script.py", "--", "--help")
     assert (result.returncode, result.stdout) == (1, "[0. 2.] ['--', '--help']\n")
-    assert "no counterpart of Caffe2's module caffe2.python.rnn_cell" in result.stderr
+    assert "no counterpart of Caffe2's module caffe2.python.dataset" in result.stderr
 
 
 def test_a_script_from_caffe2s_day_gives_caffe2s_result():

@@ -97,7 +97,7 @@ class Network:
             linked.add(link.internal)
             if link.external not in self.states and link.external not in self.inputs:
                 raise Error(f"a link is to '{link.external}', which is no input and no state")
-            if link.offset < 0 or not 1 <= link.window <= 2**16:
+            if not 0 <= link.offset <= 2**30 or not 1 <= link.window <= 2**16:
                 raise Error(f"the link of '{link.internal}' has a bad offset or window")
         for alias in self.aliases:
             if alias.state not in self.states:
