@@ -25,12 +25,17 @@ def _as_bytes(field: str) -> bytes:
     return field.encode(errors="surrogateescape")
 
 
+def _as_integer(field: str) -> int:
+    """Take "20.0" too. "1.000" may be a thousand, and "1.23E+11" an id that has lost digits."""
+    return int(field.rstrip().removesuffix(".0"))
+
+
 _PARSERS: dict[int, Callable[[str], object]] = {
     TensorProto.STRING: _as_bytes,
     TensorProto.FLOAT: float,
     TensorProto.DOUBLE: float,
-    TensorProto.INT32: int,
-    TensorProto.INT64: int,
+    TensorProto.INT32: _as_integer,
+    TensorProto.INT64: _as_integer,
 }
 
 
@@ -96,7 +101,9 @@ class TextFileReader:
             return columns
 
     def _parse(self, lines: list[Line]) -> list[Array]:
-        rows, types = [line.split("\t") for _, line in lines], self.field_types
+        types = self.field_types
+        rows = [line.split("\t") for _, line in lines]
+        rows = [row if any(row[len(types) :]) else row[: len(types)] for row in rows]  # Stray tabs.
         try:
             columns = list(zip(*rows, strict=True)) or [()] * len(types)
             return [_column(*each) for each in zip(columns, types, strict=True)]

@@ -47,8 +47,10 @@ def reading(data, batch_size=5, **args):
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         ("\n" + TEXT.replace("\n", "\n\n \n\t\t\n")).encode(),
         b"".join(line.encode("utf-8-sig") for line in [*TEXT.splitlines(True), ""]),
+        TEXT.replace("\n", "\t\n").encode(),
+        TEXT.replace("\n", ".0\n").encode(),
     ],
-    ids=["plain", "no last newline", "CR", "BOM and CRLF", "UTF-16", "blank lines", "joined"],
+    ids=["plain", "unended", "CR", "CRLF", "UTF-16", "blank lines", "joined", "tabs", "points"],
 )
 def test_every_way_to_save_it_gives_the_same_rows(data):
     read = reading(data, num_passes=2)
@@ -64,12 +66,13 @@ def test_other_encodings_pass_through_as_bytes():
     ("line", "message"),
     [
         ("a,1,2", "line 4 must have 3 fields between tabs, but has 1"),
-        ("a\t1\t2\t", "line 4 must have 3 fields between tabs, but has 4"),
+        ("a\t1\t2\t3", "line 4 must have 3 fields between tabs, but has 4"),
         ("a\t1,5\t2", "field 2 of line 4 must be a number of type float32, got '1,5'"),
         ("a\t\t2", "field 2 of line 4"),
         ("a\t1_0\t2", "field 2 of line 4"),
         ("a\t1e39\t2", "field 2 of line 4"),
         ("a\t1\t2.5", "field 3 of line 4"),
+        ("a\t1\t2.000", "field 3 of line 4"),
         ("a\t1\t2147483648", "field 3 of line 4"),
         ("a\0\t\0", "line 4 has a zero byte"),
         ("a" * 99, "line 4 has more than 50 characters"),
