@@ -87,7 +87,9 @@ struct PowByWhole {
   V exponent;
   OPREG_INLINE V operator()(V x) const {
     V left = abs(exponent), power = constant<V>(1);
+#ifndef __CUDACC__  // nvcc does not know this pragma, and unrolls by itself.
 #pragma GCC unroll 4
+#endif
     for (int bit = 8; bit > 0; bit /= 2) {
       const V rest = left - constant<V>(bit), square = power * power;
       power = rest >= 0 ? square * x : square;
