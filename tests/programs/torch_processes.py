@@ -1,5 +1,6 @@
 """Trains a converted model in two forked processes, and checks the result."""
 
+import gc
 import multiprocessing
 import sys
 
@@ -49,6 +50,10 @@ def data_parallel(folder):
             first = replica[0].weight.detach().clone()
             torch.distributed.broadcast(first, 0)
             assert torch.equal(first, replica[0].weight)
+        # If the wrapper outlives the group, PyTorch ends gloo's threads while it holds the GIL,
+        # and hangs if one of them is still dropping a tensor.
+        del parallel
+        gc.collect()
         torch.distributed.destroy_process_group()
 
     in_two_processes(work)
