@@ -13,7 +13,7 @@ PEERS = {"caffe2": "Caffe2", "torch": "PyTorch", "fbgemm": "FBGEMM", "onnxruntim
 HEADLINE = {
     "retrieval": "PyTorch step: one table, Adam",
     "bags": "PyTorch step: 8 tables, bags of 32",
-    "bags_growing": "The same with growing tables",
+    "bags_growing": "The same with growing tables, once grown",
     "one_id_a_table": "PyTorch step: 26 tables, single ids",
     "small_parameters": "Adam on 300 small tensors",
     "default_adam_float32": "Lookup and build_adam",

@@ -118,6 +118,8 @@ def ranking_step(set_up: Any, job: Ranker) -> Step:
         dense.zero_grad()
 
     batches = common_and_rare(job.rows, BATCHES, job.tables, job.batch, *[job.bag] * bool(job.bag))
+    for ids in batches if job.growing else ():  # The peers have all their rows already.
+        step(ids)
     return in_turn([functools.partial(step, ids) for ids in batches])
 
 
