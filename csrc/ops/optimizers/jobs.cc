@@ -56,8 +56,12 @@ void run_jobs(std::vector<Job>& jobs) {
   }
   if (total == 0) return;
 
+  // Describing a job takes the host about as long as this much work, and threads woken for so
+  // little then spin beside it.
+  constexpr int64_t kWorkPerJob = 8192;
+  const int64_t grain = std::max<int64_t>(grain_for(1), kWorkPerJob * jobs.size());
+  const int64_t threads = task_count(total, grain);
   // Each part of a sparse walk reads all its ids, so a job is split only as its share demands.
-  const int64_t threads = task_count(total, grain_for(1));
   std::vector<Task> tasks;
   for (const Job& job : jobs) {
     const int64_t work = job.walk.work();
