@@ -4,6 +4,7 @@ from opreg.errors import Error
 from opreg.optim.rules import Rule
 
 SEED = 0
+FIRST_DEVIATION = 0.02  # Of a growing table's first values, by default.
 
 
 def check_state_dtype(rule: Rule, dtype: str, stochastic_rounding: bool) -> None:
@@ -32,3 +33,8 @@ def check_seed(seed: int) -> None:
 def first_noise(seed: int) -> int:
     """Return the number that, plus the count of steps, decides a step's rounding."""
     return seed << 32
+
+
+def sample_shape(width: int) -> list[int]:
+    """Return the shape of the sample from which a growing table's first values are drawn."""
+    return [max(2**16 // max(width, 1), 64), width]

@@ -16,7 +16,7 @@ from opreg.optim import policy
 from opreg.optim.rules import Rule, rule_of
 from opreg.torch import _cuda, _memory
 from opreg.torch._gradients import PendingGradient
-from opreg.torch._host import host, on_huge_pages
+from opreg.torch._host import dtype_name, host, on_huge_pages
 from opreg.torch._slots import slots_of
 
 Group = dict[str, Any]
@@ -84,10 +84,6 @@ def _settings(operator: str, **args: float) -> _native.RuleSettings:
     return _native.RuleSettings(operator, args)
 
 
-def _name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     _keywords: ClassVar[Group] = {}  # A class's own options that have no position.
 
@@ -144,7 +140,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         try:
             policy.check_seed(group["seed"])
             if dtype is not None:
-                name = _name(dtype) if isinstance(dtype, torch.dtype) else repr(dtype)
+                name = dtype_name(dtype) if isinstance(dtype, torch.dtype) else repr(dtype)
                 policy.check_state_dtype(rule, name, group["stochastic_rounding"])
         except Error as error:
             raise ValueError(*error.args) from None
@@ -323,7 +319,7 @@ def _own_copy(value: Any, dtype: Any, param: Any) -> Any:
 
 def _state_dtype(group: Group, rule: Rule, param_dtype: Any) -> str:
     if group["state_dtype"] is not None:
-        return _name(group["state_dtype"])
+        return dtype_name(group["state_dtype"])
     halves = param_dtype != torch.float32 and group["stochastic_rounding"]
     return "bfloat16" if halves and not rule.needs_float32_state else "float32"
 

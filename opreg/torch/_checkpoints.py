@@ -5,7 +5,7 @@ from __future__ import annotations
 import fcntl
 import operator
 import os
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -21,6 +21,7 @@ from opreg.torch._distributed.checkpoints import Parts, Reading
 from opreg.torch._distributed.modules import own_rows
 from opreg.torch._distributed.ranks import Alone, Ranks, ranks_of
 from opreg.torch._growing import Indexed
+from opreg.torch._host import dtype_name
 from opreg.torch._saves import Manifest, Saves, dtype_named, stored_name
 from opreg.torch._tables import Table
 
@@ -41,7 +42,7 @@ class _Flattener:
         if isinstance(value, (np.bool_, np.integer, np.floating)):
             return value.item()
         if isinstance(value, torch.dtype):
-            return {"dtype": str(value).removeprefix("torch.")}
+            return {"dtype": dtype_name(value)}
         if torch.is_tensor(value) and value.is_sparse:
             fields = value._indices(), value._values(), tuple(value.shape)
             return {"sparse": self(fields, name)}
@@ -51,7 +52,7 @@ class _Flattener:
                 self._names[place] = name = name + "'" * (name in self.tensors)
                 self.tensors[name] = value
             return {"tensor": self._names[place]}
-        if isinstance(value, (dict, OrderedDict, defaultdict)):
+        if isinstance(value, dict):
             pairs = [[self(k, name), self(x, f"{name}/{k}")] for k, x in value.items()]
             return {"counter" if isinstance(value, Counter) else "dict": pairs}
         for kind, container in _CONTAINERS.items():
@@ -150,8 +151,7 @@ class Checkpoints:
     def _restore(self, reading: Reading, ranks: Ranks | Alone) -> None:
         state, entries = reading.state, reading.entries
         saved, ours = [each["class"] for each in state["others"]], self._others
-        if saved[: len(ours)] != [type(each).__name__ for each in ours]:
-            given = [type(each).__name__ for each in ours]
+        if saved[: len(ours)] != (given := [type(each).__name__ for each in ours]):
             raise Error(f"it has the state of {saved}, which is not that of {given}")
         reading.place()
         in_place, folders = self._places_for(dict(state["model"]["dict"]), entries)

@@ -12,13 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from opreg.errors import Error
 from opreg.io.files import FilePath
+from opreg.optim import policy
 from opreg.torch import _memory
 from opreg.torch._gradients import gradient_lock
 from opreg.torch._host import host
 from opreg.torch._slots import Slots, slots_of
 from opreg.torch._tables import STORED, Bags, Table, check_storage, hold
-
-_SAMPLE_SIZE = 1 << 16
 
 
 class Indexed(nn.Module):  # type: ignore[misc]
@@ -86,10 +85,10 @@ def _check_count(name: str, value: Any, least: int) -> None:
 
 def _sample_of(init: Callable[[Any], Any] | None, width: int, seed: int) -> Any:
     """Return the rows from which first values are drawn."""
-    sample = torch.zeros(max(_SAMPLE_SIZE // width, 64), width, dtype=torch.float32, device="cpu")
+    sample = torch.zeros(policy.sample_shape(width), dtype=torch.float32, device="cpu")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
-        result = sample.normal_(std=0.02) if init is None else init(sample)
+        result = sample.normal_(std=policy.FIRST_DEVIATION) if init is None else init(sample)
     if torch.is_tensor(result) and result.shape == sample.shape:
         sample = result.detach().float().contiguous()
     return sample[:1].clone() if (sample == sample[0]).all() else sample

@@ -30,3 +30,7 @@ def on_huge_pages(tensor: Any) -> Any:
     if plain and not _native.region_folder(tensor.data_ptr()):
         host.prefer_huge_pages(tensor)
     return tensor
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -21,7 +21,7 @@ import torch
 from opreg.errors import Error
 from opreg.io.files import about, atomic_write
 from opreg.torch import _memory
-from opreg.torch._host import host
+from opreg.torch._host import dtype_name, host
 
 FORMAT, VERSION = "opreg.torch.Checkpoints", 1
 
@@ -228,7 +228,7 @@ class Saves:
         with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
             for number, (name, tensor) in enumerate(tensors.items()):
                 chosen = changed[name] if follows else None
-                entry = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": tensor.shape}
+                entry = {"dtype": dtype_name(tensor.dtype), "shape": tensor.shape}
                 manifest["tensors"][name] = entry
                 if chosen is not None and not len(chosen):
                     continue

@@ -5,12 +5,11 @@ import os
 from opreg.errors import Error
 from opreg.graph.blobs import Blob, BlobReference
 from opreg.io.files import FilePath
+from opreg.optim import policy
 from opreg.train.initializers import ExternalInitializer, Fill, Initializer
 from opreg.train.layers.common import ZEROS, hidden, output
 from opreg.train.model_helper import ModelHelper
 from opreg.train.parameters import ParameterTags, fresh_rows_key
-
-_SAMPLE_SIZE = 1 << 16
 
 
 def growing_embedding(
@@ -21,7 +20,7 @@ def growing_embedding(
     lengths: Blob | None = None,
     admit_after: int = 1,
     max_rows: int | None = None,
-    weight_init: Fill = ("GaussianFill", {"std": 0.02}),
+    weight_init: Fill = ("GaussianFill", {"std": policy.FIRST_DEVIATION}),
     seed: int = 0,
     folder: FilePath | None = None,
     is_test: bool = False,
@@ -50,7 +49,7 @@ def growing_embedding(
         if net.get_attributes(fresh_rows_key(table)):
             raise Error(f"'{table}' is looked up already: give all of a step's ids at once")
         seeded = weight_init[0], {"random_seed": seed, **weight_init[1]}
-        shape = [max(_SAMPLE_SIZE // max(dim_out, 1), 64), dim_out]
+        shape = policy.sample_shape(dim_out)
         sample = create("_sample", seeded, shape, ParameterTags.COMPUTED_PARAM)
         found = [hidden(out, "rows"), hidden(out, "fresh")]
         rows, fresh = net.GrowingIndexGet([index, blob_in], found)
